@@ -1,0 +1,41 @@
+"""lnfuse finds decomposed normalisations in ONNX models, fuses them, and verifies the result."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .errors import LnfuseError, StrictError, VerificationError
+
+if TYPE_CHECKING:
+    from .api import Result, explain, find, fuse, fuse_file
+    from .match.pattern import Match, const, either, only, op, optional
+    from .rules.custom import Rule
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "LnfuseError",
+    "Match",
+    "Result",
+    "Rule",
+    "StrictError",
+    "VerificationError",
+    "const",
+    "either",
+    "explain",
+    "find",
+    "fuse",
+    "fuse_file",
+    "only",
+    "op",
+    "optional",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that `lnfuse --help` does not wait for onnx."""
+    for module in (".match.pattern", ".rules.custom", ".api") if name in __all__ else ():
+        if hasattr(found := import_module(module, __name__), name):
+            return getattr(found, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

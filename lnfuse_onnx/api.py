@@ -1,0 +1,131 @@
+"""The functions that `lnfuse_onnx` exports. docs/python.md describes them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from . import batch
+from .errors import LnfuseError
+from .files.load import Source, clone, load
+from .files.weights import Weights
+from .graph.graph import Node
+from .graph.inference import infer
+from .graph.model import Model
+from .match.pattern import Match, Matcher, Miss, Pattern
+from .options import Options
+from .pipeline import process
+from .report.record import Report
+from .verify.runtime import runnable_ir
+
+
+class Result:
+    """What a run gives: `report` is the JSON report as a dict, and `model` the fused model."""
+
+    def __init__(self, report: Report, model: Callable[[], Any]) -> None:
+        self.report = report
+        self._model = model
+
+    @cached_property
+    def model(self) -> Any:
+        """From `fuse_file`, it is read with all of its weights when it is first asked for."""
+        return self._model()
+
+
+def fuse(model: Any, **options: Any) -> Result:
+    """Fuse and verify a ModelProto or an onnx-graphsurgeon Graph, and leave it untouched.
+
+    The result's model is of the same kind. The options are named after the command's flags, and
+    `rules` takes rules of your own.
+    """
+    settings = Options(**options)
+    batch.start(settings)
+    proto = _as_proto(model)
+    with batch.guarded(None):
+        done = process(Source(proto, Weights()), settings, _quiet)
+    report = (
+        batch.preamble() | {"input": {"path": None, "sha256": None}, "output": None} | done.report
+    )
+    if done.objection:
+        report["error"], done.objection.report = str(done.objection), report
+    batch.write_reports(report, settings)
+    if done.objection:
+        raise done.objection
+    fused = clone(proto) if done.model is proto else done.model
+    if proto is model:
+        return Result(report, lambda: fused)
+    import onnx_graphsurgeon
+
+    return Result(report, lambda: onnx_graphsurgeon.import_onnx(fused))
+
+
+def fuse_file(
+    source: str | os.PathLike[str],
+    destination: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> Result:
+    """Do what `lnfuse SOURCE DESTINATION` does, for a model or a folder of them."""
+    target = None if destination is None else Path(destination)
+    run = batch.Batch([Path(source)], target, Options(**options), _quiet)
+    report = run.run()
+
+    def model() -> onnx.ModelProto:
+        if run.many or run.last is None:
+            raise LnfuseError(
+                f"{source} is a folder, and has no one model. Load each from its file"
+            )
+        return (load(target) if target else run.last).whole()
+
+    return Result(report, model)
+
+
+def find(model: Any, pattern: Pattern) -> list[Match]:
+    """Every way in which the pattern fits, in subgraphs and functions too."""
+    matcher = Matcher(pattern)
+    return [match for node in _nodes(model) for match in matcher.at(node)]
+
+
+def explain(model: Any, pattern: Pattern) -> Miss | None:
+    """The furthest attempt of a pattern that fits nowhere; None if it fits."""
+    matcher = Matcher(pattern)
+    fits = any(True for node in _nodes(model) for _ in matcher.at(node))
+    return None if fits else matcher.furthest
+
+
+def _nodes(model: Any) -> Iterator[Node]:
+    index = Model(_as_proto(model), Weights())
+    infer(index)
+    return (node for graph in index.graphs for node in graph.nodes)
+
+
+def _as_proto(model: Any) -> onnx.ModelProto:
+    if isinstance(model, onnx.ModelProto):
+        return model
+    import onnx_graphsurgeon
+
+    if not isinstance(model, onnx_graphsurgeon.Graph):
+        kind = type(model).__name__
+        raise LnfuseError(
+            f"a {kind} is no ModelProto or graphsurgeon Graph. For a path, use fuse_file"
+        )
+    graph = model.copy()
+    # The exporter writes into the list of imports, which it shares with the caller's model.
+    domains = [entry for entry in model.import_domains or () if entry.domain not in ("", "ai.onnx")]
+    opsets = [entry.version for entry in model.import_domains or () if entry not in domains]
+    graph.import_domains = [
+        onnx.helper.make_opsetid("", max(opsets, default=model.opset)),
+        *domains,
+    ]
+    proto: onnx.ModelProto = onnx_graphsurgeon.export_onnx(graph)
+    if not getattr(model, "ir_version", None):  # onnx's default is newer than onnxruntime reads
+        proto.ir_version = runnable_ir(proto)
+    return proto
+
+
+def _quiet(message: str) -> None:
+    """The Python API shows no progress."""

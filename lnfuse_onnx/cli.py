@@ -1,0 +1,173 @@
+"""The command. It parses, calls the pipeline and prints; onnx is imported only once it must be."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import re
+import shutil
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+import click
+
+from . import __version__
+from .errors import LnfuseError
+from .report import formats, record, terminal
+from .report.record import Report
+from .report.wording import printable
+
+
+def _shapes(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> Any:
+    shapes = {}
+    for value in values:
+        if not (match := re.fullmatch(r"(.+)=(\d+(?:[xX,]\d+)*)?", value)):
+            raise click.BadParameter(f"'{printable(value)}' is not of the form NAME=1x128")
+        shapes[match[1]] = tuple(map(int, re.findall(r"\d+", match[2] or "")))
+    return shapes
+
+
+@click.command(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.argument("paths", metavar="IN [OUT]", nargs=-1, required=True)
+@click.option(
+    "--check", is_flag=True, help="Write nothing; exit 1 if any IN has something to fuse."
+)
+@click.option("--strict", is_flag=True, help="Exit 1, writing nothing, if a norm stays decomposed.")
+@click.option("--opset", type=int, metavar="N", help="The output's opset. RMSNorm needs 23.")
+@click.option(
+    "--target",
+    type=click.Choice(["onnx", "onnxruntime", "tensorrt", "ncnn"]),
+    default="onnx",
+    help="Who will load the output; onnx by default.",
+)
+@click.option(
+    "--enable", multiple=True, metavar="RULE", help="group-norm, sigmoid-mul or skip-norm."
+)
+@click.option(
+    "--disable", multiple=True, metavar="RULE", help="layer-norm, instance-norm or rms-norm."
+)
+@click.option(
+    "--exclude", multiple=True, metavar="GLOB", help="Leave the sites whose location matches."
+)
+@click.option(
+    "--verify",
+    type=click.Choice(["auto", "sites", "model", "none"]),
+    help="auto (default): each site, and the model if it can be judged. model: both must pass.",
+)
+@click.option(
+    "--provider",
+    type=click.Choice(["cpu", "cuda"]),
+    multiple=True,
+    help="Where to verify; cpu by default. Repeatable.",
+)
+@click.option("--inputs", metavar="FILE.npz", help="Inputs for the model check.")
+@click.option(
+    "--shape",
+    multiple=True,
+    metavar="NAME=1x128",
+    callback=_shapes,
+    help="The shape of an input, or the length of a named dimension, for the model check.",
+)
+@click.option("--seed", type=int, default=0, metavar="N", help="The seed of the made-up inputs.")
+@click.option(
+    "--tolerance",
+    type=float,
+    metavar="T",
+    help="The largest error allowed, as a share of an output's range.",
+)
+@click.option(
+    "--report",
+    multiple=True,
+    metavar="FILE",
+    help="Write a .json, .md or .html report; - is JSON on standard output. Repeatable.",
+)
+@click.option("--bench", is_flag=True, help="Time both models, interleaved.")
+@click.version_option(__version__, message="lnfuse %(version)s")
+def main(
+    paths: tuple[str, ...], check: bool, verify: str | None, report: tuple[str, ...], **options: Any
+) -> None:
+    """Fuse the decomposed normalisations in an ONNX model, and verify the result.
+
+    \b
+    lnfuse IN OUT         fuse, verify, write; IN and OUT may be folders
+    lnfuse IN             report only
+    lnfuse --check IN...  write nothing; exit 1 if any model has something to fuse
+
+    Exit status: 0 done; 1 --check or --strict objects; 2 bad usage, unusable input, or the run
+    could not finish; 3 verification failed. On any but 0, OUT is as it was.
+    """
+    if not check and len(paths) > 2:
+        raise click.UsageError("give IN and at most one OUT; only --check takes more paths")
+    if "" in paths:
+        raise click.UsageError("a path is empty")
+    sources = [Path(path) for path in (paths if check else paths[:1])]
+    destination = Path(paths[1]) if len(paths) > len(sources) else None
+    options["verify"] = verify or ("none" if check else "auto")
+    options["report"] = [path for path in report if path != "-"]
+    status, found, errors = _run(sources, destination, options)
+    if found:
+        text = (
+            formats.as_json(found)
+            if "-" in report
+            else terminal.render(found, _colours(sys.stdout))
+        )
+        _say(text, sys.stdout)
+        if check and any(map(record.fused, record.models(found))):
+            status = status or 1
+    for error in errors:
+        _say(f"lnfuse: {printable(error)}\n", sys.stderr)
+    sys.exit(status)
+
+
+def _run(
+    sources: list[Path], destination: Path | None, options: dict[str, Any]
+) -> tuple[int, Report | None, list[str]]:
+    try:
+        with _session() as progress:
+            from .batch import Batch
+            from .options import Options
+
+            return 0, Batch(sources, destination, Options(**options), progress).run(), []
+    except LnfuseError as error:
+        models = record.models(error.report) if error.report else []
+        errors = [model["error"] for model in models if "error" in model]
+        return error.exit_status, error.report, errors or [str(error)]
+    except KeyboardInterrupt:
+        return LnfuseError.exit_status, None, ["interrupted"]
+
+
+@contextlib.contextmanager
+def _session() -> Iterator[Callable[[str], None]]:
+    """Clean up after SIGTERM as after Ctrl-C, and show progress on a terminal."""
+
+    def progress(message: str) -> None:
+        if sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
+            width = shutil.get_terminal_size().columns - 1
+            _say(f"\r{printable(message)[:width]:<{width}}\r", sys.stderr)
+
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000)  # a large graph is millions of objects, and few are garbage
+    try:
+        yield progress
+    finally:
+        gc.set_threshold(*thresholds)
+        signal.signal(signal.SIGTERM, previous)
+        progress("")
+
+
+def _colours(stream: TextIO) -> bool:
+    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def _say(text: str, stream: TextIO) -> None:
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    try:
+        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
+    except OSError:  # a closed pipe must not change the exit status of work that is done
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

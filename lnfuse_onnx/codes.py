@@ -1,0 +1,61 @@
+"""Why a norm stays decomposed: the stable codes, and what the user can do about each."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from .graph.graph import Node
+
+_ACCEPT = "No operator computes this; accept it with --exclude"
+_DECLARE = "Declare the shapes of the model's inputs, or add value_info for that tensor"
+
+REMEDIES = {
+    "not-a-square": _ACCEPT,
+    "not-a-root": _ACCEPT,
+    "division-reversed": _ACCEPT,
+    "axes-differ": _ACCEPT,
+    "axes-misaligned": "Check the model for a missing keepdims=1; if it is meant, use --exclude",
+    "axes-not-constant": "Make the axes a constant",
+    "centring-differs": _ACCEPT,
+    "mean-of-another-tensor": _ACCEPT,
+    "weighted-statistics": _ACCEPT,
+    "wrong-count": _ACCEPT,
+    "count-not-proven": "If that length never changes, declare it in the model's inputs",
+    "epsilon-outside-root": _ACCEPT,
+    "epsilon-not-scalar": _ACCEPT,
+    "epsilon-not-constant": "If it never changes, make it a constant that is not a graph input",
+    "epsilon-out-of-range": _ACCEPT,
+    "exponent-not-constant": "If it never changes, make it a constant that is not a graph input",
+    "quantised-inside": "Fuse the float model and quantise afterwards, or accept it with --exclude",
+    "altered-inside": _ACCEPT,
+    "shape-unknown": _DECLARE,
+    "type-unsupported": "Add value_info with a float type for that tensor, or use --exclude",
+    "unknown-form": _ACCEPT,
+    "opset-too-low": "Run with a higher --opset",
+    "target-unsupported": "Choose another --target, or accept it with --exclude",
+    "rule-disabled": "Leave out that --disable to fuse it",
+    "excluded": "Leave out that --exclude to fuse it",
+    "rule-not-matched": "Adjust the pattern or the rule's check",
+}
+
+BY_REQUEST = frozenset({"rule-disabled", "excluded", "rule-not-matched"})
+"""What the user asked for, or what is no norm: --strict does not object to these."""
+
+
+class Refusal(NamedTuple):
+    code: str
+    found: str
+    needed: str
+    node: Node | None = None
+    """The node that stopped the fusion, where one did."""
+    remedy: str = ""
+    """One that is more exact than the code's own."""
+
+
+class Declined(Exception):
+    """A norm was recognised, and cannot be emitted."""
+
+    def __init__(self, code: str, found: str, needed: str, remedy: str = "") -> None:
+        super().__init__(found)
+        self.refusal = Refusal(code, found, needed, remedy=remedy)

@@ -1,0 +1,49 @@
+"""ONNX's element types."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto, helper
+
+Array = np.ndarray[Any, Any]
+
+FLOAT16: int = TensorProto.FLOAT16
+BFLOAT16: int = TensorProto.BFLOAT16
+FLOAT: int = TensorProto.FLOAT
+DOUBLE: int = TensorProto.DOUBLE
+INT64: int = TensorProto.INT64
+BOOL: int = TensorProto.BOOL
+
+ULP = {BFLOAT16: 2.0**-7, FLOAT16: 2.0**-10, FLOAT: 2.0**-23, DOUBLE: 2.0**-52}
+"""The gap between 1 and the next number, for each type that a norm can have."""
+
+FLOATS = frozenset(ULP)
+
+
+def numpy_type(dtype: int) -> np.dtype[Any]:
+    return helper.tensor_dtype_to_np_dtype(dtype)
+
+
+def type_name(dtype: int) -> str:
+    return numpy_type(dtype).name
+
+
+def narrowest(*dtypes: int) -> int:
+    """The least precise float type among these; float64 if there is none."""
+    return max((dtype for dtype in dtypes if dtype in FLOATS), key=ULP.__getitem__, default=DOUBLE)
+
+
+def holding(*dtypes: int) -> int:
+    """The narrowest float type that holds every value of all of these."""
+    kinds = set(dtypes)
+    if len(kinds) == 1:
+        return dtypes[0]
+    return DOUBLE if DOUBLE in kinds else FLOAT
+
+
+def rounded(values: Any, dtype: int) -> Array:
+    """The values as `dtype` stores them, in float64."""
+    with np.errstate(all="ignore"):
+        return np.asarray(values).astype(numpy_type(dtype)).astype(np.float64)

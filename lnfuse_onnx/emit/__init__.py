@@ -1,0 +1,1 @@
+"""From a recognised norm to nodes: the only code that knows targets."""

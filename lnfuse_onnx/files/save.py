@@ -1,0 +1,147 @@
+"""Write a model, streaming its weights from the files that they were left in."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+import onnx
+
+from ..errors import LnfuseError
+from . import wire
+from .load import Source, load, parse_text, text_format
+from .staging import Staging, same_entry
+from .weights import Span, Weights, tensors
+
+_PROTOBUF_LIMIT = 2**31 - 1
+
+
+def save(
+    source: Source, model: onnx.ModelProto, path: Path, staging: Staging, *, carried: bool = False
+) -> str:
+    """Stage `model`, which is the source's own or an edited copy, and give the file's hash.
+
+    `carried` says that the caller brings the data files along under the names that they have.
+    """
+    weights = source.weights
+    assert weights.path
+    if any(
+        _replaces(path, weights.path.parent / name, real) for name, real in weights.files.items()
+    ):
+        raise LnfuseError(f"{path} is one of the model's data files. Choose another name")
+    if carried and weights.files:
+        staging.retire(path)
+    moved = {} if carried else _stage_data(weights, path, staging)
+    if model is source.model and not moved and text_format(path) == text_format(weights.path):
+        return staging.write(path, Span.whole(weights.path).chunks())
+    for tensor in tensors(model) if moved else ():
+        for entry in tensor.external_data:
+            if entry.key == "location":
+                entry.value = moved.get(entry.value, entry.value)
+    chunks = _binary(model, weights)
+    if format_name := text_format(path):
+        chunks = iter([_text(onnx.ModelProto.FromString(b"".join(chunks)), format_name, path)])
+    return staging.write(path, chunks)
+
+
+def _binary(model: onnx.ModelProto, weights: Weights) -> Iterator[bytes]:
+    assert weights.path
+    written = 0
+    for piece in wire.restore(model.SerializeToString(), weights.key):
+        written += len(piece) if isinstance(piece, bytes) else piece.length
+        if written > _PROTOBUF_LIMIT:
+            raise LnfuseError("the result would exceed 2 GiB. Save the model with external data")
+        if isinstance(piece, bytes):
+            yield piece
+        else:
+            yield from Span(weights.path, piece.offset, piece.length).chunks()
+
+
+def _text(model: onnx.ModelProto, format_name: str, path: Path) -> bytes:
+    """The model as text. These formats drop fields silently, so the text is read back."""
+    with warnings.catch_warnings(), contextlib.suppress(ValueError):
+        warnings.simplefilter("ignore")
+        data = onnx.serialization.registry.get(format_name).serialize_proto(model)
+        if _plain(parse_text(data, format_name)) == _plain(model):
+            return data
+    raise LnfuseError(f"the format of {path} cannot hold all of this model. Write a .onnx file")
+
+
+def _plain(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy without the choices of encoding that a text format is free to make."""
+    plain = onnx.ModelProto.FromString(model.SerializeToString())
+    for tensor in tensors(plain):
+        if (values := Weights().read(tensor)) is not None:
+            notes = onnx.TensorProto(
+                doc_string=tensor.doc_string, metadata_props=tensor.metadata_props
+            )
+            tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
+            tensor.MergeFrom(notes)
+    pending = [plain]
+    while pending:
+        message = pending.pop()
+        for field, value in message.ListFields():
+            if field.message_type:
+                pending += [value] if hasattr(value, "ListFields") else value
+            elif value == "":
+                message.ClearField(field.name)
+    return plain
+
+
+def _stage_data(weights: Weights, path: Path, staging: Staging) -> dict[str, str]:
+    """Copy each data file to lie beside `path`, and give the locations that changed."""
+    source = weights.path
+    assert source
+    home = source.parent.resolve()
+    # A model that takes the place of a link can no longer reach data that is linked elsewhere.
+    reachable = all(real.is_relative_to(home) for real in weights.files.values())
+    if not weights.files or (same_entry(source, path) and reachable):
+        return {}
+    in_use = {(source.parent / name).resolve() for name in weights.files}
+    replaceable = _data_of(path)
+    moved: dict[str, str] = {}
+    taken = {path}
+    for location, real in weights.files.items():
+        for name in _names(location, source, path):
+            file = path.parent / name
+            free = not os.path.lexists(file) or (
+                name in replaceable and file.resolve() not in in_use
+            )
+            inside = file.parent.resolve().is_relative_to(path.parent.resolve())
+            if free and inside and file not in taken:
+                break
+        if os.path.lexists(file):
+            staging.retire(path)
+        staging.write(file, Span.whole(real).chunks())
+        taken.add(file)
+        if name != location:
+            moved[location] = name
+    return moved
+
+
+def _names(location: str, source: Path, path: Path) -> Iterator[str]:
+    """Names for the copy of a data file, the most natural first."""
+    flat = PurePosixPath(location).name
+    if location.startswith((f"{source.stem}.", f"{source.stem}_")):
+        prefix = "name" if location.startswith(source.name) else "stem"
+        yield getattr(path, prefix) + location.removeprefix(getattr(source, prefix))
+    elif source.parent.resolve() != path.parent.resolve():
+        yield location
+    yield f"{path.name}.{flat}"
+    yield from (f"{path.name}.{number}.{flat}" for number in itertools.count(1))
+
+
+def _data_of(path: Path) -> set[str]:
+    """The data files of the model that is about to be replaced; no other file is overwritten."""
+    try:
+        return set(load(path).weights.files)
+    except (LnfuseError, OSError):
+        return set()
+
+
+def _replaces(path: Path, *entries: Path) -> bool:
+    return any(same_entry(path, entry) for entry in entries)

@@ -1,0 +1,111 @@
+"""Write files under temporary names, and put them in place together or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import secrets
+import signal
+import stat
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from ..errors import LnfuseError
+
+
+class Staging:
+    """A context in which files are written. What is not committed when it ends is removed."""
+
+    def __init__(self) -> None:
+        self._files: list[tuple[Path, Path]] = []
+        self._retired: list[Path] = []
+        self._folders: list[Path] = []
+
+    def __enter__(self) -> Staging:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for temporary, _ in self._files:
+            with contextlib.suppress(OSError):
+                temporary.unlink()
+        for folder in reversed(self._folders):
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+
+    def make_folder(self, folder: Path) -> None:
+        for step in (*reversed(folder.parents), folder):
+            if not step.is_dir():
+                step.mkdir()
+                self._folders.append(step)
+
+    def write(self, path: Path, chunks: Iterable[bytes], like: Path | None = None) -> str:
+        """Stage a file and give its hash. It has the permissions of `like` or its predecessor."""
+        digest = hashlib.sha256()
+        with _writing(path):
+            check_replaceable(path)
+            self.make_folder(path.parent)
+            temporary = path.with_name(f".lnfuse-{secrets.token_hex(8)}.tmp")
+            self._files.append((temporary, path))
+            with temporary.open("xb") as file:
+                for chunk in chunks:
+                    file.write(chunk)
+                    digest.update(chunk)
+                file.flush()
+                os.fsync(file.fileno())
+            if like or (path.exists() and not path.is_symlink()):
+                temporary.chmod(stat.S_IMODE((like or path).stat().st_mode))
+        return digest.hexdigest()
+
+    def retire(self, path: Path) -> None:
+        """Remove a model first, so that it is never found beside its successor's data."""
+        self._retired.append(path)
+
+    def commit(self) -> None:
+        """Rename the files into place, in the order in which they were written."""
+        with _uninterrupted():
+            for path in self._retired:
+                with _writing(path):
+                    path.unlink(missing_ok=True)
+            for temporary, path in self._files:
+                with _writing(path):
+                    temporary.replace(path)
+            self._files, self._retired, self._folders = [], [], []
+
+
+def check_replaceable(path: Path) -> None:
+    if path.exists() and not path.is_file():
+        kind = "a folder" if path.is_dir() else "not a regular file"
+        raise LnfuseError(f"cannot write {path}: it is {kind}. Name a file")
+
+
+def same_entry(one: Path, other: Path) -> bool:
+    """Whether writing one path would replace the other. A link and its target are two entries."""
+    if os.path.lexists(one) and os.path.lexists(other):
+        # Equal names aside, this catches a file system that ignores letter case.
+        alike = one.name.lower() == other.name.lower() and one.parent.samefile(other.parent)
+        return alike and os.path.samestat(one.lstat(), other.lstat())
+    return one.parent.resolve() / one.name == other.parent.resolve() / other.name
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise LnfuseError(
+            f"cannot write {path}: {error.strerror}. Check the path, its permissions and the "
+            "free space"
+        ) from None
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)

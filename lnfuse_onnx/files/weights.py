@@ -1,0 +1,192 @@
+"""Tensors whose bytes stay on disk, whether in the model file or beside it."""
+
+from __future__ import annotations
+
+import math
+import os
+import secrets
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import NamedTuple
+
+import onnx
+from onnx import TensorProto, numpy_helper
+
+from ..dtypes import Array, numpy_type
+from ..errors import LnfuseError, damaged
+from . import wire
+
+
+class Span(NamedTuple):
+    path: Path
+    offset: int
+    length: int
+
+    def chunks(self, size: int = 1 << 22) -> Iterator[bytes]:
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            left = self.length
+            while left:
+                chunk = file.read(min(left, size))
+                if not chunk:
+                    raise LnfuseError(f"{self.path} shrank while it was being read. Run again")
+                left -= len(chunk)
+                yield chunk
+
+    @classmethod
+    def whole(cls, path: Path) -> Span:
+        return cls(path, 0, path.stat().st_size)
+
+
+class Weights:
+    """Finds the bytes of one model's tensors. With no path, only those in memory can be read."""
+
+    def __init__(self, path: Path | None = None) -> None:
+        self.path = path
+        self.key = secrets.token_bytes(16)  # no file can forge a token
+        self.files: dict[str, Path] = {}
+        """Each external location that the model names, and the real file behind it."""
+        self._real = path.resolve() if path else None
+
+    def span(self, tensor: TensorProto) -> Span | None:
+        """Where the tensor's bytes lie; None if they are in the tensor itself, or out of reach."""
+        if self._real is None:
+            return None
+        if tensor.data_location != TensorProto.EXTERNAL:
+            payload = wire.read_token(tensor.raw_data, self.key)
+            return Span(self._real, payload.offset, payload.length) if payload else None
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location = entries.get("location", "")
+        file = self.files.get(location) or self._locate(location)
+        size = file.stat().st_size
+        try:
+            offset = int(entries.get("offset") or 0)
+            length = int(entries.get("length") or 0) or _byte_size(tensor) or size - offset
+            if offset < 0 or length < 0:
+                raise ValueError
+        except ValueError:
+            raise damaged(f"tensor '{tensor.name}' has no valid offset and length") from None
+        if offset + length > size:
+            raise LnfuseError(
+                f"its data file '{location}' is too short: it has {size:,} bytes, and tensor "
+                f"'{tensor.name}' ends at {offset + length:,}. Download or copy that file again"
+            )
+        return Span(file, offset, length)
+
+    def read(self, tensor: TensorProto) -> Array | None:
+        """The tensor's values; None for external data that has no folder to be found in."""
+        try:
+            if span := self.span(tensor):
+                data = b"".join(span.chunks())
+                tensor = TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=data)
+            if tensor.data_location == TensorProto.EXTERNAL:
+                return None
+            return numpy_helper.to_array(tensor)
+        except (ValueError, TypeError, KeyError):
+            raise damaged(f"the data of tensor '{tensor.name}' does not fit its type") from None
+
+    def embed(self, model: onnx.ModelProto) -> None:
+        """Read every tensor's bytes into the model."""
+        for tensor in tensors(model):
+            if span := self.span(tensor):
+                tensor.raw_data = b"".join(span.chunks())
+                tensor.ClearField("external_data")
+                tensor.ClearField("data_location")
+
+    def refer(self, model: onnx.ModelProto) -> Path | None:
+        """Make every tensor on disk an external one, relative to the folder that is returned.
+
+        onnxruntime then maps the weights from where they lie, and no copy is written for it.
+        """
+        found = [(tensor, span) for tensor in tensors(model) if (span := self.span(tensor))]
+        if not found:
+            return None
+        folder = Path(os.path.commonpath({span.path.parent for _, span in found}))
+        for tensor, span in found:
+            tensor.ClearField("external_data")
+            if span.length < wire.LARGE:  # shape inference reads only what is embedded
+                tensor.raw_data = b"".join(span.chunks())
+                tensor.ClearField("data_location")
+                continue
+            tensor.ClearField("raw_data")
+            tensor.data_location = TensorProto.EXTERNAL
+            tensor.external_data.add(key="location", value=span.path.relative_to(folder).as_posix())
+            tensor.external_data.add(key="offset", value=str(span.offset))
+            tensor.external_data.add(key="length", value=str(span.length))
+        return folder
+
+    def _locate(self, location: str) -> Path:
+        assert self.path and self._real
+        if not isinstance(location, str) or not location or "\0" in location:
+            raise damaged("an external tensor names no data file")
+        ways = (PurePosixPath(location), PureWindowsPath(location))
+        if any(way.anchor or ".." in way.parts for way in ways):
+            raise LnfuseError(
+                f"its data location '{location}' is absolute or climbs out of the model's folder. "
+                "Put the data beside the model, and save the model with a relative location"
+            )
+        file = self.path.parent / location
+        if not file.is_file():
+            raise LnfuseError(f"its data file '{location}' is missing. Put it beside the model")
+        real = file.resolve()
+        if not any(map(real.is_relative_to, (self.path.parent.resolve(), self._real.parent))):
+            raise LnfuseError(
+                f"its data file '{location}' is a link to a file outside the model's folder. "
+                "Replace the link with a copy"
+            )
+        self.files[location] = real
+        return real
+
+
+def _byte_size(tensor: TensorProto) -> int:
+    """The length that a tensor's shape implies; 0 for types that are packed or unknown."""
+    try:
+        dtype = numpy_type(tensor.data_type)
+    except KeyError:
+        return 0
+    return math.prod(tensor.dims) * dtype.itemsize if dtype.kind in "fiubc" else 0
+
+
+def nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    """Every node: those of subgraphs, functions and training graphs too."""
+    for body in _bodies(model):
+        yield from body.node
+
+
+def tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
+    """Every tensor, wherever the model stores it."""
+    sparse: list[onnx.SparseTensorProto] = []
+    attributes = [default for function in model.functions for default in function.attribute_proto]
+    for body in _bodies(model):
+        attributes += (attribute for node in body.node for attribute in node.attribute)
+        if isinstance(body, onnx.GraphProto):
+            yield from body.initializer
+            sparse += body.sparse_initializer
+    for attribute in attributes:
+        if attribute.HasField("t"):
+            yield attribute.t
+        elif attribute.HasField("sparse_tensor"):
+            sparse.append(attribute.sparse_tensor)
+        else:
+            yield from attribute.tensors
+            sparse += attribute.sparse_tensors
+    for tensor in sparse:
+        yield from (tensor.values, tensor.indices)
+
+
+def subgraphs(attributes: Iterable[onnx.AttributeProto]) -> Iterator[tuple[str, onnx.GraphProto]]:
+    """The graphs among a node's attributes, each with a name that is unique in the node."""
+    for attribute in attributes:
+        if attribute.HasField("g"):
+            yield attribute.name, attribute.g
+        elif attribute.graphs:
+            yield from ((f"{attribute.name}.{i}", g) for i, g in enumerate(attribute.graphs))
+
+
+def _bodies(model: onnx.ModelProto) -> list[onnx.GraphProto | onnx.FunctionProto]:
+    found: list[onnx.GraphProto | onnx.FunctionProto] = [model.graph, *model.functions]
+    found += (g for info in model.training_info for g in (info.initialization, info.algorithm))
+    for body in found:  # grows as it is walked
+        attributes = (attribute for node in body.node for attribute in node.attribute)
+        found += (graph for _, graph in subgraphs(attributes))
+    return found

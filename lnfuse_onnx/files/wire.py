@@ -1,0 +1,165 @@
+"""Lift large tensor payloads out of a serialised model, and put them back.
+
+Protobuf's parser copies every byte, so embedded weights are swapped for short tokens before it
+sees the model, and the tokens for the weights as the result is written.
+"""
+
+from __future__ import annotations
+
+import mmap
+import struct
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import onnx
+from google.protobuf.message import DecodeError
+
+LARGE = 1024
+"""Payloads of fewer bytes stay in the model: shapes, axes and epsilons among them."""
+
+_RAW_DATA = 9
+# Packed float_data and double_data have the same bytes as raw_data.
+_PAYLOADS = (4, _RAW_DATA, 10)
+_DELIMITED = 2
+_DEEPEST = 100  # protobuf's own limit
+_TOKEN = struct.Struct("<16sBQQ")
+
+Buffer = bytes | mmap.mmap
+
+
+class Payload(NamedTuple):
+    """Where a tensor's bytes lie in the source file, and the field that held them."""
+
+    field: int
+    offset: int
+    length: int
+
+
+Piece = bytes | Payload
+
+
+class _Field(NamedTuple):
+    number: int
+    delimited: bool
+    tag: int
+    start: int
+    end: int
+
+
+def lift(buffer: Buffer, key: bytes, release: Callable[[int], None] = lambda end: None) -> bytes:
+    """The model with a token, which starts with `key`, in place of each large payload.
+
+    `release` is told how far the buffer has been read, so that a mapping can drop those pages.
+    """
+
+    def swap(fields: list[_Field]) -> tuple[_Field, list[Piece]] | None:
+        if len(fields) != 1 or not fields[0].delimited or fields[0].end - fields[0].start < LARGE:
+            return None
+        field = fields[0]
+        release(field.end)
+        token = _TOKEN.pack(key, field.number, field.start, field.end - field.start)
+        return field, _framed(_RAW_DATA, [token])
+
+    pieces = _rewrite(buffer, lambda start, end: end - start >= LARGE, swap)
+    return b"".join(piece for piece in pieces if isinstance(piece, bytes))
+
+
+def restore(buffer: bytes, key: bytes) -> list[Piece]:
+    """The pieces of the whole model, in order: bytes, and payloads to copy from the source."""
+
+    def swap(fields: list[_Field]) -> tuple[_Field, list[Piece]] | None:
+        for field in fields:
+            if payload := read_token(buffer[field.start : field.end], key):
+                return field, _framed(payload.field, [payload])
+        return None
+
+    return _rewrite(buffer, lambda start, end: buffer.find(key, start, end) >= 0, swap)
+
+
+def read_token(raw_data: bytes, key: bytes) -> Payload | None:
+    if len(raw_data) == _TOKEN.size and raw_data.startswith(key):
+        return Payload(*_TOKEN.unpack(raw_data)[1:])
+    return None
+
+
+def _rewrite(
+    buffer: Buffer,
+    worth_entering: Callable[[int, int], bool],
+    swap: Callable[[list[_Field]], tuple[_Field, list[Piece]] | None],
+) -> list[Piece]:
+    """Offer each tensor's payload fields to `swap`, and mend the lengths around what it changes."""
+
+    def changes(
+        kind: Any, start: int, end: int, depth: int
+    ) -> Iterator[tuple[_Field, list[Piece]]]:
+        if depth > _DEEPEST:
+            raise DecodeError("messages are nested too deeply")
+        fields = _fields(buffer, start, end)
+        if kind is onnx.TensorProto.DESCRIPTOR:
+            if change := swap([field for field in fields if field.number in _PAYLOADS]):
+                yield change
+            return
+        for field in fields:
+            if field.delimited and worth_entering(field.start, field.end):
+                known = kind.fields_by_number.get(field.number)
+                if known and known.message_type:
+                    inner = message(known.message_type, field.start, field.end, depth + 1)
+                    yield field, _framed(field.number, inner)
+
+    def message(kind: Any, start: int, end: int, depth: int) -> list[Piece]:
+        pieces: list[Piece] = []
+        for field, replacement in changes(kind, start, end, depth):
+            pieces += [buffer[start : field.tag], *replacement]
+            start = field.end
+        return [*pieces, buffer[start:end]]
+
+    return message(onnx.ModelProto.DESCRIPTOR, 0, len(buffer), 0)
+
+
+def _fields(buffer: Buffer, at: int, end: int) -> Iterator[_Field]:
+    groups = 0  # what lies inside a group, an unknown field of an old kind, is not ours
+    while at < end:
+        tag = at
+        key, start = _varint(buffer, at, end)
+        wire_type = key & 7
+        if wire_type == _DELIMITED:
+            length, start = _varint(buffer, start, end)
+            at = start + length
+        elif wire_type == 0:
+            at = _varint(buffer, start, end)[1]
+        elif wire_type in (1, 5):
+            at = start + (8 if wire_type == 1 else 4)
+        elif wire_type in (3, 4):
+            groups += 1 if wire_type == 3 else -1
+            at = start
+        else:
+            raise DecodeError("a field has no valid wire type")
+        if at > end:
+            raise DecodeError("a field runs past the end of its message")
+        if key < 8 or key >> 32:
+            raise DecodeError("a field has no valid number")
+        if not groups:
+            yield _Field(key >> 3, wire_type == _DELIMITED, tag, start, at)
+
+
+def _varint(buffer: Buffer, at: int, end: int) -> tuple[int, int]:
+    value = shift = 0
+    while at < end and shift < 70:
+        byte = buffer[at]
+        at += 1
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return value, at
+        shift += 7
+    raise DecodeError("a number runs past the end of its message")
+
+
+def _framed(number: int, pieces: list[Piece]) -> list[Piece]:
+    length = sum(len(piece) if isinstance(piece, bytes) else piece.length for piece in pieces)
+    header = bytearray()
+    for value in (number << 3 | _DELIMITED, length):
+        while value >= 0x80:
+            header.append(value & 0x7F | 0x80)
+            value >>= 7
+        header.append(value)
+    return [bytes(header), *pieces]

@@ -1,0 +1,1 @@
+"""The searchable graph, what is known of its tensors, edits, and raising the opset."""

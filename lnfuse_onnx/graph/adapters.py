@@ -1,0 +1,256 @@
+"""Rewrites for the operators whose signature or meaning changes between opsets.
+
+Each takes a node of the opset before the change and leaves one that means the same after it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from ..dtypes import BOOL, FLOAT, holding, numpy_type
+from . import folding
+from .build import Builder
+from .graph import Node, Varies
+
+
+class Stuck(Exception):
+    """The node cannot be written in the later opset."""
+
+
+class Draft:
+    """A node on its way up, with the nodes that it gains before and after it."""
+
+    def __init__(self, node: Node, opset: int) -> None:
+        self.node = node
+        self.opset = opset
+        self.proto = onnx.NodeProto()
+        self.proto.CopyFrom(node.proto)
+        self.build = Builder(node.graph, node.label)
+        self.after = Builder(node.graph, node.label)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        for attribute in self.proto.attribute:
+            if attribute.name == name and not attribute.ref_attr_name:
+                return helper.get_attribute_value(attribute)
+        return self.node.attribute(name, default)
+
+    def pop(self, name: str, default: Any = None) -> Any:
+        value = self.get(name, default)
+        self.drop(name)
+        return value
+
+    def drop(self, name: str) -> None:
+        for attribute in [found for found in self.proto.attribute if found.name == name]:
+            self.proto.attribute.remove(attribute)
+
+    def set(self, name: str, value: Any) -> None:
+        self.drop(name)
+        self.proto.attribute.append(helper.make_attribute(name, value))
+
+    def feed(self, index: int, name: str) -> None:
+        self.proto.input.extend([""] * (index + 1 - len(self.proto.input)))
+        self.proto.input[index] = name
+
+    def move(self, name: str, index: int, dtype: Any = np.int64, default: Any = None) -> None:
+        """Turn an attribute into an input."""
+        try:
+            value = self.pop(name, default)
+        except Varies:
+            self.feed(index, self._by_reference(name))
+            return
+        if value is not None and value != []:
+            with np.errstate(over="ignore"):
+                self.feed(index, self.build.constant(value, dtype, name))
+
+    def _by_reference(self, name: str) -> str:
+        """A Constant that takes the function's attribute, where every call gives one."""
+        [attribute] = (found for found in self.proto.attribute if found.name == name)
+        if attribute.type != attribute.INTS or None in self.node.choices(attribute):
+            raise Stuck(f"its attribute '{name}' differs between the calls of its function")
+        result = self.build.op("Constant")
+        self.build.nodes[-1].attribute.add(
+            name="value_ints", type=attribute.INTS, ref_attr_name=attribute.ref_attr_name
+        )
+        self.drop(name)
+        return result
+
+    def move_typed(self, name: str, index: int, default: float | None = None) -> None:
+        """Turn a float attribute into an input of the data's type."""
+        if dtype := self.node.graph.fact(self.node.inputs[0]).dtype:
+            self.move(name, index, numpy_type(dtype), default)
+        elif (value := self.pop(name, default)) is not None:
+            if self.opset < 15:
+                raise Stuck("the type of its input is unknown")
+            bound = self.build.constant(value, np.float32, name)
+            self.feed(index, self.build.op("CastLike", bound, self.node.inputs[0]))
+
+    def drop_outputs(self, why: str) -> None:
+        """Keep the first result alone, if the others are unread."""
+        if any(map(self.node.graph.is_needed, self.proto.output[1:])):
+            raise Stuck(why)
+        del self.proto.output[1:]
+
+
+def _axes(draft: Draft) -> None:
+    draft.move("axes", 1)
+
+
+def _slice(draft: Draft) -> None:
+    if draft.get("starts") == []:
+        draft.proto.op_type = "Identity"
+    for index, name in enumerate(("starts", "ends", "axes"), 1):
+        draft.move(name, index)
+
+
+def _clip(draft: Draft) -> None:
+    # The old defaults are float32's limits, and the new ones those of the data's type.
+    double = draft.node.graph.fact(draft.node.inputs[0]).dtype == onnx.TensorProto.DOUBLE
+    limit = float(np.finfo(np.float32).max)
+    draft.move_typed("min", 1, -limit if double else None)
+    draft.move_typed("max", 2, limit if double else None)
+
+
+def _pad(draft: Draft) -> None:
+    draft.move("pads", 1)
+    draft.move_typed("value", 2)
+
+
+def _upsample(draft: Draft) -> None:
+    draft.proto.op_type = "Resize"
+
+
+def _resize(draft: Draft) -> None:
+    """Opset 10 maps coordinates asymmetrically, and rounds down to enlarge and up to shrink."""
+    scales = draft.proto.input[1]
+    draft.set("coordinate_transformation_mode", "asymmetric")
+    if draft.get("mode", b"nearest") == b"nearest":
+        enlarges = draft.node.op == "Upsample"
+        factors = np.ones(1) if enlarges else folding.constant(draft.node.graph, scales)
+        if factors is None or ((factors < 1).any() and (factors > 1).any()):
+            raise Stuck("its scales may both shrink and enlarge, which later opsets round alike")
+        draft.set("nearest_mode", "ceil" if (factors < 1).any() else "floor")
+    draft.feed(1, "" if draft.opset >= 13 else draft.build.constant([], np.float32, "roi"))
+    draft.feed(2, scales)
+
+
+def _resize_13(draft: Draft) -> None:
+    if draft.get("coordinate_transformation_mode") == b"tf_half_pixel_for_nn":
+        raise Stuck("opset 13 has no coordinate mode tf_half_pixel_for_nn")
+    if len(draft.proto.input) > 3 and draft.proto.input[3]:
+        draft.feed(2, "")  # beside `sizes`, the empty `scales` must now be absent
+
+
+def _scatter(draft: Draft) -> None:
+    draft.proto.op_type = "ScatterElements"
+
+
+def _dropout(draft: Draft) -> None:
+    draft.drop_outputs("its mask is read, and has other values or another type in later opsets")
+    draft.move("ratio", 1, np.float32)
+
+
+def _dropout_mask(draft: Draft) -> None:
+    if draft.node.graph.fact(draft.proto.output[-1]).dtype != BOOL:
+        draft.drop_outputs("its mask is read, and is boolean from opset 10")
+
+
+def _softmax(draft: Draft) -> None:
+    """Before opset 13, all axes from `axis` on count as one."""
+    axis, source = draft.get("axis", 1), draft.proto.input[0]
+    if axis == -1 or axis + 1 == draft.node.graph.fact(source).rank:
+        return  # the new default is the last axis too
+    result = draft.proto.output[0]
+    draft.set("axis", -1)
+    draft.feed(0, draft.build.op("Flatten", source, axis=axis))
+    draft.proto.output[0] = draft.node.graph.model.new_name(f"{result}/flat")
+    exact: dict[str, Any] = {"allowzero": 1} if draft.opset >= 14 else {}
+    shape = draft.after.op("Shape", source)
+    draft.after.finish(draft.after.op("Reshape", draft.proto.output[0], shape, **exact), result)
+
+
+def _batch_norm_9(draft: Draft) -> None:
+    if not draft.pop("spatial", 1):
+        raise Stuck("opset 9 has no spatial=0")
+
+
+def _batch_norm_14(draft: Draft) -> None:
+    if any(draft.proto.output[1:]):
+        raise Stuck("it has the outputs of training, which changed in opset 14")
+    del draft.proto.output[1:]
+
+
+def _layer_norm(draft: Draft) -> None:
+    """onnxruntime's own LayerNormalization lets the data and the scale differ in type."""
+    data, scale = (draft.node.graph.fact(name).dtype for name in draft.node.inputs[:2])
+    if data and scale and data != scale:
+        wide = holding(data, scale, FLOAT)
+        for index, name in enumerate(draft.node.inputs):
+            if name and draft.node.graph.fact(name).dtype != wide:
+                draft.feed(index, draft.build.op("Cast", name, to=wide))
+        if wide != scale:
+            result = draft.proto.output[0]
+            draft.proto.output[0] = draft.node.graph.model.new_name(f"{result}/wide")
+            draft.after.finish(draft.after.op("Cast", draft.proto.output[0], to=scale), result)
+
+
+def _split_18(draft: Draft) -> None:
+    if not any(draft.proto.input[1:]):
+        draft.set("num_outputs", len(draft.proto.output))
+
+
+def _grid_sample(draft: Draft) -> None:
+    if mode := {b"bilinear": "linear", b"bicubic": "cubic"}.get(draft.get("mode")):
+        draft.set("mode", mode)
+
+
+def _group_norm(draft: Draft) -> None:
+    """Opset 18 has a scale and a bias for each group, and 21 for each channel."""
+    build = draft.build
+    channels = build.op("Shape", draft.proto.input[0], start=1, end=2)
+    width = build.op("Div", channels, build.constant([draft.get("num_groups")], np.int64))
+    for index in (1, 2):
+        column = build.op("Reshape", draft.proto.input[index], build.constant([-1, 1], np.int64))
+        repeated = build.op("Expand", column, width)
+        draft.feed(index, build.op("Reshape", repeated, channels))
+
+
+def _scan(draft: Draft) -> None:
+    raise Stuck("Scan has a batch axis in opset 8, and none in later ones")
+
+
+_LATE_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
+
+ADAPTERS: dict[tuple[str, int], Callable[[Draft], None]] = {
+    ("BatchNormalization", 9): _batch_norm_9,
+    ("Scan", 9): _scan,
+    ("Upsample", 9): lambda draft: draft.move("scales", 1, np.float32),
+    ("Dropout", 10): _dropout_mask,
+    ("Slice", 10): _slice,
+    ("TopK", 10): lambda draft: draft.feed(1, draft.build.constant([draft.pop("k")], np.int64)),
+    ("Upsample", 10): _upsample,
+    ("Clip", 11): _clip,
+    ("Pad", 11): _pad,
+    ("Resize", 11): _resize,
+    ("Scatter", 11): _scatter,
+    ("Dropout", 12): _dropout,
+    **{(op, 13): _softmax for op in ("Softmax", "LogSoftmax", "Hardmax")},
+    **{(op, 13): _axes for op in ("ReduceSum", "Squeeze", "Unsqueeze")},
+    ("Resize", 13): _resize_13,
+    ("Split", 13): lambda draft: draft.move("split", 1),
+    ("BatchNormalization", 14): _batch_norm_14,
+    ("RoiAlign", 16): lambda draft: draft.set(
+        "coordinate_transformation_mode", "output_half_pixel"
+    ),
+    ("LayerNormalization", 17): _layer_norm,
+    **{(f"Reduce{kind}", 18): _axes for kind in _LATE_REDUCTIONS},
+    ("Split", 18): _split_18,
+    ("DFT", 20): lambda draft: draft.move("axis", 2, default=1),
+    ("GridSample", 20): _grid_sample,
+    ("GroupNormalization", 21): _group_norm,
+}
+"""By operator, and the opset in which it changed."""

@@ -1,0 +1,118 @@
+"""All the scopes of a model, and the checks that it is sound enough to work on."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from functools import cached_property
+
+import onnx
+
+from ..errors import LnfuseError, damaged
+from ..files.weights import Weights, subgraphs
+from ..limits import MAX_NESTING, MAX_NODES
+from .graph import STANDARD, Graph
+
+FunctionKey = tuple[str, str, str]
+
+
+class Model:
+    """An index over a ModelProto, which it edits in place."""
+
+    def __init__(self, proto: onnx.ModelProto, weights: Weights) -> None:
+        self.proto = proto
+        self.weights = weights
+        self.functions = {function_key(function): function for function in proto.functions}
+        self.opset = opset_of(proto.opset_import)
+        _check_versions(proto, self.opset)
+        self.size = count_nodes(proto.graph, self.functions)
+        """The nodes that run: a function's body counts once for each call."""
+        self.trained = {
+            binding.key
+            for info in proto.training_info
+            for binding in (*info.initialization_binding, *info.update_binding)
+        }
+        self.graphs: list[Graph] = []
+        self.main = Graph(proto.graph, self, (), self.opset)
+        self.bodies = {
+            key: Graph(body, self, ("function", *key), opset_of(body.opset_import) or self.opset)
+            for key, body in self.functions.items()
+        }
+        for index, info in enumerate(proto.training_info):
+            for part in ("initialization", "algorithm"):
+                key = ("training", str(index), part)
+                Graph(getattr(info, part), self, key, self.opset, self.main)
+        for graph in self.graphs:
+            if not all(isinstance(name, str) for name in graph.defined):
+                raise damaged("a tensor's name is not valid UTF-8")
+
+    @cached_property
+    def _names(self) -> set[str]:
+        names: set[str] = set()
+        for graph in self.graphs:
+            names.update(graph.defined, (value.name for value in graph.proto.value_info))
+            names.update(node.proto.name for node in graph.nodes)
+        return names
+
+    def new_name(self, wanted: str) -> str:
+        """A name that no tensor or node in any scope has."""
+        numbered = (f"{wanted}_{number}" for number in itertools.count(len(self._names)))
+        name = next(n for n in itertools.chain([wanted], numbered) if n not in self._names)
+        self._names.add(name)
+        return name
+
+    def import_domain(self, domain: str, graph: Graph) -> None:
+        """Import version 1 of an operator domain, for the model and the function around `graph`."""
+        for holder in (self.proto, graph.root.proto):
+            if not isinstance(holder, onnx.GraphProto):
+                if all(entry.domain != domain for entry in holder.opset_import):
+                    holder.opset_import.add(domain=domain, version=1)
+
+    def commit(self) -> None:
+        for graph in self.graphs:
+            graph.commit()
+
+
+def function_key(function: onnx.FunctionProto) -> FunctionKey:
+    return function.domain, function.name, function.overload
+
+
+def opset_of(imports: Iterable[onnx.OperatorSetIdProto]) -> int:
+    return max((entry.version for entry in imports if entry.domain in STANDARD), default=0)
+
+
+def _check_versions(proto: onnx.ModelProto, opset: int) -> None:
+    newest = onnx.defs.onnx_opset_version()
+    for what, version, known in (
+        ("opset", opset, newest),
+        ("IR version", proto.ir_version, onnx.IR_VERSION),
+    ):
+        if version > known:
+            raise LnfuseError(
+                f"its {what} is {version}, newer than the installed onnx {onnx.__version__} knows "
+                f"({known}). Run `pip install --upgrade onnx onnxruntime`"
+            )
+
+
+def count_nodes(graph: onnx.GraphProto, functions: dict[FunctionKey, onnx.FunctionProto]) -> int:
+    known: dict[tuple[FunctionKey, int], int] = {}
+
+    def count(body: onnx.GraphProto | onnx.FunctionProto, depth: int) -> int:
+        if depth > MAX_NESTING:
+            raise LnfuseError(
+                f"its subgraphs and function calls are recursive, or nested beyond the limit of "
+                f"{MAX_NESTING}. Inline some of them"
+            )
+        total = len(body.node)
+        for node in body.node if total <= MAX_NODES else ():
+            if functions and (key := (node.domain, node.op_type, node.overload)) in functions:
+                if (key, depth) not in known:
+                    known[key, depth] = count(functions[key], depth + 1)
+                total += known[key, depth] - 1
+            for _, inner in subgraphs(node.attribute):
+                total += count(inner, depth + 1)
+        if total > MAX_NODES:
+            raise LnfuseError(f"it has more nodes than the limit of {MAX_NODES:,}. Split the model")
+        return total
+
+    return count(graph, 0)

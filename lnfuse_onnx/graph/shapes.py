@@ -1,0 +1,284 @@
+"""The type and shape of one node's results.
+
+onnx's own inference loses run-time lengths at a Reshape and everything at an unknown rank, so the
+operators that norms are made of have rules here. Every other operator goes to onnx.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import onnx
+from onnx import helper, numpy_helper
+
+from ..dtypes import BOOL, INT64
+from ..limits import MAX_RANK
+from .facts import Fact, declared
+from .folding import filler, integers, slices
+from .graph import Node, Varies
+from .sizes import Dim, Shape, Size, product, quotient, unknown
+
+Rule = Callable[[Node, list[Fact]], Fact]
+
+ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div", "Sum", "Mean", "Max", "Min", "Mod"})
+COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
+REDUCTIONS = frozenset(
+    f"Reduce{kind}" for kind in ("Mean", "Sum", "SumSquare", "L1", "L2", "Max", "Min", "Prod")
+)
+UNARY = frozenset(
+    {"Abs", "Clip", "Erf", "Exp", "Identity", "Log", "Neg", "Reciprocal", "Relu", "Sigmoid"}
+    | {"Sqrt", "Tanh", "Softmax", "InstanceNormalization", "BatchNormalization"}
+)
+# Operators that onnx may have no schema for, whose first result has the first input's shape.
+_SAME_SHAPE = frozenset(
+    f"com.microsoft::{name}"
+    for name in (
+        *("BiasGelu", "FastGelu", "Gelu", "QuickGelu"),
+        *("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"),
+    )
+)
+_SAME_RANK = frozenset(
+    {"AveragePool", "GlobalAveragePool", "MaxPool", "Pad", "Resize", "Split", "Tile", "Upsample"}
+)
+
+
+def broadcast(shapes: Sequence[Shape | None]) -> Shape | None:
+    known = [shape for shape in shapes if shape is not None]
+    if len(known) < len(shapes):
+        return None
+    longest = max(known, key=len)
+    if all(not shape or shape == longest for shape in known):
+        return longest
+    result: list[Dim] = []
+    for axis in range(-len(longest), 0):
+        dims = {shape[axis] for shape in known if len(shape) >= -axis} - {1}
+        fixed = [dim for dim in dims if isinstance(dim, int)]
+        result.append(max(fixed) if fixed else unknown() if len(dims) > 1 else next(iter(dims), 1))
+    return tuple(result)
+
+
+def reduced_axes(node: Node, rank: int) -> list[int]:
+    """The axes of a reduction, as it gives them."""
+    axes = integers(node, "axes", 1)
+    return axes or ([] if node.attribute("noop_with_empty_axes") else list(range(rank)))
+
+
+def _elementwise(node: Node, facts: list[Fact]) -> Fact:
+    typed = {"Pow": facts[:1], "Where": facts[1:]}.get(node.op, facts)
+    dtype = BOOL if node.op in COMPARISONS else max(fact.dtype for fact in typed)
+    return Fact(dtype, broadcast([fact.shape for fact in facts]))
+
+
+def _reduce(node: Node, facts: list[Fact]) -> Fact:
+    dtype, shape = facts[0][:2]
+    if shape is None:
+        return Fact(dtype)
+    axes = {range(len(shape))[axis] for axis in reduced_axes(node, len(shape))}
+    keep = node.attribute("keepdims", 1)
+    kept = (1 if i in axes else dim for i, dim in enumerate(shape) if keep or i not in axes)
+    return Fact(dtype, tuple(kept))
+
+
+def _target(fact: Fact) -> list[Any] | None:
+    """The elements of a shape operand, with None for those that are unknown."""
+    if fact.value is not None:
+        return list(fact.value.ravel().tolist())
+    length = fact.shape[0] if fact.shape else None
+    return [None] * length if isinstance(length, int) and length <= MAX_RANK else None
+
+
+def _lengths(items: list[Any]) -> Shape:
+    return tuple(unknown() if item is None else item for item in items)
+
+
+def _reshape(node: Node, facts: list[Fact]) -> Fact:
+    (dtype, shape, *_), target = facts[0], _target(facts[1])
+    if target is None:
+        return Fact(dtype)
+    if not node.attribute("allowzero"):
+        target = [dim if dim != 0 else shape[i] if shape else None for i, dim in enumerate(target)]
+    open_ = [i for i, dim in enumerate(target) if dim is None or dim == -1]
+    rest = product(dim for i, dim in enumerate(target) if i not in open_)
+    for i in open_:
+        target[i] = None
+        if len(open_) == 1 and shape is not None and rest != 0:
+            length = quotient(product(shape), rest)
+            target[i] = length if isinstance(length, int | Size) else None
+    return Fact(dtype, _lengths(target))
+
+
+def _flatten(node: Node, facts: list[Fact]) -> Fact:
+    (dtype, shape, *_), axis = facts[0], node.attribute("axis", 1)
+    if shape is None:
+        return Fact(dtype, (unknown(), unknown()))
+    return Fact(dtype, (product(shape[:axis]), product(shape[axis:])))
+
+
+def _squeeze(node: Node, facts: list[Fact]) -> Fact:
+    (dtype, shape, *_), axes = facts[0], integers(node, "axes", 1)
+    if shape is None or (not axes and any(isinstance(dim, Size) for dim in shape)):
+        return Fact(dtype)
+    gone = [range(len(shape))[axis] for axis in axes or ()]
+    kept = (dim for i, dim in enumerate(shape) if (i not in gone if axes else dim != 1))
+    return Fact(dtype, tuple(kept))
+
+
+def _unsqueeze(node: Node, facts: list[Fact]) -> Fact:
+    (dtype, shape, *_), axes = facts[0], integers(node, "axes", 1) or []
+    if shape is None:
+        return Fact(dtype)
+    result = list(shape)
+    for axis in sorted(range(len(shape) + len(axes))[axis] for axis in axes):
+        result.insert(axis, 1)
+    return Fact(dtype, tuple(result))
+
+
+def _transpose(node: Node, facts: list[Fact]) -> Fact:
+    (dtype, shape, *_), perm = facts[0], node.attribute("perm")
+    if not perm:
+        return Fact(dtype, shape and shape[::-1])
+    return Fact(dtype, tuple(shape[axis] if shape else unknown() for axis in perm))
+
+
+def _expand(node: Node, facts: list[Fact]) -> Fact:
+    target = _target(facts[1])
+    shape = None if target is None else broadcast([facts[0].shape, _lengths(target)])
+    return Fact(facts[0].dtype, shape)
+
+
+def _constant_of_shape(node: Node, facts: list[Fact]) -> Fact:
+    target, dtype = _target(facts[0]), helper.np_dtype_to_tensor_dtype(filler(node).dtype)
+    return Fact(dtype, None if target is None else _lengths(target))
+
+
+def _concat(node: Node, facts: list[Fact]) -> Fact:
+    dtype = max(fact.dtype for fact in facts)
+    shapes = [fact.shape for fact in facts if fact.shape is not None]
+    if not shapes:
+        return Fact(dtype)
+    columns = list(zip(*shapes, strict=True))
+    dims: list[Any] = [min(column, key=lambda dim: isinstance(dim, Size)) for column in columns]
+    axis = node.attribute("axis")
+    total: Any = 0 if len(shapes) == len(facts) else None
+    for dim in columns[axis]:
+        total = None if total is None else total + dim
+    dims[axis] = total
+    return Fact(dtype, _lengths(dims))
+
+
+def _slice(node: Node, facts: list[Fact]) -> Fact:
+    dtype, shape = facts[0][:2]
+    if shape is None:
+        return Fact(dtype)
+    dims: list[Any] = list(shape)
+    try:
+        for axis, cut in slices(node, len(shape)).items():
+            dims[axis] = len(range(dims[axis])[cut]) if isinstance(dims[axis], int) else None
+    except (Varies, ValueError):
+        known = node.input(3) and facts[3].constant is not None
+        for axis in (integers(node, "axes", 3) or ()) if known else range(len(shape)):
+            dims[axis] = None
+    return Fact(dtype, _lengths(dims))
+
+
+def _gather(node: Node, facts: list[Fact]) -> Fact:
+    (dtype, shape, *_), indices = facts[0], facts[1].shape
+    if shape is None or indices is None:
+        return Fact(dtype)
+    axis = range(len(shape))[node.attribute("axis", 0)]
+    return Fact(dtype, (*shape[:axis], *indices, *shape[axis + 1 :]))
+
+
+def _range(node: Node, facts: list[Fact]) -> Fact:
+    start, limit, step = (fact.uniform for fact in facts)
+    if all(isinstance(bound, int) for bound in (start, limit, step)):
+        return Fact(facts[0].dtype, (max(0, math.ceil((limit - start) / step)),))
+    counts = start == 0 and step == 1 and isinstance(limit, Size) and limit.symbol
+    return Fact(facts[0].dtype, (limit if counts else unknown(),))
+
+
+def _layer_norm(node: Node, facts: list[Fact]) -> Fact:
+    return Fact(facts[1].dtype or facts[0].dtype, facts[0].shape)
+
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys((*ARITHMETIC, *COMPARISONS, "Pow", "Where"), _elementwise),
+    **dict.fromkeys(REDUCTIONS, _reduce),
+    **dict.fromkeys((*UNARY, *_SAME_SHAPE), lambda node, facts: Fact(*facts[0][:2])),
+    "Cast": lambda node, facts: Fact(int(node.attribute("to")), facts[0].shape),
+    "CastLike": lambda node, facts: Fact(facts[1].dtype, facts[0].shape),
+    "Concat": _concat,
+    "ConstantOfShape": _constant_of_shape,
+    "Expand": _expand,
+    "Flatten": _flatten,
+    "Gather": _gather,
+    "LayerNormalization": _layer_norm,
+    "Range": _range,
+    "Reshape": _reshape,
+    "SimplifiedLayerNormalization": _layer_norm,
+    "Size": lambda node, facts: Fact(INT64, ()),
+    "Slice": _slice,
+    "Squeeze": _squeeze,
+    "Transpose": _transpose,
+    "Unsqueeze": _unsqueeze,
+}
+
+
+@cache
+def schema_of(op: str, opset: int, domain: str = "") -> onnx.defs.OpSchema | None:
+    try:
+        return onnx.defs.get_schema(op, opset, domain)
+    except (onnx.defs.SchemaError, TypeError):
+        return None
+
+
+def by_onnx(node: Node, facts: list[Fact], opset: int) -> list[Fact]:
+    """The results as onnx infers them, with run-time lengths carried through by name."""
+    if node.op in ("Conv", "ConvTranspose") and facts[1].shape:
+        shape = facts[0].shape or tuple(unknown() for _ in facts[1].shape)
+        facts = [Fact(facts[1].dtype, shape), *facts[1:]]
+    given = {name: fact for name, fact in zip(node.inputs, facts, strict=True) if name}
+    sizes = {dim for fact in facts for dim in fact.shape or () if isinstance(dim, Size)}
+    names = {size: f"size {i}" for i, size in enumerate(sizes)}
+    found = _ask_onnx(node, given, names, opset)
+    lengths = {name: size for size, name in names.items()}
+    results = []
+    for name in node.outputs:
+        fact = declared(found.get(name, onnx.TypeProto()), lengths)
+        if fact.shape is None and node.op in _SAME_RANK and facts[0].shape:
+            fact = fact._replace(shape=tuple(unknown() for _ in facts[0].shape))
+        results.append(fact)
+    return results
+
+
+def _ask_onnx(
+    node: Node, given: dict[str, Fact], names: dict[Size, str], opset: int
+) -> dict[str, onnx.TypeProto]:
+    schema = schema_of(node.op, opset)
+    typed = all(fact.dtype for fact in given.values())
+    if not (schema and typed) or any(a.ref_attr_name for a in node.proto.attribute):
+        return {}
+    types = {
+        name: helper.make_tensor_type_proto(
+            fact.dtype,
+            None
+            if fact.shape is None
+            else [d if isinstance(d, int) else names[d] for d in fact.shape],
+        )
+        for name, fact in given.items()
+    }
+    data = {
+        name: numpy_helper.from_array(fact.constant)
+        for name, fact in given.items()
+        if fact.constant is not None
+    }
+    imports = [helper.make_opsetid("", opset)]
+    try:
+        return onnx.shape_inference.infer_node_outputs(
+            schema, node.proto, {"": onnx.TypeProto(), **types}, data, opset_imports=imports
+        )
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError):
+        return {}  # an error that the model already has never blocks a run

@@ -1,0 +1,19 @@
+"""Bounds on the work that one file can ask for. `docs/files.md` lists them."""
+
+MAX_NODES = 2_000_000
+"""Nodes in a model, with a function's body counted once for each call."""
+
+MAX_NESTING = 24
+"""Subgraphs and function calls inside one another."""
+
+MAX_RANK = 32
+"""Axes of a tensor. One that declares more counts as of unknown shape."""
+
+MAX_FOLDED = 1 << 22
+"""Elements in a constant that is read or computed at fuse time."""
+
+MAX_GENERATED = 1 << 26
+"""Elements in a tensor that verification makes up."""
+
+MAX_RUN_SECONDS = 300
+"""One run of a model in onnxruntime."""

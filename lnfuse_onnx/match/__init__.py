@@ -1,0 +1,1 @@
+"""The subgraph matcher and the algebra. Neither knows any rule."""

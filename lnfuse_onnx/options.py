@@ -1,0 +1,62 @@
+"""The options of a run, checked once. Each is named after its flag."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from .emit.targets import TARGETS
+from .errors import LnfuseError
+from .rules import RULES
+from .rules.custom import Rule
+
+
+@dataclass
+class Options:
+    strict: bool = False
+    opset: int | None = None
+    target: str = "onnx"
+    enable: Sequence[str] = ()
+    disable: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+    verify: str = "auto"
+    provider: Sequence[str] = ("cpu",)
+    inputs: Mapping[str, Any] | str | os.PathLike[str] | None = None
+    shape: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    seed: int = 0
+    tolerance: float | None = None
+    report: Sequence[str | os.PathLike[str]] = ()
+    bench: bool = False
+    rules: Sequence[Rule] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("enable", "disable", "exclude", "provider", "report", "rules"):
+            value = getattr(self, name)
+            alone = isinstance(value, str | os.PathLike | Rule)
+            setattr(self, name, (value,) if alone else tuple(value))
+        self.provider = tuple(dict.fromkeys(self.provider)) or ("cpu",)
+        _choose("rule", [*self.enable, *self.disable], [rule.name for rule in RULES])
+        _choose("target", [self.target], TARGETS)
+        _choose("verification", [self.verify], ("auto", "sites", "model", "none"))
+        _choose("provider", self.provider, ("cpu", "cuda"))
+        if both := sorted(set(self.enable) & set(self.disable)):
+            raise LnfuseError(f"{both[0]} is both enabled and disabled. Choose one")
+        if self.tolerance is not None and not 0 <= self.tolerance < math.inf:
+            raise LnfuseError(f"the tolerance is {self.tolerance}. Give a finite number from 0 up")
+        if self.seed < 0:
+            raise LnfuseError(f"the seed is {self.seed}. Give a whole number from 0 up")
+        opsets = TARGETS[self.target].opsets
+        if self.opset is not None and self.opset not in opsets:
+            side = f"at least {opsets[0]}" if self.opset < opsets[0] else f"at most {opsets[-1]}"
+            raise LnfuseError(f"--opset is {self.opset}. For the target {self.target}, give {side}")
+
+
+def _choose(what: str, given: Sequence[str], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            raise LnfuseError(
+                f"there is no {what} '{name}'. Choose from {', '.join(sorted(known))}"
+            )

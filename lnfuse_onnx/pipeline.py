@@ -1,0 +1,90 @@
+"""One model, from the loaded graph to the verdict: recognise, emit, raise the opset, verify."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import onnx
+
+from .emit.targets import TARGETS
+from .errors import LnfuseError, StrictError
+from .files.load import Source, clone
+from .graph.inference import infer
+from .graph.model import Model, count_nodes
+from .graph.opset import raise_opset
+from .options import Options
+from .report import record
+from .report.record import Report
+from .report.wording import counted
+from .rewrite import Rewriter
+from .rules import RULES
+from .verify import runtime
+from .verify.checks import Verification, verify
+
+Progress = Callable[[str], None]
+
+
+class Processed(NamedTuple):
+    model: onnx.ModelProto
+    """The source's own model where nothing changed, and otherwise an edited copy."""
+    report: Report
+    objection: LnfuseError | None
+    """Why it must not be written."""
+
+
+def process(
+    source: Source, options: Options, progress: Progress, one_of_many: bool = False
+) -> Processed:
+    progress("looking for norms")
+    model = Model(clone(source.model), source.weights)
+    _check_opset(model.opset, options.opset)
+    infer(model)
+    rewriter = Rewriter(model, options)
+    sites = rewriter.run()
+
+    changed = rewriter.opset > model.opset or any(site.boundary for site in sites)
+    raised = raise_opset(model, rewriter.opset, runtime.loses_kernel) if changed else []
+    model.commit()
+
+    verification = Verification.skipped("nothing changed")
+    if left := options.strict and sum(site.objectionable for site in sites):
+        verification = Verification.skipped("--strict objects")
+        verification.objection = StrictError(f"--strict: {counted(left, 'norm')} left decomposed")
+    elif changed or options.bench:
+        verification = verify(
+            source, model, sites, raised, options, progress, one_of_many=one_of_many
+        )
+
+    report = {
+        "target": options.target,
+        "opset": {"before": model.opset, "after": rewriter.opset},
+        "nodes": {"before": model.size, "after": count_nodes(model.proto.graph, model.functions)},
+        **record.findings(sites, verification),
+    }
+    report["warnings"] += _idle_rules(options)
+    return Processed(model.proto if changed else source.model, report, verification.objection)
+
+
+def _check_opset(own: int, asked: int | None) -> None:
+    if asked is not None and asked < own:
+        raise LnfuseError(
+            f"its opset is {own}, and lnfuse never lowers one. Give --opset {own} or more"
+        )
+    if (opset := asked or own) > (newest := runtime.newest_opset()):
+        raise LnfuseError(
+            f"opset {opset} is newer than the installed onnxruntime {runtime.version} runs "
+            f"({newest}). Run `pip install --upgrade onnx onnxruntime`"
+            + (", or give a lower --opset" if asked else "")
+        )
+
+
+def _idle_rules(options: Options) -> list[str]:
+    """A warning for each rule that was asked for, and that the target has no operator for."""
+    kinds = TARGETS[options.target].operators
+    return [
+        f"--enable {rule.name} does nothing for the target {options.target}; it needs --target "
+        + " or ".join(name for name, target in TARGETS.items() if rule.kind in target.operators)
+        for rule in RULES
+        if rule.name in options.enable and rule.kind not in kinds
+    ]

@@ -1,0 +1,194 @@
+"""A norm's scale or bias: a constant, a run-time tensor, or arithmetic on those."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ..dtypes import DOUBLE, FLOATS, ULP, Array, holding, rounded
+from ..graph import folding
+from ..graph.graph import Graph
+from ..graph.shapes import broadcast
+from ..graph.sizes import Shape, product, refine, static
+
+ROOMY = 1 << 16
+"""A constant may grow to this many elements when it is folded or broadcast."""
+
+_ARITHMETIC = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}
+
+
+@dataclass(frozen=True, eq=False)
+class Operand:
+    shape: Shape | None
+    """Its shape against the norm's input. A run-time tensor may need a Reshape to have it."""
+    dtype: int = 0
+    """The type that it is stored in; 0 for a plain number."""
+    array: Array | None = None
+    """A constant's values, in float64."""
+    name: str = ""
+    """A run-time tensor; for a constant, the stored tensor that has the same elements."""
+    op: str = ""
+    parts: tuple[Operand, ...] = ()
+
+    @classmethod
+    def of(cls, values: Array | float, dtype: int = 0, name: str = "") -> Operand:
+        array = np.asarray(values, np.float64)
+        return cls(array.shape, dtype, array, name)
+
+    def is_all(self, value: float) -> bool:
+        return self.array is not None and bool((self.array == value).all())
+
+    @property
+    def axes(self) -> list[int]:
+        """The negative axes along which it is longer than 1."""
+        shape = self.shape or ()
+        return [axis for axis in range(-len(shape), 0) if shape[axis] != 1]
+
+    def tensors(self) -> Iterator[Operand]:
+        """The run-time tensors that it is made of."""
+        if self.array is None and not self.parts:
+            yield self
+        for part in self.parts:
+            yield from part.tensors()
+
+    def survives(self, dtype: int) -> bool:
+        """Whether storing it as `dtype` loses no more than the original's own rounding."""
+        if self.parts:
+            return all(part.survives(dtype) for part in self.parts)
+        narrowed = bool(self.dtype) and holding(self.dtype, dtype) != dtype
+        if self.array is None or (self.name and not narrowed):
+            return not narrowed
+        slack = 0 if narrowed and self.array.size > 1 else ULP[dtype]
+        error = np.abs(rounded(self.array, dtype) - self.array).max(initial=0)
+        return bool(error <= slack * np.abs(self.array).max(initial=0))
+
+    def untransposed(self, perm: Sequence[int]) -> Operand | None:
+        """This operand of a Transpose's result, as an operand of its input."""
+        if list(perm) == sorted(perm):
+            return self
+
+        def move(leaf: Operand) -> Operand | None:
+            if leaf.shape is None or len(leaf.shape) > len(perm):
+                return None
+            shape = (1,) * (len(perm) - len(leaf.shape)) + leaf.shape
+            inverse = np.argsort(perm)
+            order = [perm[axis] for axis in leaf.axes]
+            if order == sorted(order):
+                return leaf.reshaped(tuple(shape[axis] for axis in inverse))
+            if leaf.array is None:
+                return None
+            return Operand.of(leaf.array.reshape(shape).transpose(inverse), leaf.dtype)  # type: ignore[arg-type]
+
+        return self._mapped(move)
+
+    def reframed(self, frame: Shape, new: Shape) -> Operand | None:
+        """This operand of a tensor of shape `frame`, for the same elements in shape `new`."""
+        factors = refine(frame, new)
+
+        def move(leaf: Operand) -> Operand | None:
+            if leaf.shape is None or len(leaf.shape) > len(frame):
+                return None
+            if not leaf.axes:
+                return leaf.reshaped(())
+            if factors is None or any(leaf.shape[axis] != frame[axis] for axis in leaf.axes):
+                return None
+            spanned = {new_axis for axis, new_axis, _ in factors if axis in leaf.axes}
+            shape = tuple(new[a] if a in spanned else 1 for a in range(-len(new), 0))
+            if product(shape) == product(leaf.shape):
+                return leaf.reshaped(shape)
+            if leaf.array is None or static(shape) is None or product(shape) > ROOMY:
+                return None
+            own = [dim if axis in leaf.axes else 1 for axis, _, dim in factors]
+            full = [dim if new_axis in spanned else 1 for _, new_axis, dim in factors]
+            spread = np.broadcast_to(leaf.array.reshape(own), full)  # type: ignore[arg-type]
+            return Operand.of(spread.reshape(shape), leaf.dtype)
+
+        return self._mapped(move)
+
+    def reshaped(self, shape: Shape) -> Operand | None:
+        if self.array is not None:
+            return Operand.of(self.array.reshape(shape), self.dtype, self.name)
+        # A Reshape can leave one length open, and no more.
+        simple = shape == self.shape or sum(not isinstance(dim, int) for dim in shape) <= 1
+        return replace(self, shape=shape) if simple else None
+
+    def reshapes_to(self, axes: Sequence[int]) -> bool:
+        """Whether it can be reshaped to have these of its axes alone."""
+        shape = self.shape or ()
+        wanted = tuple(shape[axis] if axis >= -len(shape) else 1 for axis in axes)
+        return self.array is not None or self.reshaped(wanted) is not None
+
+    def _mapped(self, move: Callable[[Operand], Operand | None]) -> Operand | None:
+        if not self.parts:
+            return move(self)
+        left, right = (part._mapped(move) for part in self.parts)
+        return combine(self.op, left, right) if left and right else None
+
+
+ONE = Operand.of(1.0)
+ZERO = Operand.of(0.0)
+
+
+def combine(op: str, left: Operand, right: Operand) -> Operand:
+    """Arithmetic on two operands, folded where both are constant and stay small."""
+    neutral = ZERO if op in ("Add", "Sub") else ONE
+    if right is neutral or (left is ZERO and neutral is ONE):
+        return left
+    if left is neutral and op in ("Add", "Mul"):
+        return right
+    shape = broadcast([left.shape, right.shape])
+    dtype = holding(*({left.dtype, right.dtype} - {0} or {0}))
+    if left.array is not None and right.array is not None:
+        if product(shape or ()) <= max(ROOMY, left.array.size, right.array.size):
+            with np.errstate(all="ignore"):
+                return Operand.of(_ARITHMETIC[op](left.array, right.array), dtype)
+    return Operand(shape, dtype, op=op, parts=(left, right))
+
+
+def read(graph: Graph, name: str, against: Shape) -> Operand:
+    """The tensor `name`, which is broadcast against a tensor of shape `against`."""
+    node = graph.producer(name)
+    if node and node.op == "Expand" and _adds_nothing(graph.fact(name).shape, against):
+        return read(graph, node.inputs[0], against)
+    fact = graph.fact(name)
+    array = folding.constant(graph, name) if fact.dtype in FLOATS else None
+    if array is not None:
+        origin = name
+        while (node := graph.producer(origin)) and node.op == "Identity":
+            origin = node.inputs[0]
+        kept = origin if graph.producer(origin) is None or folding.stored(graph, origin) else ""
+        return _collapsed(Operand.of(array, fact.dtype, kept), against)
+    # Look through what the emitter would redo or undo.
+    while (node := graph.producer(name)) and node.inputs:
+        source = graph.fact(node.inputs[0])
+        fixed = static(fact.shape) is not None and static(source.shape) is not None
+        widens = source.dtype in FLOATS and holding(source.dtype, fact.dtype) == fact.dtype
+        if not ((node.op in folding.RESHAPES and fixed) or (node.op in folding.CASTS and widens)):
+            break
+        name, fact = node.inputs[0], fact._replace(dtype=source.dtype or fact.dtype)
+    return Operand(fact.shape, fact.dtype or DOUBLE, name=name)
+
+
+def _adds_nothing(shape: Shape | None, against: Shape) -> bool:
+    if shape is None or len(shape) > len(against):
+        return False
+    return all(dim in (1, other) for dim, other in zip(shape[::-1], against[::-1], strict=False))
+
+
+def _collapsed(operand: Operand, against: Shape) -> Operand:
+    """Undo a broadcast that a constant folder has carried out."""
+    array = operand.array
+    assert array is not None
+    if len(operand.axes) < 2 or not _adds_nothing(operand.shape, against):
+        return operand
+    for axis in operand.axes:
+        if (array == (first := array.take([0], axis))).all():
+            array = first
+    return (
+        operand
+        if math.prod(array.shape) == product(operand.shape or ())
+        else Operand.of(array, operand.dtype)
+    )

@@ -1,0 +1,81 @@
+"""The sentences that every rendering shares."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from . import record
+from .record import Report
+
+
+class Line(NamedTuple):
+    label: str
+    text: str
+    tone: str = ""
+    """good, doubt or bad, where the line is one of those."""
+
+
+_TONES = {"passed": "good", "failed": "bad", "inconclusive": "doubt", "skipped": "doubt"}
+
+
+def printable(text: object) -> str:
+    """Text with its control and direction characters written out, so that none takes effect."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def title(report: Report) -> str:
+    name = report["input"]["path"] or "the model"
+    return f"{name} -> {report['output']['path']}" if report.get("output") else name
+
+
+def places(sites: Sequence[Report]) -> str:
+    more = f" and {len(sites) - 1:,} more" if len(sites) > 1 else ""
+    return f"{sites[0]['location']}{more}"
+
+
+def headline(report: Report) -> str:
+    fused, left = len(record.fused(report)), len(record.left(report))
+    verb = "fused" if report.get("output") or not report["input"]["path"] else "to fuse"
+    return f"{counted(fused, 'norm')} {verb}, {left:,} left decomposed"
+
+
+def overview(report: Report) -> Iterator[Line]:
+    """What changed, and what the checks found."""
+    for key in ("nodes", "opset"):
+        before, after = report[key]["before"], report[key]["after"]
+        yield Line(key, f"{before:,} -> {after:,}" if before != after else f"{before:,}")
+    checks = report["verification"]
+    yield _check("site check", checks["sites"])
+    yield _check("model check", checks["model"])
+    halves = [
+        s["verification"]["float16"]
+        for s in report["sites"]
+        if "float16" in s.get("verification", ())
+    ]
+    if halves:
+        old, new = (sum(h[f"{form}_overflows"] for h in halves) for form in ("decomposed", "fused"))
+        text = f"on the stress inputs, {old} of {counted(len(halves), 'site')} overflow decomposed"
+        yield Line("float16", f"{text}, and {new or 'none'} fused", "doubt" if new else "")
+    for row in report.get("bench", ()):
+        times = f"{row['before'] * 1e3:.3g} -> {row['after'] * 1e3:.3g} ms"
+        how = f"{row['provider']}, optimiser {'on' if row['optimiser'] else 'off'}"
+        yield Line("bench", f"{times}, {row['speedup']:.2f}x ({how}, median of {row['runs']})")
+    for warning in report["warnings"]:
+        yield Line("warning", warning, "doubt")
+
+
+def _check(label: str, check: Report) -> Line:
+    status, text = check["status"], check.get("reason")
+    if status == "passed":
+        text = f"worst error {check.get('error', 0):.1e}, limit {check.get('limit', 0):.1e}"
+        if "fusions" in check:
+            raised = check["raised_nodes"]
+            also = f", {counted(raised, 'node')} raised to the new opset" if raised else ""
+            text = f"{text} ({counted(check['fusions'], 'fusion')}{also})"
+            text = text if "error" in check else "no node had to change"
+    return Line(label, f"{status}: {text}", _TONES[status])

@@ -1,0 +1,66 @@
+"""A site: one place in the model that was fused, or left and explained."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
+
+from .codes import BY_REQUEST, Refusal
+from .graph import folding
+from .graph.facts import Fact
+from .graph.graph import Node
+from .graph.sizes import Dim
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """The tensors that a replacement is cut out by. They are in the model before and after."""
+
+    scope: tuple[str, ...]
+    inputs: Mapping[str, Fact]
+    outputs: Sequence[str]
+    data: int = 1
+    """How many of the inputs, from the first, are data and not parameters."""
+    lengths: Mapping[str, Dim] = field(default_factory=dict)
+    """What broadcasting requires of the inputs' dynamic lengths."""
+    fixed: Sequence[int] = ()
+    """Negative axes of the data that a scale or bias lies along. A check may shorten the rest."""
+
+
+@dataclass(eq=False)
+class Site:
+    location: str
+    before: Sequence[Node]
+    rule: str | None = None
+    op: str | None = None
+    after: Sequence[Node] = ()
+    boundary: Boundary | None = None
+    refusal: Refusal | None = None
+
+    @property
+    def objectionable(self) -> bool:
+        """Whether it looks like a norm, and stays decomposed without the user having asked."""
+        return self.refusal is not None and self.refusal.code not in BY_REQUEST
+
+
+def prefix(nodes: Sequence[Node]) -> str:
+    """The path that the nodes' names share, or else the name of the root or the last of them."""
+    paths = [str(node.proto.name).split("/")[:-1] for node in nodes if node.proto.name]
+    alike = takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))
+    if shared := "/".join(parts[0] for parts in alike):
+        return shared
+    return next((node for node in nodes if node.op == "Sqrt"), nodes[-1]).label
+
+
+def locate(nodes: Sequence[Node]) -> str:
+    """Where the nodes are, after the subgraphs or the function that they are in."""
+    scope = "/".join(str(part) for part in nodes[0].graph.key if part)
+    return f"{scope}:{prefix(nodes)}" if scope else prefix(nodes)
+
+
+def free_inputs(nodes: Sequence[Node]) -> dict[str, Fact]:
+    """What some nodes read from outside themselves, other than constants."""
+    graph, own = nodes[0].graph, {name for node in nodes for name in node.outputs}
+    names = (name for node in nodes for name in node.inputs if name and name not in own)
+    return {name: graph.fact(name) for name in names if folding.constant(graph, name) is None}

@@ -1,0 +1,1 @@
+"""The site and whole-model checks: the only code that imports onnxruntime."""

@@ -1,0 +1,125 @@
+"""The shapes and values that one site is run on."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import TensorProto
+
+from ..dtypes import BFLOAT16, FLOAT, FLOAT16, FLOATS, Array, numpy_type
+from ..graph.facts import Fact
+from ..graph.sizes import Shape, Size, substitute, symbols, unknown
+from ..sites import Boundary
+
+ORDINARY, LARGE_MEAN, OUTLIERS = "ordinary", "large mean", "outliers"
+REGIMES = (ORDINARY, "tiny variance", "vanishing variance", LARGE_MEAN, OUTLIERS)
+
+_WORTH_SHORTENING = 4096
+_LENGTHS = ((3, 5, 4, 6, 2, 7), (4, 9, 11, 3, 5, 2))
+"""Two sizes for each dynamic axis. Neighbours differ, or a wrong Transpose could pass."""
+
+
+class Sizing(NamedTuple):
+    """Numbers for a site's dynamic lengths, and so shapes for its inputs."""
+
+    shapes: list[tuple[int, ...]]
+    lengths: dict[str, Any]
+
+    def values(self, fact: Fact) -> Array:
+        assert fact.value is not None
+        items = [_number(item, self.lengths) for item in fact.value.ravel().tolist()]
+        return np.array(items).reshape(fact.value.shape).astype(numpy_type(fact.dtype))
+
+
+class Trial(NamedTuple):
+    sizings: list[Sizing]
+    shortened: bool
+    """A failure then proves nothing, as the nodes may hold the true lengths as constants."""
+
+
+def trials(boundary: Boundary, hints: Sequence[int]) -> Iterator[Trial]:
+    """Ways to size the inputs, the best first. `hints` are lengths that the nodes may demand."""
+    facts = list(boundary.inputs.values())
+    ranks = (4, 3, 5, 2, 1) if any(fact.shape is None for fact in facts) else (0,)
+    choices: list[Sequence[Sequence[int]]] = [_LENGTHS]
+    choices += ([[length]] for length in dict.fromkeys([6, *hints, 1]))
+    for sizes, rank in itertools.product(choices, ranks):
+        guess = tuple(unknown() for _ in range(rank))
+        shapes = [guess if fact.shape is None else fact.shape for fact in facts]
+        short = _shortened(shapes, boundary)
+        for option in [short, shapes] if short != shapes else [shapes]:
+            yield Trial([_sizing(option, boundary, row) for row in sizes], option is not shapes)
+
+
+def _shortened(shapes: list[Shape], boundary: Boundary) -> list[Shape]:
+    data = shapes[: boundary.data]
+    if all(math.prod(d for d in s if isinstance(d, int)) <= _WORTH_SHORTENING for s in data):
+        return shapes
+
+    def short(shape: Shape) -> Shape:
+        return tuple(
+            min(dim, 2 - axis) if isinstance(dim, int) and axis not in boundary.fixed else dim
+            for axis, dim in enumerate(shape, -len(shape))
+        )
+
+    return [*map(short, data), *shapes[boundary.data :]]
+
+
+def _sizing(shapes: list[Shape], boundary: Boundary, sizes: Sequence[int]) -> Sizing:
+    def resolved(dim: Any) -> Any:
+        return substitute(substitute(dim, boundary.lengths), boundary.lengths)
+
+    dims = [resolved(dim) for shape in shapes for dim in shape]
+    lengths: dict[str, Any] = dict(zip(symbols(dims), itertools.cycle(sizes)))
+    for dim in dims:  # what a Reshape divides must be divisible
+        if isinstance(dim, Size) and (short := Fraction(substitute(dim, lengths)).denominator) > 1:
+            lengths[max(dim.powers, key=lambda factor: factor[1])[0]] *= short
+    lengths |= {symbol: _number(resolved(unknown(symbol)), lengths) for symbol in boundary.lengths}
+    return Sizing([tuple(int(_number(d, lengths)) for d in shape) for shape in shapes], lengths)
+
+
+def _number(item: Any, lengths: dict[str, Any]) -> Any:
+    value = substitute(item, {symbol: lengths.get(symbol, 3) for symbol in symbols([item])})
+    return float(value) if isinstance(value, Fraction) else value
+
+
+def inputs(
+    boundary: Boundary, sizing: Sizing, regime: str, rng: np.random.Generator
+) -> list[Array]:
+    """One array for each input, in its own type."""
+    arrays = []
+    for index, (fact, shape) in enumerate(
+        zip(boundary.inputs.values(), sizing.shapes, strict=True)
+    ):
+        dtype = fact.dtype or FLOAT
+        if fact.value is not None and None not in fact.value.ravel().tolist():
+            values = sizing.values(fact)
+        elif dtype == TensorProto.STRING:
+            values = rng.integers(0, 100, shape).astype(str)
+        elif dtype not in FLOATS:
+            values = rng.integers(0, 2, shape)
+        elif index < boundary.data:
+            values = _data(rng, shape, regime, dtype)
+        else:
+            values = rng.uniform(1, 2, shape)
+        arrays.append(np.asarray(values).astype(numpy_type(dtype)))
+    return arrays
+
+
+def _data(rng: np.random.Generator, shape: tuple[int, ...], regime: str, dtype: int) -> Array:
+    values = np.asarray(rng.standard_normal(shape))
+    if regime == "tiny variance":  # where an epsilon of 1e-5 shows
+        return values * 3e-3
+    if regime == "vanishing variance":  # where one of 1e-12 does, in the types that reach so low
+        return values * (1e-4 if dtype == FLOAT16 else 1e-6)
+    if regime == LARGE_MEAN:
+        return values + (10 if dtype in (FLOAT16, BFLOAT16) else 100)
+    if regime == OUTLIERS and values.size:  # the squares of these exceed float16
+        places = rng.integers(0, values.size, 1 + values.size // 100)
+        values.flat[places] = rng.choice([-1000, 1000], len(places))
+    return values
