@@ -159,10 +159,16 @@ class Graph:
 
     def _define(self, node: Node) -> None:
         for name in filter(None, node.outputs):
-            if name in self.defined:
+            twin = self.producers.get(name)
+            if twin and twin.proto.op_type == node.op == "Constant":
+                # onnxruntime takes the last of these. Both are kept, and neither value is used.
+                twin.op = node.op = "ambiguous::Constant"
+                self._pinned.add(name)
+            elif name in self.defined:
                 raise damaged(f"tensor '{name}' is defined twice")
-            self.defined.add(name)
-            self.producers[name] = node
+            else:
+                self.defined.add(name)
+                self.producers[name] = node
 
     def _listen(self, node: Node) -> None:
         for name in filter(None, node.inputs):

@@ -123,7 +123,7 @@ class Operand:
 
     def _mapped(self, move: Callable[[Operand], Operand | None]) -> Operand | None:
         if not self.parts:
-            return move(self)
+            return self if self.shape == () else move(self)
         left, right = (part._mapped(move) for part in self.parts)
         return combine(self.op, left, right) if left and right else None
 

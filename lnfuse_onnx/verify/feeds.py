@@ -154,9 +154,10 @@ class Feeds:
             return rng.choice(["one", "two", "three"], shape)
         if "mask" in words or (guess.plain and dtype not in FLOATS):
             return np.ones(shape)
-        if dtype in FLOATS:  # a few numbers are settings, such as a speed, and those are positive
-            few = len(shape) < 2 and math.prod(shape) <= 4
-            return rng.uniform(0.5, 1, shape) if few else rng.standard_normal(shape)
+        if dtype in FLOATS and len(shape) < 2 and math.prod(shape) <= 4:
+            return rng.uniform(0.5, 1, shape)  # settings, such as a speed, which are positive
+        if dtype in FLOATS:  # embeddings and waveforms have smaller values than images have
+            return rng.standard_normal(shape) * (0.1 if len(shape) == 2 else 1)
         if dtype == BOOL:
             return np.full(shape, "cache" not in words)
         if words & {"length", "lengths", "len", "lens"}:

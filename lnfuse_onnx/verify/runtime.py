@@ -54,7 +54,7 @@ class Session:
     ) -> None:
         options = ort.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
-        options.enable_cpu_mem_arena = optimise
+        options.enable_cpu_mem_arena = not small
         options.intra_op_num_threads = 1 if small else 0
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if not optimise:

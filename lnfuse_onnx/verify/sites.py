@@ -155,6 +155,8 @@ class _Comparison:
         details = {"regime": regime, "provider": provider}
         given = self.options.tolerance
         limit = TOLERANCE[self.dtype] if given is None else given
+        if given is None and regime == stress.LARGE_MEAN and self.dtype == FLOAT:
+            limit *= 10  # the rounding of a mean of 100 is left whole in data of spread 1
         try:
             result = run(self.after, None, provider)
         except Unrunnable as cause:
