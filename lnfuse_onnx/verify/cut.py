@@ -77,7 +77,9 @@ class Cut:
         if (tensor := folding.stored(graph, name)) is not None:
             return graph.model.weights.read(tensor)
         # A constant's Cast rounds it, also when the rest is run in a wider type.
-        return folding.constant(graph, name) if node and node.op in folding.CASTS else None
+        if node and node.op in folding.CASTS:
+            return folding.constant(graph, name)
+        return None if node else graph.fact(name).constant  # the same at every call of a function
 
     def float_types(self) -> set[int]:
         return {self.graph.fact(name).dtype for name in self.names} & FLOATS

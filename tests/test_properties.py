@@ -1,0 +1,84 @@
+"""Random spellings must fuse, and their mutants must keep their numbers. `--cases N` runs more."""
+
+import numpy as np
+import pytest
+from onnx import TensorProto
+
+import lnfuse_onnx
+from tests.spellings import Spelling, mutate
+from tests.support import feeds, ops, session
+
+TOLERANCE = {TensorProto.FLOAT: 1e-4, TensorProto.FLOAT16: 1e-2, TensorProto.DOUBLE: 1e-6}
+
+
+def results(case, made):
+    """What onnxruntime gives on ordinary and on small inputs."""
+    loaded = session(made)
+    ordinary = feeds(case.model, shapes=case.shapes)
+    small = ordinary | {"x": ordinary["x"] / 256}
+    return [loaded.run(None, values)[0].astype(np.float64) for values in (ordinary, small)]
+
+
+def check_numbers(case, expected, made):
+    tolerance = TOLERANCE[case.io_type]
+    for wanted, got in zip(expected, results(case, made), strict=True):
+        assert got.shape == wanted.shape
+        finite = np.isfinite(wanted)
+        scale = np.abs(wanted[finite]).max(initial=0)
+        np.testing.assert_allclose(got[finite], wanted[finite], rtol=0, atol=tolerance * scale)
+
+
+def options(case):
+    return {} if case.centred else {"opset": 23}
+
+
+def check_spelling(seed):
+    case = Spelling(seed)
+    shapes = {"x": case.shapes["x"]}
+    result = lnfuse_onnx.fuse(case.model, shape=shapes, **options(case))
+    assert [site["status"] for site in result.report["sites"]] == ["fused"], result.report["sites"]
+    assert result.report["verification"]["sites"]["status"] == "passed"
+    after = ops(result.model)
+    assert not [op for op in after if op.startswith(("Reduce", "Global", "Sqrt"))]
+    assert ("RMSNormalization" in after) != case.centred
+    assert lnfuse_onnx.fuse(result.model, **options(case)).model == result.model
+    try:
+        expected = results(case, case.model)
+    except Exception:  # onnxruntime lacks most bfloat16 kernels, and some float64 ones
+        assert case.io_type in (TensorProto.BFLOAT16, TensorProto.DOUBLE)
+    else:
+        check_numbers(case, expected, result.model)
+
+
+def check_mutant(seed):
+    """Whether the mutant was fused; None if it is no model that runs."""
+    case = Spelling(seed, dtypes=(TensorProto.FLOAT,) * 3 + (TensorProto.FLOAT16, TensorProto.DOUBLE))
+    mutant = mutate(case)
+    try:
+        expected = results(case, mutant)
+    except Exception:
+        return None
+    # With no verification to save it, recognition itself must be right.
+    result = lnfuse_onnx.fuse(mutant, verify="none", opset=23)
+    check_numbers(case, expected, result.model)
+    return any(site["status"] == "fused" for site in result.report["sites"])
+
+
+def each(check, seeds):
+    for seed in seeds:
+        try:
+            yield check(seed)
+        except Exception as error:
+            raise AssertionError(f"{check.__name__}({seed})") from error
+
+
+@pytest.mark.parametrize("share", range(4))
+def test_every_spelling_fuses_with_equal_numbers(seeds, share):
+    assert list(each(check_spelling, seeds(400, share)))
+
+
+@pytest.mark.parametrize("share", range(4))
+def test_a_mutant_keeps_its_numbers_whether_or_not_it_fuses(seeds, share):
+    outcomes = list(each(check_mutant, seeds(800, share)))
+    assert outcomes.count(True) > len(outcomes) / 10
+    assert outcomes.count(False) > len(outcomes) / 10
