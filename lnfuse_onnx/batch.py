@@ -66,8 +66,13 @@ class Batch:
                 return report
         worst = max(self.errors, key=lambda error: error.exit_status)
         if self.many or "sites" in report:
-            write_reports(report, self.options)
             worst.report = report
+            try:
+                write_reports(report, self.options)
+            except LnfuseError as error:  # the first error is the one that the status is for
+                records[-1]["error"] = "; ".join(
+                    filter(None, [records[-1].get("error"), str(error)])
+                )
         raise worst
 
     def _jobs(self, staging: Staging) -> Iterator[tuple[Path, Path | None]]:

@@ -8,6 +8,8 @@ import onnx
 from onnx import TensorProto as T
 from onnx import helper, numpy_helper
 
+from tests.support import feeds, session
+
 
 class Spelling:
     """One seeded case: `model`, the `shapes` that its inputs run with, and whether it is `centred`."""
@@ -17,7 +19,9 @@ class Spelling:
         self.values = np.random.default_rng(seed)
         self.nodes, self.tensors, self.inputs = [], [], []
         self.io_type = self.dtype = self.pick(*dtypes)
-        self.opset = self.pick(*(() if self.dtype == T.BFLOAT16 else (9, 11, 12)), 13, 15, 17, 18, 21)
+        self.opset = self.pick(
+            *(() if self.dtype == T.BFLOAT16 else (9, 11, 12)), 13, 15, 17, 18, 21
+        )
         self.centred = self.chance(0.8)
         self._choose_shape()
         self.model = self._wrap(self._norm())
@@ -70,7 +74,10 @@ class Spelling:
         return self.const(values, T.INT64)
 
     def signed(self, axes):
-        return [a - self.rank if self.open or (self.opset >= 11 and self.chance(0.5)) else a for a in axes]
+        return [
+            a - self.rank if self.open or (self.opset >= 11 and self.chance(0.5)) else a
+            for a in axes
+        ]
 
     def with_axes(self, kind, x, axes, since, **attributes):
         if self.opset >= since:
@@ -142,7 +149,9 @@ class Spelling:
             variance = self.op("Sub", self.mean_square(x), self.square(mean))
             if self.chance(0.4):
                 clamp = self.chance(0.5)
-                return self.op("Max", variance, self.const(0)) if clamp else self.op("Abs", variance)
+                return (
+                    self.op("Max", variance, self.const(0)) if clamp else self.op("Abs", variance)
+                )
             return variance
         if self.chance(0.05):
             return self.mean(self.op("Mul", x, centred()))
@@ -251,16 +260,24 @@ class Spelling:
         place = self.pick(*["main"] * 6, "unsorted", "if", "loop", "function")
         if place == "unsorted":
             self.random.shuffle(nodes)
-        elif place == "if":
+        elif place == "if" and self.opset >= 11:
             tensors.append(numpy_helper.from_array(np.array(True), "yes"))
             branch = helper.make_graph(nodes, "then", [], [value(result)])
-            other = helper.make_graph([helper.make_node("Identity", ["x"], ["z"])], "else", [], [value("z")])
-            nodes = [helper.make_node("If", ["yes"], [result := "y"], then_branch=branch, else_branch=other)]
+            other = helper.make_graph(
+                [helper.make_node("Identity", ["x"], ["z"])], "else", [], [value("z")]
+            )
+            nodes = [
+                helper.make_node(
+                    "If", ["yes"], [result := "y"], then_branch=branch, else_branch=other
+                )
+            ]
         elif place == "loop" and self.opset >= 11:
             tensors.append(numpy_helper.from_array(np.array(2), "trips"))
             counters = [value("i", T.INT64, []), value("go", T.BOOL, [])]
             nodes.append(helper.make_node("Identity", ["go"], ["on"]))
-            body = helper.make_graph(nodes, "body", counters, [value("on", T.BOOL, []), value(result)])
+            body = helper.make_graph(
+                nodes, "body", counters, [value("on", T.BOOL, []), value(result)]
+            )
             nodes = [helper.make_node("Loop", ["trips", ""], [result := "y"], body=body)]
         elif place == "function":
             names = [item.name for item in (*self.inputs, *tensors)]
@@ -291,7 +308,9 @@ def mutate(spelling):
             node.op_type = rng.choice([other for other in family if other != node.op_type])
         elif kind == "constant" or (kind == "axis" and not lists):
             held = [a.t for n in nodes for a in n.attribute if a.name == "value"]
-            numbers = [t for t in (*made.graph.initializer, *held) if t.name not in ("yes", "trips")]
+            numbers = [
+                t for t in (*made.graph.initializer, *held) if t.name not in ("yes", "trips")
+            ]
             if not numbers:
                 continue
             _change(rng.choice(numbers), rng)
@@ -312,5 +331,27 @@ def _change(tensor, rng):
     if tensor.data_type == onnx.TensorProto.INT64:
         array.flat[rng.randrange(array.size)] += rng.choice([-1, 1])
     else:
-        array = (array.astype(np.float64) * rng.choice([-1, 0, 0.5, 0.9, 1.1, 2])).astype(array.dtype)
+        array = (array.astype(np.float64) * rng.choice([-1, 0, 0.5, 0.9, 1.1, 2])).astype(
+            array.dtype
+        )
     tensor.CopyFrom(numpy_helper.from_array(np.asarray(array), tensor.name))
+
+
+TOLERANCE = {T.FLOAT: 1e-4, T.FLOAT16: 1e-2, T.DOUBLE: 1e-6}
+
+
+def results(case, made):
+    """What onnxruntime gives on ordinary and on small inputs."""
+    loaded = session(made)
+    ordinary = feeds(case.model, shapes=case.shapes)
+    small = ordinary | {"x": ordinary["x"] / 256}
+    return [loaded.run(None, values)[0].astype(np.float64) for values in (ordinary, small)]
+
+
+def check_numbers(case, expected, made):
+    tolerance = TOLERANCE[case.io_type]
+    for wanted, got in zip(expected, results(case, made), strict=True):
+        assert got.shape == wanted.shape
+        finite = np.isfinite(wanted)
+        scale = np.abs(wanted[finite]).max(initial=0)
+        np.testing.assert_allclose(got[finite], wanted[finite], rtol=0, atol=tolerance * scale)

@@ -52,10 +52,14 @@ def model(
     """A model from ONNX's text syntax. `two`, `eps`, `g` and `b` exist wherever they are read."""
     ir = max(8, helper.find_min_ir_version_for([helper.make_opsetid("", opset)], True))
     header = f'<ir_version: {ir}, opset_import: ["": {opset}{imports}]>'
-    made = onnx.parser.parse_model(f"{header} test ({inputs}) => ({outputs}) {{{body}}} {functions}")
+    made = onnx.parser.parse_model(
+        f"{header} test ({inputs}) => ({outputs}) {{{body}}} {functions}"
+    )
     given = {"two": 2.0, "eps": 1e-5, "g": weights(8), "b": weights(8, seed=1) - 1} | constants
     read = {name for node in all_nodes(made.graph) for name in node.input}
-    taken = {value.name for value in made.graph.input} | {o for n in made.graph.node for o in n.output}
+    taken = {value.name for value in made.graph.input} | {
+        o for n in made.graph.node for o in n.output
+    }
     for name, value in given.items():
         if name in constants or name in read - taken:
             array = np.asarray(value)

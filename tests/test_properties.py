@@ -1,31 +1,11 @@
 """Random spellings must fuse, and their mutants must keep their numbers. `--cases N` runs more."""
 
-import numpy as np
 import pytest
 from onnx import TensorProto
 
 import lnfuse_onnx
-from tests.spellings import Spelling, mutate
-from tests.support import feeds, ops, session
-
-TOLERANCE = {TensorProto.FLOAT: 1e-4, TensorProto.FLOAT16: 1e-2, TensorProto.DOUBLE: 1e-6}
-
-
-def results(case, made):
-    """What onnxruntime gives on ordinary and on small inputs."""
-    loaded = session(made)
-    ordinary = feeds(case.model, shapes=case.shapes)
-    small = ordinary | {"x": ordinary["x"] / 256}
-    return [loaded.run(None, values)[0].astype(np.float64) for values in (ordinary, small)]
-
-
-def check_numbers(case, expected, made):
-    tolerance = TOLERANCE[case.io_type]
-    for wanted, got in zip(expected, results(case, made), strict=True):
-        assert got.shape == wanted.shape
-        finite = np.isfinite(wanted)
-        scale = np.abs(wanted[finite]).max(initial=0)
-        np.testing.assert_allclose(got[finite], wanted[finite], rtol=0, atol=tolerance * scale)
+from tests.spellings import Spelling, check_numbers, mutate, results
+from tests.support import ops, session
 
 
 def options(case):
@@ -52,7 +32,9 @@ def check_spelling(seed):
 
 def check_mutant(seed):
     """Whether the mutant was fused; None if it is no model that runs."""
-    case = Spelling(seed, dtypes=(TensorProto.FLOAT,) * 3 + (TensorProto.FLOAT16, TensorProto.DOUBLE))
+    case = Spelling(
+        seed, dtypes=(TensorProto.FLOAT,) * 3 + (TensorProto.FLOAT16, TensorProto.DOUBLE)
+    )
     mutant = mutate(case)
     try:
         expected = results(case, mutant)
@@ -60,6 +42,12 @@ def check_mutant(seed):
         return None
     # With no verification to save it, recognition itself must be right.
     result = lnfuse_onnx.fuse(mutant, verify="none", opset=23)
+    try:
+        session(result.model)
+    except Exception:  # an axis beyond the rank, which old opsets let pass: that must be caught
+        with pytest.raises(lnfuse_onnx.VerificationError):
+            lnfuse_onnx.fuse(mutant, opset=23, shape={"x": case.shapes["x"]})
+        return None
     check_numbers(case, expected, result.model)
     return any(site["status"] == "fused" for site in result.report["sites"])
 

@@ -35,13 +35,14 @@ def save(
         raise LnfuseError(f"{path} is one of the model's data files. Choose another name")
     if carried and weights.files:
         staging.retire(path)
-    moved = {} if carried else _stage_data(weights, path, staging)
+    entries = (entry for tensor in tensors(model) for entry in tensor.external_data)
+    locations = [entry for entry in entries if entry.key == "location"]
+    needed = {e.value: weights.files[e.value] for e in locations if e.value in weights.files}
+    moved = {} if carried else _stage_data(weights, needed, path, staging)
     if model is source.model and not moved and text_format(path) == text_format(weights.path):
         return staging.write(path, Span.whole(weights.path).chunks())
-    for tensor in tensors(model) if moved else ():
-        for entry in tensor.external_data:
-            if entry.key == "location":
-                entry.value = moved.get(entry.value, entry.value)
+    for entry in locations:
+        entry.value = moved.get(entry.value, entry.value)
     chunks = _binary(model, weights)
     if format_name := text_format(path):
         chunks = iter([_text(onnx.ModelProto.FromString(b"".join(chunks)), format_name, path)])
@@ -92,20 +93,22 @@ def _plain(model: onnx.ModelProto) -> onnx.ModelProto:
     return plain
 
 
-def _stage_data(weights: Weights, path: Path, staging: Staging) -> dict[str, str]:
-    """Copy each data file to lie beside `path`, and give the locations that changed."""
+def _stage_data(
+    weights: Weights, needed: dict[str, Path], path: Path, staging: Staging
+) -> dict[str, str]:
+    """Copy each needed data file to lie beside `path`, and give the locations that changed."""
     source = weights.path
     assert source
     home = source.parent.resolve()
     # A model that takes the place of a link can no longer reach data that is linked elsewhere.
-    reachable = all(real.is_relative_to(home) for real in weights.files.values())
-    if not weights.files or (same_entry(source, path) and reachable):
+    reachable = all(real.is_relative_to(home) for real in needed.values())
+    if not needed or (same_entry(source, path) and reachable):
         return {}
     in_use = {(source.parent / name).resolve() for name in weights.files}
     replaceable = _data_of(path)
     moved: dict[str, str] = {}
     taken = {path}
-    for location, real in weights.files.items():
+    for location, real in needed.items():
         for name in _names(location, source, path):
             file = path.parent / name
             free = not os.path.lexists(file) or (

@@ -8,6 +8,7 @@ import os
 import secrets
 import signal
 import stat
+import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -101,11 +102,15 @@ def _writing(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _uninterrupted() -> Iterator[None]:
-    if not hasattr(signal, "pthread_sigmask"):
-        yield
-        return
-    previous = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+    """It is too late to stop once the renaming has begun: half of it would be worse than all."""
+    numbers = (signal.SIGINT, signal.SIGTERM)
+    previous = {}
+    if threading.current_thread() is threading.main_thread():  # no other can be interrupted
+        previous = {
+            n: signal.signal(n, signal.SIG_IGN) for n in numbers if signal.getsignal(n) is not None
+        }
     try:
         yield
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)

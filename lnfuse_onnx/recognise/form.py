@@ -208,7 +208,7 @@ class _Check:
         if _has(terms, Length):
             found = f"the length of {self.show(axes)} is dynamic, and its sums are scaled otherwise"
             return Refusal("count-not-proven", found, "a division by that length", culprit)
-        if not poly.moments(terms) and not any(map(poly.degree, terms)):
+        if set(terms) == set(poly.power(poly.mean(poly.atom(self.algebra.input), axes), 2)):
             [count] = self.algebra.count(axes).values()
             found = f"its sums over {self.show(axes)} are not divided by their {count:g} elements"
             return Refusal("wrong-count", found, "the true mean", culprit)

@@ -36,7 +36,9 @@ def _suits(fusion: Fusion) -> bool:
     if norm.scale.axes or norm.bias.axes or _scaled_by_channel(fusion):
         return True
     count = product(norm.length(axis) for axis in norm.axes)
-    return norm.rank > 3 and not (isinstance(count, int) and count <= _LARGE)
+    source = norm.graph.producer(norm.source)
+    spatial = norm.rank > 3 or (source is not None and source.op == "Reshape")
+    return spatial and not (isinstance(count, int) and count <= _LARGE)
 
 
 def _scaled_by_channel(fusion: Fusion) -> bool:

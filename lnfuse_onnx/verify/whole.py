@@ -248,7 +248,7 @@ class ModelChecker:
         return [f"with onnxruntime's optimiser on, the fused model {how}; the original {own}"]
 
     def bench(self, provider: str) -> list[dict[str, Any]]:
-        """Median seconds for one run of each model, taken in turns."""
+        """Median seconds for one run of each model, and the ratios of runs taken in pairs."""
         inputs = self._reference(provider)[0]
         rows = []
         for optimise in (True, False):
@@ -263,7 +263,10 @@ class ModelChecker:
                     times[index].append(time.perf_counter() - start)
             old, new = (statistics.median(series[1:]) for series in times)
             row = {"provider": provider, "optimiser": optimise, "runs": len(times[0]) - 1}
-            rows.append(row | {"before": old, "after": new, "speedup": old / new})
+            ratios = [one / other for one, other in zip(*times, strict=True)][1:]
+            low, middle, high = statistics.quantiles(ratios)
+            row |= {"before": old, "after": new, "speedup": middle, "quartiles": [low, high]}
+            rows.append(row)
         return rows
 
 

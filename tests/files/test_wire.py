@@ -1,0 +1,60 @@
+"""The scanner against protobuf's own parser."""
+
+import random
+
+import onnx
+import pytest
+from google.protobuf.message import DecodeError
+
+from lnfuse_onnx.files import wire
+from lnfuse_onnx.files.weights import tensors
+from tests.files.corrupt import corrupt_bytes
+from tests.files.models import heavy, laden
+
+KEY = bytes(range(16, 32))
+
+
+def round_trip(data):
+    skeleton = onnx.ModelProto.FromString(wire.lift(data, KEY))
+    pieces = wire.restore(skeleton.SerializeToString(), KEY)
+    whole = (p if isinstance(p, bytes) else data[p.offset : p.offset + p.length] for p in pieces)
+    return onnx.ModelProto.FromString(b"".join(whole))
+
+
+def nested():
+    made = laden()
+    node = made.functions[0].node.add(op_type="Holder")
+    node.attribute.add(name="body").g.CopyFrom(heavy().graph)
+    node.attribute.add(name="tensors").tensors.extend(heavy().graph.initializer)
+    return made
+
+
+def test_large_payloads_are_lifted_wherever_they_are():
+    made = nested()
+    skeleton = onnx.ModelProto.FromString(wire.lift(made.SerializeToString(), KEY))
+    large = [tensor.name for tensor in tensors(skeleton) if tensor.ByteSize() > wire.LARGE]
+    assert large == ["words"]
+    assert round_trip(made.SerializeToString()) == made
+
+
+def test_a_payload_in_several_pieces_is_left_alone():
+    tensor = onnx.TensorProto(float_data=range(600)).SerializeToString() * 2
+    graph = b"".join(wire._framed(5, [tensor]))
+    data = b"".join(wire._framed(7, [graph]))
+    assert list(round_trip(data).graph.initializer[0].float_data) == [*range(600)] * 2
+
+
+@pytest.mark.parametrize("share", range(4))
+def test_corrupt_bytes_are_read_as_protobuf_reads_them(seeds, share):
+    original, parsed = laden().SerializeToString(), 0
+    for seed in seeds(4000, share):
+        data = corrupt_bytes(original, random.Random(seed))
+        try:
+            expected = onnx.ModelProto.FromString(data)
+        except DecodeError:
+            with pytest.raises(DecodeError):
+                round_trip(data)
+        else:
+            parsed += 1
+            assert round_trip(data).SerializeToString() == expected.SerializeToString(), seed
+    assert parsed
