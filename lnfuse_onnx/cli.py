@@ -130,7 +130,9 @@ def _run(
         with _session() as progress:
             from .batch import Batch
             from .options import Options
+            from .verify.runtime import silence
 
+            silence()
             return 0, Batch(sources, destination, Options(**options), progress).run(), []
     except LnfuseError as error:
         models = record.models(error.report) if error.report else []

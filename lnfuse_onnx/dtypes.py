@@ -20,6 +20,7 @@ ULP = {BFLOAT16: 2.0**-7, FLOAT16: 2.0**-10, FLOAT: 2.0**-23, DOUBLE: 2.0**-52}
 """The gap between 1 and the next number, for each type that a norm can have."""
 
 FLOATS = frozenset(ULP)
+TYPES = frozenset(TensorProto.DataType.values())
 
 
 def numpy_type(dtype: int) -> np.dtype[Any]:

@@ -15,5 +15,5 @@ MAX_FOLDED = 1 << 22
 MAX_GENERATED = 1 << 26
 """Elements in a tensor that verification makes up."""
 
-MAX_RUN_SECONDS = 300
-"""One run of a model in onnxruntime."""
+RUN_SECONDS, RUN_SECONDS_PER_MB, MAX_RUN_SECONDS = 5, 5, 1800
+"""One run of the original: a start, more for its size, and what `--verify model` allows."""

@@ -14,10 +14,10 @@ def _internal_errors_show(monkeypatch):
 
 @pytest.fixture
 def seeds(request):
-    """This test's share of the seeds. Tests that use it are parametrised by `share` and `shares`."""
+    """One of four shares of the seeds, so that the shares can run side by side."""
 
-    def take(default, share, shares=4):
-        return range(share, request.config.getoption("--cases") or default, shares)
+    def take(default, share):
+        return range(share, request.config.getoption("--cases") or default, 4)
 
     return take
 

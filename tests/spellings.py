@@ -12,7 +12,7 @@ from tests.support import feeds, session
 
 
 class Spelling:
-    """One seeded case: `model`, the `shapes` that its inputs run with, and whether it is `centred`."""
+    """One seeded case: its `model`, the `shapes` that it runs on, and whether it is `centred`."""
 
     def __init__(self, seed, dtypes=(T.FLOAT,) * 5 + (T.FLOAT16,) * 2 + (T.DOUBLE, T.BFLOAT16)):
         self.random = random.Random(seed)

@@ -10,6 +10,7 @@ import signal
 import stat
 import threading
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ..errors import LnfuseError
@@ -48,10 +49,12 @@ class Staging:
             self.make_folder(path.parent)
             temporary = path.with_name(f".lnfuse-{secrets.token_hex(8)}.tmp")
             self._files.append((temporary, path))
-            with temporary.open("xb") as file:
-                for chunk in chunks:
+            with temporary.open("xb") as file, ThreadPoolExecutor(1) as pool:
+                hashed = pool.submit(digest.update, b"")
+                for chunk in chunks:  # each is hashed while it is written and the next is read
+                    hashed.result()
+                    hashed = pool.submit(digest.update, chunk)
                     file.write(chunk)
-                    digest.update(chunk)
                 file.flush()
                 os.fsync(file.fileno())
             if like or (path.exists() and not path.is_symlink()):

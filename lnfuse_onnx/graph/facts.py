@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from ..dtypes import Array
+from ..dtypes import TYPES, Array
 from ..limits import MAX_RANK
 from .sizes import Dim, Shape, Size, unknown
 
@@ -49,6 +49,8 @@ UNKNOWN = Fact()
 def declared(kind: onnx.TypeProto, named: Mapping[str, Size] | None = None) -> Fact:
     """A declared type. Each dynamic length is a new one, unless `named` has its name."""
     tensor = kind.tensor_type
+    if tensor.elem_type not in TYPES:
+        return UNKNOWN
     if not tensor.HasField("shape") or len(tensor.shape.dim) > MAX_RANK:
         return Fact(tensor.elem_type)
     dims = (

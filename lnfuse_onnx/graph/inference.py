@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx
 
-from ..dtypes import BOOL, FLOATS, INT64
+from ..dtypes import BOOL, FLOATS, INT64, TYPES
 from ..limits import MAX_RANK
 from . import folding, shapes
 from .facts import SMALL, UNKNOWN, Fact, common, declared, signature
@@ -34,6 +34,8 @@ def infer(model: Model) -> None:
 
 def tensor_fact(model: Model, tensor: onnx.TensorProto) -> Fact:
     shape = tuple(tensor.dims)
+    if tensor.data_type not in TYPES:
+        return UNKNOWN
     if len(shape) > MAX_RANK:
         return Fact(tensor.data_type)
     numeric = tensor.data_type in FLOATS or tensor.data_type <= BOOL
@@ -56,6 +58,8 @@ def results(node: Node, opset: int) -> list[Fact]:
         fact = shapes.RULES[node.op](node, facts)
     except folding.MALFORMED:
         return [Fact(facts[0].dtype)] if facts and node.op in _KEEPS_TYPE else []
+    if fact.dtype not in TYPES:
+        return []
     if len(fact.shape or ()) > MAX_RANK:
         return [Fact(fact.dtype)]
     try:

@@ -43,8 +43,10 @@ class Model:
                 key = ("training", str(index), part)
                 Graph(getattr(info, part), self, key, self.opset, self.main)
         for graph in self.graphs:
-            if not all(isinstance(name, str) for name in graph.defined):
-                raise damaged("a tensor's name is not valid UTF-8")
+            attributes = (a.name for node in graph.nodes for a in node.proto.attribute)
+            names = (*graph.defined, *(node.proto.op_type for node in graph.nodes), *attributes)
+            if not all(isinstance(name, str) for name in names):
+                raise damaged("the name of a tensor, an operator or an attribute is not UTF-8")
 
     @cached_property
     def _names(self) -> set[str]:

@@ -57,6 +57,8 @@ def _raise_node(node: Node, start: int, end: int, loses_kernel: KernelLoss) -> b
         raise Stuck("onnx does not know this operator")
     op = node.op
     if has_adapter := _has_adapter(op, start, end):
+        if not _fits_schema(node, start):  # adapting it would hide that, or change its meaning
+            raise Stuck("its inputs or attributes are not those of its operator")
         draft = Draft(node, end)
         for version in range(start + 1, end + 1):
             if adapter := ADAPTERS.get((draft.proto.op_type, version)):
@@ -73,6 +75,14 @@ def _raise_node(node: Node, start: int, end: int, loses_kernel: KernelLoss) -> b
     if loses_kernel(op, start, end):
         raise Stuck("the installed onnxruntime has no kernel for it there")
     return has_adapter
+
+
+def _fits_schema(node: Node, opset: int) -> bool:
+    if (schema := schema_of(node.op, opset)) is None:
+        return True
+    known = schema.attributes
+    typed = (a.name in known and a.type == int(known[a.name].type) for a in node.proto.attribute)
+    return schema.min_input <= len(node.inputs) <= schema.max_input and all(typed)
 
 
 @cache
@@ -95,7 +105,7 @@ def _signature_breaks(op: str, start: int, end: int) -> bool:
 @cache
 def _accepts(op: str, opset: int, dtype: int) -> bool:
     schema = schema_of(op, opset)
-    if schema is None or not schema.inputs or dtype not in onnx.TensorProto.DataType.values():
+    if schema is None or not schema.inputs:
         return True
     return f"tensor({onnx.TensorProto.DataType.Name(dtype).lower()})" in schema.inputs[0].types
 

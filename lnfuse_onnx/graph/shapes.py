@@ -77,7 +77,7 @@ def _reduce(node: Node, facts: list[Fact]) -> Fact:
     if shape is None:
         return Fact(dtype)
     axes = {range(len(shape))[axis] for axis in reduced_axes(node, len(shape))}
-    keep = node.attribute("keepdims", 1)
+    keep = node.attribute("keepdims", 1) == 1
     kept = (1 if i in axes else dim for i, dim in enumerate(shape) if keep or i not in axes)
     return Fact(dtype, tuple(kept))
 

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import lru_cache
 from typing import Any
 
 from ..dtypes import DOUBLE, FLOAT, ULP, rounded
@@ -132,6 +133,7 @@ def refine(one: Shape, other: Shape) -> list[tuple[int, int, Dim]] | None:
     return None if left or right else factors[::-1]
 
 
+@lru_cache(maxsize=1024)
 def unrounded(value: float, dtype: int, shape: Shape) -> float:
     """N, 1/N or 1/N² exactly, where `value` is its rounding and N counts some axes of `shape`."""
     counts = {1}

@@ -316,7 +316,7 @@ def _reduce(algebra: Algebra, node: Node, values: Values) -> Value:
     polynomial = poly.mean(polynomial, frozenset(along))
     if op not in ("ReduceMean", "GlobalAveragePool", "AveragePool"):
         polynomial = poly.multiply(polynomial, algebra.count(along))
-    keep = node.attribute("keepdims", 1)
+    keep = node.attribute("keepdims", 1) == 1
     layout = tuple(
         Slot(slot.axes) if position in positions else slot
         for position, slot in enumerate(value.layout)

@@ -150,7 +150,7 @@ class _Check:
         highest = max(poly.degree(moment.of) for moment in poly.moments(base))
         if highest != 2:
             found = f"its statistic is the mean of power {highest:g} of the data"
-            source = self.nodes[0].graph.producer(self.nodes[0].inputs[0])
+            source = self.nodes[0].graph.producer(self.nodes[0].input(0))
             return Refusal("not-a-square", found, "the mean of squares", source)
         inner = [times for monomial in base for item, times in monomial if isinstance(item, Power)]
         if inner == [0.5] and exponent == -1:
@@ -187,7 +187,7 @@ class _Check:
         for name in names:
             node = graph.producer(name)
             if node and node.op in (*REDUCTIONS, "GlobalAveragePool"):
-                found = f"'{self.algebra.x}' is centred on a statistic of '{node.inputs[0]}'"
+                found = f"'{self.algebra.x}' is centred on a statistic of '{node.input(0)}'"
                 return Refusal("mean-of-another-tensor", found, "its own mean", node)
         found = f"'{names[0]}' goes into the statistics, as a weight, a count or an offset"
         return Refusal("weighted-statistics", found, "the plain mean and variance", reader)

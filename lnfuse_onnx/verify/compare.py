@@ -53,8 +53,9 @@ def error(actual: Any, expected: Any) -> float:
         return math.inf
     worst = 0.0
     for got, wanted in zip(numbers(actual), numbers(expected), strict=True):
-        finite = np.isfinite(wanted)
-        got, wanted = got[finite].astype(np.float64), wanted[finite].astype(np.float64)
+        if not (finite := np.isfinite(wanted)).all():
+            got, wanted = got[finite], wanted[finite]
+        wanted = wanted.astype(np.float64, copy=False)
         if gap := np.abs(got - wanted).max(initial=0):
             worst = max(worst, float(gap / (np.abs(wanted).max() or gap)))
     return worst

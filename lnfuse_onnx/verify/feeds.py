@@ -16,8 +16,8 @@ from ..errors import LnfuseError
 from ..graph.folding import CASTS, RESHAPES
 from ..graph.graph import Node
 from ..graph.model import Model
-from ..graph.sizes import Dim, substitute
-from ..limits import MAX_GENERATED
+from ..graph.sizes import Dim, substitute, trailing
+from ..limits import MAX_GENERATED, MAX_RANK
 from .runtime import Unrunnable
 
 
@@ -109,9 +109,7 @@ class Feeds:
             raise Unrunnable(f"no value can be made up for the input '{name}'")
         shape = self._shapes.get(name)
         if shape is None:
-            dims = _dims(kind)
-            dims = [onnx.TensorShapeProto.Dimension()] * 3 if dims is None else dims
-            shape = tuple(self._length(name, dims, axis, guess) for axis in range(len(dims)))
+            shape = self._shape(name, _dims(kind), guess)
         guessed = guess.length > _GUESSES[0].length and name not in self._shapes
         if math.prod(shape) > (_LARGEST_GUESS if guessed else MAX_GENERATED):
             raise Unrunnable(f"the input '{name}' has more than {MAX_GENERATED:,} elements")
@@ -120,6 +118,14 @@ class Feeds:
             return np.asarray(self._fill(name, dtype, shape, guess, rng)).astype(numpy_type(dtype))
         except (KeyError, ValueError):
             raise Unrunnable(f"no value can be made up for the input '{name}'") from None
+
+    def _shape(self, name: str, dims: list[Any] | None, guess: _Guess) -> tuple[int, ...]:
+        if dims is not None:
+            return tuple(self._length(name, dims, axis, guess) for axis in range(len(dims)))
+        assumed = {a: substitute(trailing(name, a), self._assumed) for a in range(-MAX_RANK, 0)}
+        known = {axis: length for axis, length in assumed.items() if isinstance(length, int)}
+        # A length of 1 would broadcast where the fusions assume the length of a scale.
+        return tuple(known.get(a, max(2, guess.length)) for a in range(min([-3, *known]), 0))
 
     def _length(self, name: str, dims: list[Any], axis: int, guess: _Guess) -> int:
         label = dims[axis].dim_param

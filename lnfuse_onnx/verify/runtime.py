@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import os
+import re
 import threading
 import warnings
 from collections.abc import Mapping
@@ -17,7 +18,6 @@ from onnx import helper
 
 from ..errors import LnfuseError, first_line
 from ..graph.shapes import schema_of
-from ..limits import MAX_RUN_SECONDS
 
 try:
     import onnxruntime as ort
@@ -38,6 +38,10 @@ _FATAL_ONLY = 4
 
 class Unrunnable(Exception):
     """onnxruntime cannot load or run a model."""
+
+
+class TooSlow(Unrunnable):
+    """A run was stopped, as a model may loop for ever."""
 
 
 class Session:
@@ -70,26 +74,35 @@ class Session:
                     model, options, providers=[_PROVIDERS[provider]], enable_fallback=False
                 )
         except Exception as error:  # its error types share no other base
-            raise Unrunnable(first_line(error)) from None
+            raise Unrunnable(_brief(error)) from None
         if name not in self._session.get_providers():
             raise _missing(name, "onnxruntime fell back to the CPU")
         self._session.disable_fallback()
-        self._small = small
 
-    def run(self, feeds: Mapping[str, Any]) -> list[Any]:
+    def run(self, feeds: Mapping[str, Any], seconds: float = 0) -> list[Any]:
         options = ort.RunOptions()
         options.log_severity_level = _FATAL_ONLY
-        watchdog = threading.Timer(MAX_RUN_SECONDS, setattr, (options, "terminate", True))
+        watchdog = threading.Timer(seconds, setattr, (options, "terminate", True))
         watchdog.daemon = True
         try:
-            if not self._small:
+            if seconds:
                 watchdog.start()
             return list(self._session.run(None, dict(feeds), options))
         except Exception as error:
-            late = f"it was stopped after {MAX_RUN_SECONDS} seconds"
-            raise Unrunnable(late if options.terminate else first_line(error)) from None
+            if options.terminate:
+                raise TooSlow(f"it was stopped after {seconds:.0f} seconds") from None
+            raise Unrunnable(_brief(error)) from None
         finally:
             watchdog.cancel()
+
+
+def silence() -> None:
+    """Stop onnxruntime's process-wide log: what it prints of a failed run, we report ourselves."""
+    ort.set_default_logger_severity(_FATAL_ONLY)
+
+
+def _brief(error: Exception) -> str:
+    return first_line(Exception(re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))))
 
 
 def _missing(name: str, cause: str) -> LnfuseError:

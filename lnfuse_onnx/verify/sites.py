@@ -96,10 +96,11 @@ class _Comparison:
 
     def run(self, sizings: list[stress.Sizing]) -> Outcome:
         rng = np.random.default_rng(self.options.seed)
+        regimes = stress.REGIMES if self.stressed else [stress.ORDINARY]
         outcomes, details, meaningful = [], {}, False
         for sizing in sizings if sizings[0].shapes != sizings[-1].shapes else sizings[:1]:
-            for regime in stress.REGIMES if self.stressed else [stress.ORDINARY]:
-                run = partial(self._run, sizing, stress.inputs(self.boundary, sizing, regime, rng))
+            for regime, arrays in stress.inputs(self.boundary, sizing, regimes, rng):
+                run = partial(self._run, sizing, arrays)
                 reference = run(self.before, self.width)
                 meaningful |= any(np.isfinite(array).any() for array in numbers(reference))
                 for provider in self.options.provider:

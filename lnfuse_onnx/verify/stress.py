@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -89,37 +90,40 @@ def _number(item: Any, lengths: dict[str, Any]) -> Any:
 
 
 def inputs(
-    boundary: Boundary, sizing: Sizing, regime: str, rng: np.random.Generator
-) -> list[Array]:
-    """One array for each input, in its own type."""
-    arrays = []
-    for index, (fact, shape) in enumerate(
-        zip(boundary.inputs.values(), sizing.shapes, strict=True)
-    ):
-        dtype = fact.dtype or FLOAT
+    boundary: Boundary, sizing: Sizing, regimes: Sequence[str], rng: np.random.Generator
+) -> Iterator[tuple[str, list[Array]]]:
+    """For each regime, one array for each input, in its own type."""
+    makers: list[Callable[[str], Array]] = []
+    types = [fact.dtype or FLOAT for fact in boundary.inputs.values()]
+    for fact, dtype, shape in zip(boundary.inputs.values(), types, sizing.shapes, strict=True):
+        stressed = False
         if fact.value is not None and None not in fact.value.ravel().tolist():
             values = sizing.values(fact)
         elif dtype == TensorProto.STRING:
             values = rng.integers(0, 100, shape).astype(str)
         elif dtype not in FLOATS:
             values = rng.integers(0, 2, shape)
-        elif index < boundary.data:
-            values = _data(rng, shape, regime, dtype)
+        elif stressed := len(makers) < boundary.data:
+            values = rng.standard_normal(shape)
         else:
             values = rng.uniform(1, 2, shape)
-        arrays.append(np.asarray(values).astype(numpy_type(dtype)))
-    return arrays
+        makers.append(partial(_in_regime, np.asarray(values), dtype, rng if stressed else None))
+    for regime in regimes:
+        pairs = zip(makers, types, strict=True)
+        yield regime, [np.asarray(make(regime)).astype(numpy_type(dtype)) for make, dtype in pairs]
 
 
-def _data(rng: np.random.Generator, shape: tuple[int, ...], regime: str, dtype: int) -> Array:
-    values = np.asarray(rng.standard_normal(shape))
+def _in_regime(values: Array, dtype: int, rng: np.random.Generator | None, regime: str) -> Array:
+    """`rng` is None for an input that is no data, and is the same in every regime."""
+    if rng is None or regime == ORDINARY or not values.size:
+        return values
     if regime == "tiny variance":  # where an epsilon of 1e-5 shows
         return values * 3e-3
     if regime == "vanishing variance":  # where one of 1e-12 does, in the types that reach so low
         return values * (1e-4 if dtype == FLOAT16 else 1e-6)
     if regime == LARGE_MEAN:
         return values + (10 if dtype in (FLOAT16, BFLOAT16) else 100)
-    if regime == OUTLIERS and values.size:  # the squares of these exceed float16
-        places = rng.integers(0, values.size, 1 + values.size // 100)
-        values.flat[places] = rng.choice([-1000, 1000], len(places))
+    values = values.copy()
+    places = rng.integers(0, values.size, 1 + values.size // 100)
+    values.flat[places] = rng.choice([-1000, 1000], len(places))  # whose squares exceed float16
     return values

@@ -20,7 +20,7 @@ from ..files import weights as files
 from ..files.load import clone
 from ..graph.build import Builder
 from ..graph.model import Model
-from ..limits import MAX_GENERATED
+from ..limits import MAX_GENERATED, MAX_RUN_SECONDS, RUN_SECONDS, RUN_SECONDS_PER_MB
 from ..options import Options
 from ..sites import Boundary
 from . import runtime
@@ -36,7 +36,7 @@ from .compare import (
     numbers,
 )
 from .feeds import Feeds
-from .runtime import Session, Unrunnable
+from .runtime import Session, TooSlow, Unrunnable
 
 TOLERANCE = {DOUBLE: 1e-6, FLOAT: 1e-4, FLOAT16: 1e-2, BFLOAT16: 5e-2}
 _QUIET = 10
@@ -77,7 +77,7 @@ class Runnable:
             self._bytes = copy.SerializeToString()
         except (EncodeError, ValueError):
             raise Unrunnable("a model in memory is limited to 2 GiB; use fuse_file") from None
-        size = len(self._bytes) + sum(span.length for span in spans if span)
+        self.size = size = len(self._bytes) + sum(span.length for span in spans if span)
         if size * _COPIES_IN_MEMORY > (room := runtime.available_memory()):
             sizes = (
                 f"{size / 1e9:.1f} GB of weights are too large for {room / 1e9:.1f} GB of memory"
@@ -109,7 +109,7 @@ class ModelChecker:
         details = {"provider": provider, "inputs": _shapes(inputs)}
         try:
             fused = self._runnable(self.after.proto)
-            result = fused.session(provider).run(inputs)
+            result = fused.session(provider).run(inputs, 2 * MAX_RUN_SECONDS)
         except Unrunnable as cause:
             reason = f"the original runs on {provider}, and the fused model does not: {cause}"
             return Outcome(FAILED, reason, math.inf, details=details)
@@ -135,18 +135,30 @@ class ModelChecker:
                 if attempt and original.random:  # each run moves the generators on
                     session = original.session(provider)
                 try:
-                    expected = session.run(inputs)
+                    expected = session.run(inputs, self._patience(original, inputs))
+                except TooSlow as cause:
+                    raise TooSlow(
+                        f"the original is slow: {cause}; --verify model waits longer"
+                    ) from None
                 except Unrunnable as cause:
                     first = first or cause
                     continue
                 if _is_sound(expected):
                     return inputs, expected
                 fallback = fallback or (inputs, expected)
+        except TooSlow:
+            raise
         except Unrunnable as cause:
             first = cause
         if fallback:
             return fallback
         raise Unrunnable(f"the original does not run ({first}); give it --inputs or --shape")
+
+    def _patience(self, original: Runnable, inputs: Inputs) -> float:
+        if self.options.verify == "model":
+            return MAX_RUN_SECONDS
+        size = original.size + sum(array.nbytes for array in numbers(list(inputs.values())))
+        return min(MAX_RUN_SECONDS, RUN_SECONDS + RUN_SECONDS_PER_MB * size / 1e6)
 
     def _refuse_huge_tensors(self) -> None:
         for graph in self.before.graphs:
@@ -262,7 +274,11 @@ class ModelChecker:
                     sessions[index].run(inputs)
                     times[index].append(time.perf_counter() - start)
             old, new = (statistics.median(series[1:]) for series in times)
-            row = {"provider": provider, "optimiser": optimise, "runs": len(times[0]) - 1}
+            row: dict[str, Any] = {
+                "provider": provider,
+                "optimiser": optimise,
+                "runs": len(times[0]) - 1,
+            }
             ratios = [one / other for one, other in zip(*times, strict=True)][1:]
             low, middle, high = statistics.quantiles(ratios)
             row |= {"before": old, "after": new, "speedup": middle, "quartiles": [low, high]}
