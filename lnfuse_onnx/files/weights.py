@@ -77,6 +77,8 @@ class Weights:
         """The tensor's values; None for external data that has no folder to be found in."""
         try:
             if span := self.span(tensor):
+                if _byte_size(tensor) not in (0, span.length):
+                    raise ValueError
                 data = b"".join(span.chunks())
                 tensor = TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=data)
             if tensor.data_location == TensorProto.EXTERNAL:

@@ -112,7 +112,9 @@ _NUMERIC: dict[str, Any] = {
     "Sum": np.add,
 }
 _MOVING = {"Concat", "Expand", "Gather", "Identity", "Range", "ReduceProd", "Slice", "Transpose"}
-FOLDED = frozenset({*_NUMERIC, *_MOVING, *RESHAPES, *CASTS, "ConstantOfShape", "Where"})
+FOLDED = frozenset(
+    {*_NUMERIC, *_MOVING, *RESHAPES, *CASTS, "ConstantOfShape", "DequantizeLinear", "Where"}
+)
 
 
 def operands(node: Node) -> tuple[str, ...]:
@@ -153,6 +155,11 @@ def _compute(node: Node, arrays: list[Array], dtype: int, shape: tuple[int, ...]
         return np.concatenate(arrays, node.attribute("axis"))
     if op == "ConstantOfShape":
         return np.full(shape, filler(node))
+    if op == "DequantizeLinear":  # an epsilon or an exponent; quantised weights stay as they are
+        value, scale, zero = (array.astype(np.float64) for array in [*arrays, np.zeros(())][:3])
+        return (
+            (value - zero) * scale if node.graph.fact(node.inputs[0]).shape in ((), (1,)) else None
+        )
     if op == "Expand":
         return np.broadcast_to(arrays[0], shape)
     if op == "Slice":
@@ -227,6 +234,15 @@ def constant(graph: Graph, name: str) -> Array | None:
             return None
 
     return compute(graph, name, 0)
+
+
+def measures(graph: Graph, name: str, depth: int = 4) -> bool:
+    """Whether a tensor is a few steps of arithmetic on lengths and constants alone."""
+    fact, node = graph.fact(name), graph.producer(name)
+    if fact.uniform is not None:
+        return True
+    known = depth > 0 and node is not None and node.op in FOLDED
+    return known and all(measures(graph, item, depth - 1) for item in node.inputs[:3])  # type: ignore[union-attr]
 
 
 def stored_type(graph: Graph, name: str) -> int:

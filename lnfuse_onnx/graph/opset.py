@@ -81,7 +81,10 @@ def _fits_schema(node: Node, opset: int) -> bool:
     if (schema := schema_of(node.op, opset)) is None:
         return True
     known = schema.attributes
-    typed = (a.name in known and a.type == int(known[a.name].type) for a in node.proto.attribute)
+    typed = (
+        a.name in known and a.AttributeType.Name(a.type) == known[a.name].type.name
+        for a in node.proto.attribute
+    )
     return schema.min_input <= len(node.inputs) <= schema.max_input and all(typed)
 
 

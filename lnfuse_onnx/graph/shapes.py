@@ -212,6 +212,9 @@ RULES: dict[str, Rule] = {
     "CastLike": lambda node, facts: Fact(facts[1].dtype, facts[0].shape),
     "Concat": _concat,
     "ConstantOfShape": _constant_of_shape,
+    "DequantizeLinear": lambda node, facts: Fact(
+        node.attribute("output_dtype") or facts[1].dtype, facts[0].shape
+    ),
     "Expand": _expand,
     "Flatten": _flatten,
     "Gather": _gather,

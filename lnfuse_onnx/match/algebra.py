@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
@@ -22,7 +23,13 @@ _MOST_TENSORS = 400
 _OPEN_RANK = 6
 """An x of unknown rank is given this many axes, and only negative ones may be named."""
 
-REDUCTIONS = frozenset(
+_ON_LENGTHS = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "Div": operator.truediv,
+}
+_REDUCTIONS = frozenset(
     {"ReduceMean", "ReduceSum", "ReduceSumSquare", "ReduceL1", "ReduceL2"}
     | {"GlobalAveragePool", "AveragePool"}
 )
@@ -155,6 +162,14 @@ class Algebra:
             array = folding.constant(self.graph, name)
             if array is not None and array.size and (array == array.flat[0]).all():
                 value = array.flat[0]
+        if value is None and self.lengths and (node := self.graph.producer(name)):
+            if node.op in _ON_LENGTHS and folding.measures(self.graph, name):
+                # N − 1 is no Size, and is a number once N is assumed.
+                operands = [self.uniform(operand) for operand in node.inputs]
+                numbers = all(isinstance(operand, int | float) for operand in operands)
+                value = (
+                    _ON_LENGTHS[node.op](*operands) if numbers and fact.dtype in FLOATS else None
+                )
         if value is None or isinstance(value, Size):
             return substitute(value, self.lengths)
         if not math.isfinite(value := float(value)):
@@ -186,7 +201,16 @@ Meaning = Callable[[Algebra, Node, Values], Value | None]
 
 
 def understands(node: Node) -> bool:
+    if node.op == "MatMul" and not reduces(node):
+        return False
     return node.op in _MEANING and not node.fresh
+
+
+def reduces(node: Node) -> bool:
+    """Whether a node may be a sum or a mean. A MatMul is one if its second operand is a column."""
+    if node.op == "MatMul":
+        return (node.graph.fact(node.input(1)).shape or ())[1:] == (1,)
+    return node.op in _REDUCTIONS
 
 
 def flawed(value: Value, kind: str, node: Node) -> Value:
@@ -326,6 +350,18 @@ def _reduce(algebra: Algebra, node: Node, values: Values) -> Value:
     return algebra.raised(value, 0.5) if op == "ReduceL2" else value
 
 
+def _matmul(algebra: Algebra, node: Node, values: Values) -> Value | None:
+    value, factor = _only(values), algebra.uniform(node.inputs[1])
+    *rest, last = value.layout
+    if factor is None or not last.full:
+        return None
+    total = poly.multiply(
+        poly.mean(value.polynomial, frozenset(last.axes)), algebra.count(last.axes)
+    )
+    polynomial = poly.multiply(total, poly.number(factor))
+    return value._replace(polynomial=polynomial, layout=(*rest, Slot(last.axes)))
+
+
 def _pools_everything(node: Node) -> bool:
     shape = node.graph.fact(node.inputs[0]).shape or ()
     unpadded = node.attribute("auto_pad", b"VALID") in (b"VALID", b"NOTSET")
@@ -445,11 +481,12 @@ _MEANING: dict[str, Meaning] = {
     "Transpose": _transpose,
     "Expand": _expand,
     "Tile": _expand,
+    "MatMul": _matmul,
     "Where": _where,
     "BatchNormalization": _batch_norm,
     **dict.fromkeys(folding.CASTS, _cast),
     **dict.fromkeys(folding.RESHAPES, _reshape),
-    **dict.fromkeys(REDUCTIONS, _reduce),
+    **dict.fromkeys(_REDUCTIONS, _reduce),
     **dict.fromkeys(("Max", "Relu", "Clip"), _floor_at_zero),
     **dict.fromkeys(("Min", "Round", "Floor", "Ceil", "Tanh", "Sigmoid", "Softplus"), _altered),
     **dict.fromkeys(

@@ -16,7 +16,7 @@ from ..graph.graph import Graph, Node, data_inputs
 from ..graph.sizes import Dim, Size
 from ..match import layout as layouts
 from ..match import polynomial as poly
-from ..match.algebra import REDUCTIONS, Algebra, Value, understands
+from ..match.algebra import Algebra, Value, reduces, understands
 from .form import Form, classify
 from .norm import Norm
 from .operand import ONE, ZERO, Operand, combine, read
@@ -84,7 +84,7 @@ def _feeds(miss: Miss, difference: Node | None) -> bool:
         return False
     node = difference.graph.producer(others[0])
     for _ in range(6):
-        if node is None or node.op in REDUCTIONS:
+        if node is None or reduces(node):
             return node is not None
         sources = map(difference.graph.producer, node.inputs) if understands(node) else ()
         node = next((s for s in sources if s and s.op != "Constant"), None)
@@ -102,7 +102,7 @@ def _inputs(anchor: Node) -> list[str]:
             continue
         operands = [n for n in data_inputs(node) if n and graph.fact(n).uniform is None]
         squares = squares or node.op == "Pow" or (node.op == "Mul" and len(operands) == 2)
-        if node.op in REDUCTIONS:
+        if reduces(node):
             averaged += operands[:1]
         found += (operand for operand in dict.fromkeys(operands) if operand not in found)
     return list(dict.fromkeys([*averaged, *found])) if squares else []
@@ -140,7 +140,7 @@ def _flood(algebra: Algebra, anchor: Node) -> tuple[list[Norm], Miss | None]:
         spent = any(map(poly.degree, value.polynomial))
         for reader in graph.readers(output):
             ours = reader.graph is graph and understands(reader) and reader not in seen
-            if ours and any(reader.outputs[:1]) and not (spent and reader.op in REDUCTIONS):
+            if ours and any(reader.outputs[:1]) and not (spent and reduces(reader)):
                 seen.add(reader)
                 heapq.heappush(pending, (reader.position, reader))
     return norms, miss
@@ -245,5 +245,5 @@ def _aligned(algebra: Algebra, parameter: poly.Parameter) -> Operand | None:
 
 def anchors(graph: Graph) -> Iterator[Node]:
     """The reductions, last first, so that a variance comes before the mean that goes into it."""
-    found = [node for node in graph.nodes if node.op in REDUCTIONS and any(node.outputs[:1])]
+    found = [node for node in graph.nodes if reduces(node) and any(node.outputs[:1])]
     return (node for node in reversed(found) if node in graph.nodes and not node.fresh)

@@ -14,9 +14,8 @@ from ..codes import Refusal
 from ..dtypes import FLOAT, rounded
 from ..graph import folding
 from ..graph.graph import Node
-from ..graph.shapes import REDUCTIONS
 from ..match import polynomial as poly
-from ..match.algebra import Algebra, Flaw, Value
+from ..match.algebra import Algebra, Flaw, Value, reduces
 from ..match.polynomial import Input, Length, Mean, Parameter, Polynomial, Power
 
 
@@ -169,6 +168,10 @@ class _Check:
         names = sorted({item.name for item in poly.atoms(base) if isinstance(item, Parameter)})
         if not names:
             return None
+        if all(
+            graph.fact(name).constant is None and folding.measures(graph, name) for name in names
+        ):
+            return self.count(poly.atom(Length(names[0])), poly.moments(base)[0].axes)
         added = all(not _has([m], Input) for m in base if _has([m], Parameter))
         reader = next(iter(graph.readers(names[0])), None)
         reader = self.first(lambda node: names[0] in node.inputs) or reader
@@ -186,7 +189,7 @@ class _Check:
             return Refusal("epsilon-not-constant", found, "a constant", reader)
         for name in names:
             node = graph.producer(name)
-            if node and node.op in (*REDUCTIONS, "GlobalAveragePool"):
+            if node and reduces(node):
                 found = f"'{self.algebra.x}' is centred on a statistic of '{node.input(0)}'"
                 return Refusal("mean-of-another-tensor", found, "its own mean", node)
         found = f"'{names[0]}' goes into the statistics, as a weight, a count or an offset"
@@ -206,8 +209,8 @@ class _Check:
     def count(self, terms: Polynomial, axes: frozenset[int]) -> Refusal:
         culprit = self.first(lambda node: node.op in ("Mul", "Div")) or self.nodes[0]
         if _has(terms, Length):
-            found = f"the length of {self.show(axes)} is dynamic, and its sums are scaled otherwise"
-            return Refusal("count-not-proven", found, "a division by that length", culprit)
+            found = f"the length of {self.show(axes)} is dynamic, and a sum is not divided by it"
+            return Refusal("count-not-proven", found, "a true mean for every length", culprit)
         if set(terms) == set(poly.power(poly.mean(poly.atom(self.algebra.input), axes), 2)):
             [count] = self.algebra.count(axes).values()
             found = f"its sums over {self.show(axes)} are not divided by their {count:g} elements"

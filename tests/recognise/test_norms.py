@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import lnfuse_onnx
-from tests.support import CHAIN, CORE, assert_same, attributes, fused, model, ops, weights
+from tests.support import CHAIN, CORE, assert_same, attributes, fused, model, ops, refusal, weights
 
 IMAGE = ("float[N,6,4,5] x", "float[N,6,4,5] y")
 LAST = "ReduceMean <axes = [-1]>"
@@ -36,6 +36,12 @@ def test_the_chain_becomes_one_node_that_reads_the_same_weights():
         ("t = Mul (n, g)", "k = Add (g, two)\n h = Div (n, k)\n t = Neg (h)", {}),
         ("t = Mul (n, g)", "k = Expand (g, to)\n t = Mul (n, k)", {"to": [2, 5, 8]}),
         ("y = Add (t, b)", "y = Sub (b, t)", {}),
+        (f"v = {LAST} (q)", "v = MatMul (q, column)", {"column": np.full((8, 1), 1 / 8)}),
+        (
+            "e = Add (v, eps)",
+            "k = DequantizeLinear (steps, eps)\n e = Add (v, k)",
+            {"steps": np.uint8(3)},
+        ),
     ],
 )
 def test_rare_forms(old, new, constants):
@@ -169,6 +175,20 @@ def test_an_unknown_length_is_taken_from_the_scale():
         model(body, "float[2,5,C] x", "float[2,5,C] y", last=[-1], share=1 / 8),
         "LayerNormalization",
     )
+
+
+def test_an_unbiased_variance_needs_a_known_length():
+    unbiased = """h = Shape (x)
+        k = Gather (h, last)
+        c = Cast <to = 1> (k)
+        less = Sub (c, one)
+        total = Mul (v, c)
+        w = Div (total, less)
+        e = Add (w, eps)"""
+    body, numbers = CHAIN.replace("e = Add (v, eps)", unbiased), {"last": 2, "one": 1.0}
+    fused(model(body, "float[2,5,C] x", "float[2,5,C] y", **numbers), "LayerNormalization")
+    bare = model(body, "float[2,5,C] x", "float[2,5,C] y", g=2.0, b=1.0, **numbers)
+    assert refusal(bare)["code"] == "count-not-proven"
 
 
 def test_an_adaptive_instance_norm_for_a_batch_of_one():

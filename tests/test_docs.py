@@ -1,0 +1,91 @@
+"""The manual's commands and examples are run, and its lists are compared with the code."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+import onnx
+import pytest
+
+from lnfuse_onnx.cli import main
+from lnfuse_onnx.codes import REMEDIES
+from lnfuse_onnx.rules import RULES
+from tests.support import ROOT, run
+
+
+def page(name):
+    return (ROOT / name).read_text(encoding="utf-8")
+
+
+def blocks(name, language):
+    return re.findall(f"```{language}\n(.*?)```", page(name), re.DOTALL)
+
+
+@pytest.fixture
+def clone(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "models", tmp_path / "models")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def test_the_readmes_commands(clone):
+    results = [
+        run(*shlex.split(line, comments=True)[1:])
+        for line in blocks("README.md", "sh")[1].splitlines()
+    ]
+    assert [result.exit_code for result in results] == [0, 0, 0]
+    [shown] = blocks("README.md", "text")
+    assert re.sub(r"\d\.\de-\d+", "", results[0].stdout) == re.sub(r"\d\.\de-\d+", "", shown)
+
+
+@pytest.mark.skipif(not os.environ.get("CI"), reason="sets up a new environment; CI=1 runs it")
+def test_the_readmes_set_up_commands_on_a_fresh_copy(tmp_path):
+    copy = tmp_path / "copy"
+    shutil.copytree(
+        ROOT, copy, ignore=shutil.ignore_patterns(".*", "*.egg-info", "build", "fused.onnx")
+    )
+    example, test = (
+        shlex.split(line, comments=True) for line in blocks("README.md", "sh")[0].splitlines()
+    )
+    subprocess.run([sys.executable, *example[1:]], cwd=copy, check=True)
+    assert run("--check", copy / "fused.onnx").exit_code == 0
+    assert shlex.join(test) in page(".ci/run").splitlines()  # which is what runs this test
+
+
+@pytest.mark.parametrize("index", range(len(blocks("docs/python.md", "python"))))
+def test_the_python_examples(index, clone, capsys):
+    example = blocks("docs/python.md", "python")[index]
+    exec(example, {})
+    printed = capsys.readouterr().out
+    assert printed
+    assert all(comment in printed for comment in re.findall("^# (.*)", example, re.MULTILINE))
+
+
+def test_every_code_flag_and_rule_is_documented():
+    assert set(re.findall(r"^\| `([a-z-]+)`", page("docs/reasons.md"), re.MULTILINE)) == set(
+        REMEDIES
+    )
+    flags = [name for option in main.params for name in option.opts if name.startswith("--")]
+    assert all(flag in page("docs/command-line.md") for flag in flags)
+    assert all(
+        f"| `{rule.name}` | {'on' if rule.default else 'off'} |" in page("docs/rules.md")
+        for rule in RULES
+    )
+
+
+def test_links_lead_somewhere():
+    for path in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+        for target, anchor in re.findall(
+            r"\]\(([\w./-]+)#?([\w-]*)\)", path.read_text(encoding="utf-8")
+        ):
+            text = (path.parent / target).read_text(encoding="utf-8")
+            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in text.lower(), (path, anchor)
+
+
+def test_the_example_models_are_what_their_script_makes(tmp_path):
+    subprocess.run([sys.executable, ROOT / "scripts" / "make_models.py", tmp_path], check=True)
+    for path in (ROOT / "models").iterdir():
+        assert onnx.load(tmp_path / path.name) == onnx.load(path)
