@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import onnx
 from onnx import helper
@@ -80,11 +81,8 @@ def _raise_node(node: Node, start: int, end: int, loses_kernel: KernelLoss) -> b
 def _fits_schema(node: Node, opset: int) -> bool:
     if (schema := schema_of(node.op, opset)) is None:
         return True
-    known = schema.attributes
-    typed = (
-        a.name in known and a.AttributeType.Name(a.type) == known[a.name].type.name
-        for a in node.proto.attribute
-    )
+    types: dict[str, Any] = {name: known.type for name, known in schema.attributes.items()}
+    typed = (a.name in types and a.type == types[a.name].value for a in node.proto.attribute)
     return schema.min_input <= len(node.inputs) <= schema.max_input and all(typed)
 
 
@@ -110,7 +108,9 @@ def _accepts(op: str, opset: int, dtype: int) -> bool:
     schema = schema_of(op, opset)
     if schema is None or not schema.inputs:
         return True
-    return f"tensor({onnx.TensorProto.DataType.Name(dtype).lower()})" in schema.inputs[0].types
+    kind = schema.inputs[0].type_str
+    allowed = {entry.type_param_str: entry.allowed_type_strs for entry in schema.type_constraints}
+    return f"tensor({onnx.TensorProto.DataType.Name(dtype).lower()})" in allowed.get(kind, [kind])
 
 
 def _follow_with_ir(model: Model, opset: int) -> None:
