@@ -62,7 +62,7 @@ def process(
         "nodes": {"before": model.size, "after": count_nodes(model.proto.graph, model.functions)},
         **record.findings(sites, verification),
     }
-    report["warnings"] += _idle_rules(options)
+    report["warnings"][:0] = _idle_rules(options)
     return Processed(model.proto if changed else source.model, report, verification.objection)
 
 

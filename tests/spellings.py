@@ -344,7 +344,7 @@ def results(case, made):
     """What onnxruntime gives on ordinary and on small inputs."""
     loaded = session(made)
     ordinary = feeds(case.model, shapes=case.shapes)
-    small = ordinary | {"x": ordinary["x"] / 256}
+    small = ordinary | {"x": ordinary["x"] * ordinary["x"].dtype.type(1 / 256)}
     return [loaded.run(None, values)[0].astype(np.float64) for values in (ordinary, small)]
 
 

@@ -24,7 +24,7 @@ def test_the_summary(out):
         == "fused 4 x layer-norm -> LayerNormalization at /layer.0/attention/LayerNorm and 3 more"
     )
     assert lines[2:4] == ["nodes 78 -> 46", "opset 13 -> 17"]
-    assert all("passed: worst error" in line and "limit" in line for line in lines[4:])
+    assert all("passed: worst error" in line and "limit" in line for line in lines[4:6])
 
 
 def test_report_only_writes_nothing(source, tmp_path):

@@ -38,7 +38,8 @@ def test_the_readmes_commands(clone):
     ]
     assert [result.exit_code for result in results] == [0, 0, 0]
     [shown] = blocks("README.md", "text")
-    assert re.sub(r"\d\.\de-\d+", "", results[0].stdout) == re.sub(r"\d\.\de-\d+", "", shown)
+    printed, shown = (re.sub(r"\d\.\de-\d+", "", text) for text in (results[0].stdout, shown))
+    assert printed.startswith(shown)  # an older onnxruntime adds a warning
 
 
 @pytest.mark.skipif(not os.environ.get("CI"), reason="sets up a new environment; CI=1 runs it")

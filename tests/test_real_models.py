@@ -7,7 +7,7 @@ from argparse import Namespace
 
 import pytest
 
-from tests.support import ROOT, run
+from tests.support import ROOT, model, run, session
 
 SHARED = ROOT.parent / "shared"
 
@@ -31,6 +31,11 @@ def test_a_published_model(name):
     [("layer instance", ""), ("layer instance rms group", "--opset 23 --enable group-norm")],
 )
 def test_the_corpus(kinds, options, monkeypatch):
+    if options:
+        try:
+            session(model("y = QuantizeLinear (x, two)", outputs="uint8[] y", opset=23))
+        except Exception:
+            pytest.skip("this onnxruntime cannot load the quantised models at opset 23")
     spec = importlib.util.spec_from_file_location("score", SHARED / "score.py")
     score = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(score)

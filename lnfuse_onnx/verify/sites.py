@@ -162,7 +162,10 @@ class _Comparison:
             result = run(self.after, None, provider)
         except Unrunnable as cause:
             return Outcome(
-                FAILED, f"the replacement does not run {where}: {cause}", math.inf, limit
+                FAILED,
+                f"{where}: the replacement does not run (error inf, limit {limit:.1e}): {cause}",
+                math.inf,
+                limit,
             )
         pair = self._comparable(result, reference, regime)
         found = error(*pair)
