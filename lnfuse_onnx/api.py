@@ -13,7 +13,7 @@ import onnx
 from . import batch
 from .errors import LnfuseError
 from .files.load import Source, clone, load
-from .files.weights import Weights
+from .files.weights import Weights, tensors
 from .graph.graph import Node
 from .graph.inference import infer
 from .graph.model import Model
@@ -48,9 +48,13 @@ def fuse(model: Any, **options: Any) -> Result:
     proto = _as_proto(model)
     with batch.guarded(None):
         done = process(Source(proto, Weights()), settings, _quiet)
-    report = (
+    report: Report = (
         batch.preamble() | {"input": {"path": None, "sha256": None}, "output": None} | done.report
     )
+    if any(tensor.data_location == tensor.EXTERNAL for tensor in tensors(proto)):
+        report["warnings"].append(
+            "its external data is not loaded, and so is unknown; use fuse_file"
+        )
     if done.objection:
         report["error"], done.objection.report = str(done.objection), report
     batch.write_reports(report, settings)

@@ -44,16 +44,16 @@ class Batch:
     ) -> None:
         self.sources, self.destination = sources, destination
         self.options, self.progress = options, progress
-        self.many = len(sources) > 1 or sources[0].is_dir()
+        self.many = len(sources) > 1 or os.path.isdir(sources[0])  # noqa: PTH112 (it never raises)
         self.errors: list[LnfuseError] = []
         self.last: Source | None = None
         """The fused form of the last model."""
 
     def run(self) -> Report:
         """The report. If any model stops the run, its error is raised and carries the report."""
-        start(self.options, [*self.sources, *filter(None, [self.destination])])
         with Staging() as staging:
             with guarded(None):
+                start(self.options, [*self.sources, *filter(None, [self.destination])])
                 jobs = list(self._jobs(staging))
             records = [self._one(source, destination, staging) for source, destination in jobs]
             if self.errors:
@@ -65,14 +65,11 @@ class Batch:
                 staging.commit()
                 return report
         worst = max(self.errors, key=lambda error: error.exit_status)
-        if self.many or "sites" in report:
-            worst.report = report
-            try:
-                write_reports(report, self.options)
-            except LnfuseError as error:  # the first error is the one that the status is for
-                records[-1]["error"] = "; ".join(
-                    filter(None, [records[-1].get("error"), str(error)])
-                )
+        worst.report = report
+        try:
+            write_reports(report, self.options)  # or an earlier run's would still say "passed"
+        except LnfuseError as error:  # the first error is the one that the status is for
+            records[-1]["error"] = "; ".join(filter(None, [records[-1].get("error"), str(error)]))
         raise worst
 
     def _jobs(self, staging: Staging) -> Iterator[tuple[Path, Path | None]]:
@@ -87,6 +84,7 @@ class Batch:
             if destination:
                 folder.check_destination(source, destination)
                 if self._carries():
+                    folder.check_overwrites([*models, *others], source, destination)
                     folder.carry(others, source, destination, staging)
             yield from ((m, destination and destination / m.relative_to(source)) for m in models)
 
@@ -157,7 +155,9 @@ def guarded(path: Path | None) -> Iterator[None]:
         cause = error.strerror or first_line(error)
         raise LnfuseError(f"{name}{other}{cause}. Check the path and its permissions") from error
     except MemoryError as error:
-        raise LnfuseError(f"{name}out of memory. Try --verify sites") from error
+        raise LnfuseError(
+            f"{name}out of memory. Try --verify sites, or else --verify none"
+        ) from error
     except Exception as error:
         if os.environ.get("LNFUSE_DEBUG"):
             raise

@@ -106,6 +106,8 @@ def main(
         raise click.UsageError("a path is empty")
     sources = [Path(path) for path in (paths if check else paths[:1])]
     destination = Path(paths[1]) if len(paths) > len(sources) else None
+    if destination and paths[1].endswith(("/", os.sep)) and sources[0].suffix.lower() == ".onnx":
+        raise click.UsageError("IN is a model and OUT is a folder. Name a file")
     options["verify"] = verify or ("none" if check else "auto")
     options["report"] = [path for path in report if path != "-"]
     status, found, errors = _run(sources, destination, options)

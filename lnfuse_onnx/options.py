@@ -8,6 +8,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import onnx
+
 from .emit.targets import TARGETS
 from .errors import LnfuseError
 from .rules import RULES
@@ -48,6 +50,14 @@ class Options:
             raise LnfuseError(f"the tolerance is {self.tolerance}. Give a finite number from 0 up")
         if self.seed < 0:
             raise LnfuseError(f"the seed is {self.seed}. Give a whole number from 0 up")
+        for name, shape in self.shape.items():
+            if not isinstance(shape, Sequence) or not all(
+                isinstance(n, int) and n >= 0 for n in shape
+            ):
+                raise LnfuseError(f"the shape of '{name}' is {shape}. Give lengths, as in (1, 128)")
+        for rule in self.rules:
+            if not isinstance(rule, Rule) or (rule.opset or 0) > onnx.defs.onnx_opset_version():
+                raise LnfuseError("each of `rules` must be a Rule, with an opset that onnx knows")
         opsets = TARGETS[self.target].opsets
         if self.opset is not None and self.opset not in opsets:
             side = f"at least {opsets[0]}" if self.opset < opsets[0] else f"at most {opsets[-1]}"

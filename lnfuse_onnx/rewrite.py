@@ -193,4 +193,5 @@ def _boundary(fusion: Fusion, outputs: list[str]) -> Boundary:
                         lengths.setdefault(one.symbol, other)
                         break
     fixed = [*fusion.along, *norm.scale.axes, *norm.bias.axes]
-    return Boundary(graph.key, inputs, outputs, data, lengths, fixed)
+    dynamic = any(isinstance(norm.length(axis), Size) for axis in norm.axes)
+    return Boundary(graph.key, inputs, outputs, data, lengths, fixed, dynamic)

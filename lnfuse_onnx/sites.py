@@ -11,6 +11,7 @@ from .graph import folding
 from .graph.facts import Fact
 from .graph.graph import Node
 from .graph.sizes import Dim
+from .limits import MAX_RANK
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,10 @@ class Boundary:
     """How many of the inputs, from the first, are data and not parameters."""
     lengths: Mapping[str, Dim] = field(default_factory=dict)
     """What broadcasting requires of the inputs' dynamic lengths."""
-    fixed: Sequence[int] = ()
-    """Negative axes of the data that a scale or bias lies along. A check may shorten the rest."""
+    fixed: Sequence[int] = range(-MAX_RANK, 0)
+    """Negative axes of the data that keep their length. A check may shorten the rest."""
+    dynamic: bool = False
+    """Whether it normalises a dynamic axis. onnxruntime fails, or crashes, if that is empty."""
 
 
 @dataclass(eq=False)

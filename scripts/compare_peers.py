@@ -1,19 +1,25 @@
 #!/usr/bin/env python3
 """Count what lnfuse and its peers fuse and break: compare_peers.py FOLDER [CASES]
 
-FOLDER gets seeded float32 spellings and look-alikes, from the generator of the property tests.
+FOLDER gets float32 models of three kinds: the common forms, as exporters write them, and seeded
+random spellings and mutants of those, from the generator of the property tests.
 Needs onnxscript, onnxsim, and torch for onnxruntime's optimiser for transformers.
 """
 
+import contextlib
 import logging
 import multiprocessing
 import os
 import sys
 from collections import Counter
+from collections.abc import Iterator
+from itertools import count, islice, product
 from pathlib import Path
+from types import SimpleNamespace
 
 import onnx
 from peers import PEERS
+from synthetic import Net
 
 import lnfuse_onnx
 
@@ -21,28 +27,32 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from tests.spellings import Spelling, check_numbers, mutate, results
 from tests.support import ops
 
+FLOAT = onnx.TensorProto.FLOAT
+Case = Spelling | SimpleNamespace
 TOOLS = {"lnfuse": lambda source, out: lnfuse_onnx.fuse_file(source, out, opset=23), **PEERS}
 
 
-def generate(folder: Path, count: int) -> list[tuple[Spelling, Path, bool]]:
+def common() -> Iterator[Case]:
+    """PyTorch's, TensorFlow's and Llama's form, over three kinds of axes and in three opsets."""
+    layouts = (([8], [-1]), ([5, 8], [-2, -1]), ([4, 1, 1], [1]))
+    for form, (shape, axes), opset in product(
+        ("torch", "tensorflow", "rms"), layouts, (11, 14, 17)
+    ):
+        net = Net()
+        net.dense(net.norm(net.dense("x", 8, 8), shape, axes, form), 8, 8)
+        yield SimpleNamespace(model=net.model([2, 4, 5, 8], opset), shapes={}, io_type=FLOAT)
+
+
+def seeded(first: int, mutated: bool) -> Iterator[Case]:
     """Valid models that onnxruntime runs, so that no tool is blamed for refusing one."""
-    cases: list[tuple[Spelling, Path, bool]] = []
-    for seed in range(100 * count):
-        case, is_norm = Spelling(seed, dtypes=(onnx.TensorProto.FLOAT,)), len(cases) < count
-        model = case.model if is_norm else mutate(case)
-        try:
-            [output] = model.graph.output
-            output.type.tensor_type.shape.dim.extend(
-                onnx.TensorShapeProto.Dimension() for _ in results(case, model)[0].shape
-            )
+    for seed in count(first):
+        case = Spelling(seed, dtypes=(FLOAT,))
+        model = mutate(case) if mutated else case.model
+        with contextlib.suppress(Exception):
+            dims = (onnx.TensorShapeProto.Dimension() for _ in results(case, model)[0].shape)
+            model.graph.output[0].type.tensor_type.shape.dim.extend(dims)
             onnx.checker.check_model(model, full_check=True)
-        except Exception:
-            continue
-        cases.append((case, folder / f"{'norm' if is_norm else 'mutant'}_{seed}.onnx", is_norm))
-        onnx.save(model, cases[-1][1])
-        if len(cases) == 2 * count:
-            break
-    return cases
+            yield case
 
 
 def attempt(tool: str, source: Path, out: Path) -> None:
@@ -52,7 +62,7 @@ def attempt(tool: str, source: Path, out: Path) -> None:
     TOOLS[tool](str(source), str(out))
 
 
-def verdict(tool: str, case: Spelling, source: Path, out: Path) -> str:
+def verdict(tool: str, case: Case, source: Path, out: Path) -> str:
     out.unlink(missing_ok=True)
     process = multiprocessing.get_context("fork").Process(target=attempt, args=(tool, source, out))
     process.start()
@@ -72,19 +82,26 @@ def main() -> None:
     import onnxscript.optimizer
     import onnxsim
 
-    folder, count = Path(sys.argv[1]), int(sys.argv[2]) if len(sys.argv) > 2 else 200
+    folder, each = Path(sys.argv[1]), int(sys.argv[2]) if len(sys.argv) > 2 else 150
     folder.mkdir(parents=True, exist_ok=True)
-    cases = generate(folder, count)
+    kinds = {
+        "common": list(common()),
+        "random": list(islice(seeded(0, mutated=False), each)),
+        "mutant": list(islice(seeded(10**6, mutated=True), each)),
+    }
+    cases = {
+        (kind, folder / f"{kind}_{i}.onnx"): c for kind in kinds for i, c in enumerate(kinds[kind])
+    }
+    for (_, path), case in cases.items():
+        onnx.save(case.model, path)
     print(*(f"{m.__name__} {m.__version__}" for m in (onnxruntime, onnxscript, onnxsim)), sep=", ")
-    print(f"| tool | fused, of {count} norms | wrong, of {len(cases)} models | no output |")
+    print(f"| tool | of {len(kinds['common'])} common | of {each} random | wrong | no output |")
     for tool in TOOLS:
-        found = [
-            (verdict(tool, c, path, folder / "out.onnx"), is_norm) for c, path, is_norm in cases
-        ]
-        every = Counter(outcome for outcome, _ in found)
-        print(
-            f"| {tool} | {found.count(('fused', True))} | {every['wrong']} | {every['no output']} |"
-        )
+        out = folder / "out.onnx"
+        found = Counter((kind, verdict(tool, c, path, out)) for (kind, path), c in cases.items())
+        faults = (sum(found[kind, fault] for kind in kinds) for fault in ("wrong", "no output"))
+        cells = (tool, found["common", "fused"], found["random", "fused"], *faults)
+        print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 if __name__ == "__main__":

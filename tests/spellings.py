@@ -273,12 +273,13 @@ class Spelling:
             ]
         elif place == "loop" and self.opset >= 11:
             tensors.append(numpy_helper.from_array(np.array(2), "trips"))
+            tensors.append(numpy_helper.from_array(np.array(True), "yes"))
             counters = [value("i", T.INT64, []), value("go", T.BOOL, [])]
             nodes.append(helper.make_node("Identity", ["go"], ["on"]))
             body = helper.make_graph(
                 nodes, "body", counters, [value("on", T.BOOL, []), value(result)]
             )
-            nodes = [helper.make_node("Loop", ["trips", ""], [result := "y"], body=body)]
+            nodes = [helper.make_node("Loop", ["trips", "yes"], [result := "y"], body=body)]
         elif place == "function":
             names = [item.name for item in (*self.inputs, *tensors)]
             functions = [helper.make_function("local", "Norm", names, [result], nodes, imports)]

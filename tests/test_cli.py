@@ -142,3 +142,22 @@ def test_colour_and_progress_on_a_terminal(no_colour, tmp_path):
     subprocess.run(command, stdout=theirs, stderr=theirs, env=environment, check=True)
     shown = os.read(ours, 1 << 16)
     assert b"checking site 1 of 1" in shown and (b"\x1b[" in shown) != bool(no_colour)
+
+
+def test_an_unusable_path_is_an_error(source, tmp_path):
+    long = tmp_path / ("x" * 300)
+    for words in (
+        [long],
+        [source, long],
+        [source, "--report", f"{long}.json"],
+        [source, f"{tmp_path}/new/"],
+    ):
+        assert run(*words).exit_code == 2
+
+
+def test_an_earlier_report_does_not_outlive_a_failed_run(source, tmp_path):
+    report = tmp_path / "report.json"
+    run(source, "--report", report)
+    source.write_bytes(b"")
+    assert run(source, "--report", report).exit_code == 2
+    assert "empty" in json.loads(report.read_text())["error"]

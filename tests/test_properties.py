@@ -14,8 +14,7 @@ def options(case):
 
 def check_spelling(seed):
     case = Spelling(seed)
-    shapes = {"x": case.shapes["x"]}
-    result = lnfuse_onnx.fuse(case.model, shape=shapes, **options(case))
+    result = lnfuse_onnx.fuse(case.model, **options(case))
     assert [site["status"] for site in result.report["sites"]] == ["fused"], result.report["sites"]
     assert result.report["verification"]["sites"]["status"] == "passed"
     after = ops(result.model)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import onnx
 
 from ..codes import Declined
-from ..dtypes import DOUBLE
+from ..dtypes import DOUBLE, FLOAT
 from ..graph.model import opset_of
 
 if TYPE_CHECKING:
@@ -53,7 +53,10 @@ def layer(emit: Emitter, name: str, x: str) -> str:
 
 
 def rms(emit: Emitter, name: str, x: str) -> str:
-    return emit.build.op(name, x, emit.scale(), axis=emit.axis, epsilon=emit.epsilon)
+    # Inside a function, onnxruntime's own operator crashes it unless stash_type is given.
+    stash = FLOAT if name == "SimplifiedLayerNormalization" else None
+    scale = emit.scale()
+    return emit.build.op(name, x, scale, axis=emit.axis, epsilon=emit.epsilon, stash_type=stash)
 
 
 def instance(emit: Emitter, name: str, x: str) -> str:

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from ..errors import LnfuseError
+from .load import data_files, is_model
 from .staging import Staging
 from .weights import Span
 
@@ -24,10 +25,10 @@ def contents(folder: Path) -> tuple[list[Path], list[Path]]:
             raise LnfuseError(f"{here}: it links back to a folder above it. Remove the link")
         folders[:] = sorted(name for name in folders if name != ".git")
         files += (here / name for name in sorted(names))
-    models = [file for file in files if file.suffix.lower() == ".onnx"]
+    models = [file for file in files if is_model(file)]
     if not models:
         raise LnfuseError(f"{folder}: this folder holds no .onnx file. Check the path")
-    return models, [file for file in files if file.suffix.lower() != ".onnx"]
+    return models, [file for file in files if not is_model(file)]
 
 
 def check_destination(source: Path, destination: Path) -> None:
@@ -36,6 +37,19 @@ def check_destination(source: Path, destination: Path) -> None:
     one, other = source.resolve(), destination.resolve()
     if one != other and (one.is_relative_to(other) or other.is_relative_to(one)):
         raise LnfuseError(f"{source} and {destination} lie one inside the other. Keep them apart")
+
+
+def check_overwrites(files: list[Path], source: Path, destination: Path) -> None:
+    """Refuse to write through a linked folder, or over the data of a model that stays."""
+    root = destination.resolve()
+    targets = {root / file.relative_to(source) for file in files}
+    for folder in sorted({target.parent for target in targets}):
+        if folder.resolve() != folder:
+            raise LnfuseError(f"{folder}: it is a link to another folder. Remove the link")
+    for model in sorted(filter(is_model, root.rglob("*"))):
+        for real in data_files(model).values() if model not in targets else ():
+            if real in targets:
+                raise LnfuseError(f"{real}: it holds the data of {model}. Choose another folder")
 
 
 def carry(files: list[Path], source: Path, destination: Path, staging: Staging) -> None:

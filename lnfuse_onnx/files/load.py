@@ -84,6 +84,19 @@ def load(path: Path) -> Source:
     return Source(model, weights)
 
 
+def is_model(path: Path) -> bool:
+    """Whether a file that was found in a folder, and not named, counts as a model."""
+    return path.suffix.lower() == ".onnx"
+
+
+def data_files(path: Path) -> dict[str, Path]:
+    """A model's data files by their location; none if it is no model that loads."""
+    try:
+        return load(path).weights.files
+    except (LnfuseError, OSError):
+        return {}
+
+
 def parse_text(data: bytes, format_name: str) -> onnx.ModelProto:
     text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     depth = 0

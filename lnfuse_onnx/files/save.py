@@ -13,7 +13,7 @@ import onnx
 
 from ..errors import LnfuseError
 from . import wire
-from .load import Source, load, parse_text, text_format
+from .load import Source, data_files, is_model, parse_text, text_format
 from .staging import Staging, same_entry
 from .weights import Span, Weights, tensors
 
@@ -139,11 +139,11 @@ def _names(location: str, source: Path, path: Path) -> Iterator[str]:
 
 
 def _data_of(path: Path) -> set[str]:
-    """The data files of the model that is about to be replaced; no other file is overwritten."""
-    try:
-        return set(load(path).weights.files)
-    except (LnfuseError, OSError):
-        return set()
+    """The data files that belong to the model at `path` alone. No other file is overwritten."""
+    own = data_files(path)
+    siblings = (file for file in path.parent.iterdir() if is_model(file)) if own else ()
+    shared = {real for f in siblings if f.name != path.name for real in data_files(f).values()}
+    return {location for location, real in own.items() if real not in shared}
 
 
 def _replaces(path: Path, *entries: Path) -> bool:

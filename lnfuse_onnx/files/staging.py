@@ -89,7 +89,7 @@ def same_entry(one: Path, other: Path) -> bool:
         # Equal names aside, this catches a file system that ignores letter case.
         alike = one.name.lower() == other.name.lower() and one.parent.samefile(other.parent)
         return alike and os.path.samestat(one.lstat(), other.lstat())
-    return one.parent.resolve() / one.name == other.parent.resolve() / other.name
+    return (os.path.realpath(one.parent), one.name) == (os.path.realpath(other.parent), other.name)
 
 
 @contextlib.contextmanager

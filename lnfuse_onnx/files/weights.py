@@ -84,7 +84,7 @@ class Weights:
             if tensor.data_location == TensorProto.EXTERNAL:
                 return None
             return numpy_helper.to_array(tensor)
-        except (ValueError, TypeError, KeyError):
+        except (ValueError, TypeError, KeyError, NotImplementedError):
             raise damaged(f"the data of tensor '{tensor.name}' does not fit its type") from None
 
     def embed(self, model: onnx.ModelProto) -> None:

@@ -240,6 +240,10 @@ ADAPTERS: dict[tuple[str, int], Callable[[Draft], None]] = {
     ("Dropout", 12): _dropout,
     **{(op, 13): _softmax for op in ("Softmax", "LogSoftmax", "Hardmax")},
     **{(op, 13): _axes for op in ("ReduceSum", "Squeeze", "Unsqueeze")},
+    # onnx.checker rejects the new definition of this one unless the default axes are written out.
+    ("MeanVarianceNormalization", 13): lambda draft: draft.set(
+        "axes", draft.get("axes", [0, 2, 3])
+    ),
     ("Resize", 13): _resize_13,
     ("Split", 13): lambda draft: draft.move("split", 1),
     ("BatchNormalization", 14): _batch_norm_14,

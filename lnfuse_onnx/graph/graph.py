@@ -13,6 +13,7 @@ from onnx import helper
 from ..errors import damaged
 from ..files.weights import subgraphs
 from .facts import UNKNOWN, Fact
+from .sizes import Size, unknown
 
 if TYPE_CHECKING:
     from .model import Model
@@ -119,6 +120,7 @@ class Graph:
         self.calls: list[dict[str, onnx.AttributeProto]] = []
         """For a function's body, the attributes of each call."""
         self.facts: dict[str, Fact] = {}
+        self.lengths: dict[tuple[str, int], Size] = {}
         self.initializers: dict[str, onnx.TensorProto] = {}
         """Those that are constants: one that is also an input can be overridden."""
         self.producers: dict[str, Node] = {}
@@ -200,10 +202,11 @@ class Graph:
         return scope
 
     def producer(self, name: str) -> Node | None:
-        """The node that makes a tensor, unless this run made that node."""
+        """The node that makes a tensor, unless this run made it or its inputs are shadowed here."""
         node = self.producers.get(name)
         if node is None and self.parent and name not in self.defined:
-            return self.parent.producer(name)
+            node = self.parent.producer(name)
+            return node if node and self.defined.isdisjoint(node.inputs) else None
         return None if node is None or node.fresh else node
 
     def readers(self, name: str) -> list[Node]:
@@ -220,6 +223,10 @@ class Graph:
 
     def fact(self, name: str) -> Fact:
         return self.facts.get(name) or (self.scope_of(name) or self).facts.get(name, UNKNOWN)
+
+    def trailing(self, name: str, axis: int) -> Size:
+        """The length of a negative axis of a tensor whose rank is unknown."""
+        return (self.scope_of(name) or self).lengths.setdefault((name, axis), unknown())
 
     def between(self, inputs: Iterable[str], outputs: Iterable[str]) -> list[Node]:
         """The nodes that carry data from `inputs` to `outputs`, in order."""

@@ -15,7 +15,7 @@ from . import folding, shapes
 from .facts import SMALL, UNKNOWN, Fact, common, declared, signature
 from .graph import Graph, Node
 from .model import Model, function_key
-from .sizes import Dim, Shape, Size, product, static, symbols, trailing, unknown
+from .sizes import Dim, Shape, Size, product, static, unknown
 
 _KEEPS_TYPE = shapes.ARITHMETIC | shapes.REDUCTIONS | shapes.UNARY | folding.RESHAPES
 _KEEPS_TYPE |= {"Pow", "Transpose", "Expand", "GlobalAveragePool"}
@@ -78,7 +78,7 @@ def _lengths(node: Node, facts: list[Fact]) -> Fact | None:
         if facts[0].shape is not None:
             items = facts[0].shape[start:end]
         elif start == -1 and end is None:
-            items = [trailing(node.inputs[0], -1)]
+            items = [node.graph.trailing(node.inputs[0], -1)]
         else:
             return Fact(INT64, (unknown(),))
     elif node.op == "Gather" and facts[0].value is None and facts[1].constant is not None:
@@ -87,7 +87,9 @@ def _lengths(node: Node, facts: list[Fact]) -> Fact | None:
             source and source.op == "Shape" and not source.proto.attribute and (axes < 0).all()
         ):
             return None
-        items = np.reshape([trailing(source.inputs[0], a) for a in axes.flat], axes.shape)
+        items = np.reshape(
+            [node.graph.trailing(source.inputs[0], a) for a in axes.flat], axes.shape
+        )
     else:
         return None
     array = np.array(items, dtype=object)
@@ -133,7 +135,7 @@ class _Inference:
         self.call_depth: dict[Graph, int] = {}
         self.depth = self.loops = 0
         self.inputs = signature(model.proto.graph.input)
-        self.dynamic = set(symbols(dim for fact in self.inputs for dim in fact.shape or ()))
+        self.dynamic = any(static(fact.shape) is None for fact in self.inputs)
 
     def run(self) -> None:
         self.graph(self.model.main, self.inputs)
@@ -148,6 +150,7 @@ class _Inference:
 
     def graph(self, graph: Graph, inputs: Sequence[Fact]) -> list[Fact]:
         facts = graph.facts = dict(zip(graph.inputs, inputs, strict=False))
+        graph.lengths = {}
         for name, tensor in graph.initializers.items():
             facts[name] = tensor_fact(self.model, tensor)
         stored = {}
@@ -170,23 +173,15 @@ class _Inference:
         fact = fact._replace(dtype=fact.dtype or stored.dtype)
         if not self.use_stored or not stored.shape:  # writers put [] for "unknown" too
             return fact
-        # In a model of dynamic inputs, a wholly fixed shape may be left from before they were.
-        suspect = bool(self.dynamic) and static(stored.shape) is not None
         if fact.shape is None:
-            return fact._replace(shape=tuple(unknown() if suspect else d for d in stored.shape))
-        if len(fact.shape) != len(stored.shape):
-            self.stale = True
-            return fact
-        read = {dim for name in node.inputs for dim in node.graph.fact(name).shape or ()}
-        dims = list(fact.shape)
-        for axis, (dim, claim) in enumerate(zip(fact.shape, stored.shape, strict=True)):
-            if isinstance(claim, Size) or claim == dim:
-                continue
-            if isinstance(dim, int) or not self.dynamic.isdisjoint(symbols([dim])):
-                self.stale = True
-            elif not suspect and dim not in read and dim.symbol:
-                dims[axis] = claim
-        return fact._replace(shape=tuple(dims))
+            # A stored length may be left from before an input was made dynamic, or from one trace
+            # of a data-dependent operator. Only the rank is sure to outlast those.
+            fixed = "::" in node.op and not self.dynamic
+            return fact._replace(shape=tuple(dim if fixed else unknown() for dim in stored.shape))
+        pairs = zip(fact.shape, stored.shape, strict=False)
+        differs = any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs)
+        self.stale |= differs or fact.rank != stored.rank
+        return fact
 
     def node(self, node: Node) -> list[Fact]:
         function = node.function

@@ -83,7 +83,8 @@ def _fits_schema(node: Node, opset: int) -> bool:
         return True
     types: dict[str, Any] = {name: known.type for name, known in schema.attributes.items()}
     typed = (a.name in types and a.type == types[a.name].value for a in node.proto.attribute)
-    return schema.min_input <= len(node.inputs) <= schema.max_input and all(typed)
+    given = all(node.input(index) for index in range(schema.min_input)) or node.op == "Scan"
+    return given and len(node.inputs) <= schema.max_input and all(typed)
 
 
 @cache

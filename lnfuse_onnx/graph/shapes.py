@@ -41,7 +41,7 @@ _SAME_SHAPE = frozenset(
     )
 )
 _SAME_RANK = frozenset(
-    {"AveragePool", "GlobalAveragePool", "MaxPool", "Pad", "Resize", "Split", "Tile", "Upsample"}
+    {"AveragePool", "GlobalAveragePool", "MaxPool", "Pad", "Resize", "Split", "Upsample"}
 )
 
 
@@ -149,6 +149,14 @@ def _expand(node: Node, facts: list[Fact]) -> Fact:
     return Fact(facts[0].dtype, shape)
 
 
+def _tile(node: Node, facts: list[Fact]) -> Fact:
+    (dtype, shape, *_), repeats = facts[0], _target(facts[1])
+    if shape is None:
+        return Fact(dtype)
+    pairs = zip(shape, repeats or [None] * len(shape), strict=True)
+    return Fact(dtype, _lengths([None if times is None else dim * times for dim, times in pairs]))
+
+
 def _constant_of_shape(node: Node, facts: list[Fact]) -> Fact:
     target, dtype = _target(facts[0]), helper.np_dtype_to_tensor_dtype(filler(node).dtype)
     return Fact(dtype, None if target is None else _lengths(target))
@@ -225,6 +233,7 @@ RULES: dict[str, Rule] = {
     "Size": lambda node, facts: Fact(INT64, ()),
     "Slice": _slice,
     "Squeeze": _squeeze,
+    "Tile": _tile,
     "Transpose": _transpose,
     "Unsqueeze": _unsqueeze,
 }

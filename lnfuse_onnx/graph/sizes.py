@@ -62,11 +62,6 @@ def unknown(symbol: str | None = None) -> Size:
     return Size(1, ((symbol or f"s{next(_serial)}", 1),))
 
 
-def trailing(tensor: str, axis: int) -> Size:
-    """The length of a negative axis of a tensor whose rank is unknown."""
-    return unknown(f"{tensor}[{axis}]")
-
-
 def product(dims: Iterable[Any]) -> Any:
     return math.prod(dims)
 

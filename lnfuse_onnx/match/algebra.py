@@ -12,7 +12,7 @@ from ..dtypes import FLOATS
 from ..graph import folding
 from ..graph.graph import Graph, Node, Varies, data_inputs
 from ..graph.shapes import reduced_axes
-from ..graph.sizes import Dim, Shape, Size, product, substitute, symbols, trailing, unrounded
+from ..graph.sizes import Dim, Size, product, refine, substitute, symbols, unrounded
 from . import layout as layouts
 from . import polynomial as poly
 from .layout import Layout, Slot
@@ -66,7 +66,7 @@ class Algebra:
         shape = graph.fact(x).shape
         self.open = shape is None
         self.shape = (
-            tuple(trailing(x, a) for a in range(-_OPEN_RANK, 0)) if shape is None else shape
+            tuple(graph.trailing(x, a) for a in range(-_OPEN_RANK, 0)) if shape is None else shape
         )
         layout = layouts.own(self.shape)
         self.input = poly.Input(frozenset(layouts.full_axes(layout)))
@@ -125,12 +125,12 @@ class Algebra:
             if value:
                 polynomials.append(value.polynomial)
                 continue
-            polynomial, layout = self._free(name, layout, extra)
+            polynomial, layout = self._free(name, layout, extra, factor=node.op == "Mul")
             polynomials.append(polynomial)
             floor = max(floor, self.graph.fact(name).rank or 0)
         return polynomials, Value({}, layout, flaw, any(v.summed for v, _ in known), floor)
 
-    def _free(self, name: str, layout: Layout, pad: int) -> tuple[Polynomial, Layout]:
+    def _free(self, name: str, layout: Layout, pad: int, factor: bool) -> tuple[Polynomial, Layout]:
         """An operand that is free of x: a number, a length or a parameter."""
         shape = self.graph.fact(name).shape
         if shape is None:  # it may lie along any axis, so each must be in its place
@@ -150,7 +150,7 @@ class Algebra:
                 slots[index] = Slot(axes, True)
             along_axes.append(slots[index].axes if dim != 1 else ())
         number = self.uniform(name) if fits else None
-        if number is None:
+        if number is None or (factor and number == 0):  # a scale of zeros must not erase the norm
             return poly.atom(poly.Parameter(name, tuple(along_axes))), tuple(slots)
         return poly.number(number), tuple(slots)
 
@@ -201,7 +201,7 @@ Meaning = Callable[[Algebra, Node, Values], Value | None]
 
 
 def understands(node: Node) -> bool:
-    if node.op == "MatMul" and not reduces(node):
+    if node.op in ("MatMul", "Einsum") and not reduces(node):
         return False
     return node.op in _MEANING and not node.fresh
 
@@ -210,7 +210,21 @@ def reduces(node: Node) -> bool:
     """Whether a node may be a sum or a mean. A MatMul is one if its second operand is a column."""
     if node.op == "MatMul":
         return (node.graph.fact(node.input(1)).shape or ())[1:] == (1,)
-    return node.op in _REDUCTIONS
+    return bool(_summed_axes(node)) if node.op == "Einsum" else node.op in _REDUCTIONS
+
+
+def _summed_axes(einsum: Node) -> list[int]:
+    """The negative axes that an Einsum sums, if it only multiplies like-named axes and sums."""
+    try:
+        terms, result = einsum.attribute("equation").decode().replace(" ", "").split("->")
+    except folding.MALFORMED:
+        return []
+    [term, *others] = set(terms.split(","))
+    letters = term.removeprefix("...")
+    kept = "".join(c for c in term if c in result)
+    if others or kept != result or len(set(letters)) != len(letters) or "." in letters:
+        return []
+    return [axis for axis in range(-len(letters), 0) if letters[axis] not in result]
 
 
 def flawed(value: Value, kind: str, node: Node) -> Value:
@@ -324,12 +338,19 @@ def _floor_at_zero(algebra: Algebra, node: Node, values: Values) -> Value | None
 
 
 def _reduce(algebra: Algebra, node: Node, values: Values) -> Value:
-    value, op = _only(values), node.op
+    op = node.op
+    if op == "Einsum":
+        factors, rest = algebra.operands(node, values)
+        values = [rest._replace(polynomial=reduce(poly.multiply, factors))]
+    value = _only(values)
     rank = len(value.layout)
     if op == "AveragePool" and not _pools_everything(node):
         raise Unsupported
     try:
-        axes = list(range(2, rank)) if op.endswith("Pool") else reduced_axes(node, rank)
+        if op == "Einsum":
+            axes = _summed_axes(node)
+        else:
+            axes = list(range(2, rank)) if op.endswith("Pool") else reduced_axes(node, rank)
     except Varies:
         axes, value = [-1], flawed(value, "axes", node)
     positions, value = algebra.positions(node, value, axes, rank)
@@ -340,7 +361,7 @@ def _reduce(algebra: Algebra, node: Node, values: Values) -> Value:
     polynomial = poly.mean(polynomial, frozenset(along))
     if op not in ("ReduceMean", "GlobalAveragePool", "AveragePool"):
         polynomial = poly.multiply(polynomial, algebra.count(along))
-    keep = node.attribute("keepdims", 1) == 1
+    keep = op != "Einsum" and node.attribute("keepdims", 1) == 1
     layout = tuple(
         Slot(slot.axes) if position in positions else slot
         for position, slot in enumerate(value.layout)
@@ -387,15 +408,25 @@ def _reshape(algebra: Algebra, node: Node, values: Values) -> Value | None:
     layout = None if target is None else layouts.regrouped(value.layout, algebra.shape, target)
     if layout is not None and not algebra.open:
         return value._replace(layout=layout, floor=0)
+    if not any(map(poly.degree, value.polynomial)):
+        return _lost(algebra, node, value)
+    # A Reshape that splits an axis starts a new x. It is followed only to explain a norm that takes
+    # its statistics after the split, and applies them before it.
+    plain = layouts.full_axes(value.layout) == layouts.full_axes(layouts.own(algebra.shape))
+    factors = refine(algebra.shape, target) if target and plain and not algebra.open else None
+    if not (target and factors):
+        return None
+    spans = (tuple(old for old, new, _ in factors if new == a) for a in range(-len(target), 0))
+    return flawed(value._replace(layout=tuple(Slot(s, bool(s)) for s in spans)), "split", node)
+
+
+def _lost(algebra: Algebra, node: Node, value: Value) -> Value | None:
+    """A statistic whose axes cannot be followed through a node, put back where it came from."""
     if any(map(poly.degree, value.polynomial)):
-        return None  # a new x
-    guess = layouts.labelled(_spread(value.layout, algebra.shape), algebra.shape)
-    return flawed(value._replace(layout=guess), "reshaped", node)
-
-
-def _spread(layout: Layout, shape: Shape) -> Layout:
-    full = layouts.full_axes(layout)
-    return tuple(Slot(slot.axes, slot.axes[0] in full) for slot in layouts.own(shape))
+        return None
+    full = layouts.full_axes(value.layout)
+    layout = tuple(Slot(slot.axes, slot.axes[0] in full) for slot in layouts.own(algebra.shape))
+    return flawed(value._replace(layout=layout), "reshaped", node)
 
 
 def _transpose(algebra: Algebra, node: Node, values: Values) -> Value | None:
@@ -427,7 +458,7 @@ def _expand(algebra: Algebra, node: Node, values: Values) -> Value | None:
         like = algebra.value(source.inputs[0])
         if like and (layout := layouts.merged(value.layout, like.layout)):
             return value._replace(layout=layout)
-    return _stretched(algebra, node, value)
+    return _stretched(algebra, node, value) or _lost(algebra, node, value)
 
 
 def _where(algebra: Algebra, node: Node, values: Values) -> Value | None:
@@ -482,6 +513,8 @@ _MEANING: dict[str, Meaning] = {
     "Expand": _expand,
     "Tile": _expand,
     "MatMul": _matmul,
+    "Einsum": _reduce,
+    "Gather": lambda algebra, node, values: _lost(algebra, node, _only(values)),
     "Where": _where,
     "BatchNormalization": _batch_norm,
     **dict.fromkeys(folding.CASTS, _cast),

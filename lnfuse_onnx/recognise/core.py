@@ -91,20 +91,37 @@ def _feeds(miss: Miss, difference: Node | None) -> bool:
     return False
 
 
-def _inputs(anchor: Node) -> list[str]:
-    """The tensors that may be x: those that another mean is taken of, then the nearest."""
-    graph = anchor.graph
-    found, averaged = [anchor.input(0)], []
-    squares = anchor.op in ("ReduceSumSquare", "ReduceL2")
+def concludes(node: Node) -> bool:
+    """Whether a node is the last of a norm that is still decomposed."""
+    before = map(node.graph.producers.get, _upstream(node.outputs[0], node.graph))
+    found = (
+        examine(anchor) for anchor in before if anchor and reduces(anchor) and not anchor.fresh
+    )
+    return any(norm.output == node.outputs[0] for norms, _ in found for norm in norms)
+
+
+def _upstream(start: str, graph: Graph) -> list[str]:
+    """The nearest tensors that go into one through operators that the algebra knows."""
+    found = [start]
     for name in found:  # grows as it is walked
         node = graph.producers.get(name)
-        if node is None or not understands(node) or len(found) > _MOST_INPUTS:
-            continue
-        operands = [n for n in data_inputs(node) if n and graph.fact(n).uniform is None]
-        squares = squares or node.op == "Pow" or (node.op == "Mul" and len(operands) == 2)
-        if reduces(node):
-            averaged += operands[:1]
-        found += (operand for operand in dict.fromkeys(operands) if operand not in found)
+        if node and understands(node) and len(found) <= _MOST_INPUTS:
+            found += (operand for operand in dict.fromkeys(_varying(node)) if operand not in found)
+    return found
+
+
+def _varying(node: Node) -> list[str]:
+    return [name for name in data_inputs(node) if name and node.graph.fact(name).uniform is None]
+
+
+def _inputs(anchor: Node) -> list[str]:
+    """The tensors that may be x: those that another mean is taken of, then the nearest."""
+    found = _upstream(anchor.input(0), anchor.graph)
+    nodes = [node for node in map(anchor.graph.producers.get, found) if node and understands(node)]
+    squares = anchor.op in ("ReduceSumSquare", "ReduceL2", "Einsum") or any(
+        node.op == "Pow" or (node.op == "Mul" and len(_varying(node)) == 2) for node in nodes
+    )
+    averaged = (name for node in nodes if reduces(node) for name in _varying(node)[:1])
     return list(dict.fromkeys([*averaged, *found])) if squares else []
 
 
@@ -134,7 +151,8 @@ def _flood(algebra: Algebra, anchor: Node) -> tuple[list[Norm], Miss | None]:
             norms.append(outcome)
             continue
         if outcome:
-            miss = miss or Miss(algebra.x, output, outcome)
+            if miss is None or miss.refusal.code == "centring-differs" != outcome.code:
+                miss = Miss(algebra.x, output, outcome)
             if outcome.code != "centring-differs":  # x·a may yet have mean·a taken from it
                 continue
         spent = any(map(poly.degree, value.polynomial))

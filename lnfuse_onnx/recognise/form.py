@@ -94,6 +94,11 @@ _FLAWS = {
         "{} counts axes from the front of a tensor of unknown rank",
         "that rank, or negative axes",
     ),
+    "split": (
+        "unknown-form",
+        "its statistics are taken after {} has split an axis, and applied to the unsplit tensor",
+        "both on the same tensor",
+    ),
     "reshaped": (
         "shape-unknown",
         "{} gives a statistic a shape that cannot be shown to match the input's",
@@ -209,8 +214,10 @@ class _Check:
     def count(self, terms: Polynomial, axes: frozenset[int]) -> Refusal:
         culprit = self.first(lambda node: node.op in ("Mul", "Div")) or self.nodes[0]
         if _has(terms, Length):
-            found = f"the length of {self.show(axes)} is dynamic, and a sum is not divided by it"
-            return Refusal("count-not-proven", found, "a true mean for every length", culprit)
+            found = f"the length of {self.show(axes)} is dynamic, and the statistics depend on it"
+            return Refusal(
+                "count-not-proven", found, "the plain mean and variance at every length", culprit
+            )
         if set(terms) == set(poly.power(poly.mean(poly.atom(self.algebra.input), axes), 2)):
             [count] = self.algebra.count(axes).values()
             found = f"its sums over {self.show(axes)} are not divided by their {count:g} elements"

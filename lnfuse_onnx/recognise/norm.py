@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from ..dtypes import FLOAT, holding
 from ..graph import folding
 from ..graph.graph import Graph, Node
-from ..graph.sizes import Dim, Shape, Size, substitute, trailing
+from ..graph.sizes import Dim, Shape, Size, substitute
 from .operand import ONE, ZERO, Operand, read
 
 
@@ -93,7 +93,7 @@ def of_fused(node: Node) -> Norm | None:
     typed = graph.fact(source).dtype and graph.fact(node.outputs[0]).dtype
     if any(node.outputs[1:]) or not typed or (shape is None and (per_channel or axis >= 0)):
         return None
-    frame = tuple(trailing(source, a) for a in range(axis, 0)) if shape is None else shape
+    frame = tuple(graph.trailing(source, a) for a in range(axis, 0)) if shape is None else shape
     first = 2 if per_channel else axis
     axes = tuple(a for a in range(-len(frame), 0)[first:] if frame[a] != 1)
     affine: list[Operand | None] = [ONE, ZERO]

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..match.pattern import Matcher, op
+from ..recognise.core import concludes
 from ..recognise.norm import Norm
 from .fusion import Fusion, NormRule, best, over_last_axes
 
@@ -30,7 +31,7 @@ def _with_residual(norm: Norm) -> Fusion | None:
     # An affine that is computed might be computed from the sum.
     given = not any(graph.producer(t.name) for p in (norm.scale, norm.bias) for t in p.tensors())
     skips = (shape, (1, *shape[1:]), shape[1:]) if norm.rank == 3 else (shape,)
-    for match in Matcher(_RESIDUAL).at(add) if plain and given else ():
+    for match in Matcher(_RESIDUAL).at(add) if plain and given and not concludes(add) else ():
         if graph.fact(match["input"]).shape == shape and graph.fact(match["skip"]).shape in skips:
             return replace(fusion, residual=add, addends=(match["input"], match["skip"]))
     return None

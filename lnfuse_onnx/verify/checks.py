@@ -69,6 +69,9 @@ def verify(
         outcomes = [whole.check(provider) for provider in options.provider]
         result.model = max(outcomes, key=lambda outcome: outcome.severity)
         result.model.warnings = [text for outcome in outcomes for text in outcome.warnings]
+    result.model.warnings += (
+        f"it has no input '{name}' for --inputs or --shape" for name in feeds.unused
+    )
     result.objection = _objection(result, options)
     if options.bench and not result.objection:
         progress("timing both models")
@@ -85,15 +88,15 @@ def _indexed(proto: Any, edited: Model) -> Model:
     known = {graph.key: graph for graph in edited.graphs}
     for graph in model.graphs:
         if graph.key in known:
-            graph.facts, graph.calls = known[graph.key].facts, known[graph.key].calls
+            twin = known[graph.key]
+            graph.facts, graph.lengths, graph.calls = twin.facts, twin.lengths, twin.calls
     return model
 
 
 def _feeds(model: Model, sites: list[Boundary], options: Options, one_of_many: bool) -> Feeds:
     given = options.inputs or {}
     arrays = read_inputs(Path(given)) if isinstance(given, str | os.PathLike) else given
-    assumed = {symbol: length for site in sites for symbol, length in site.lengths.items()}
-    feeds = Feeds(model, arrays, options.shape, assumed)
+    feeds = Feeds(model, arrays, options.shape, sites)
     if feeds.unused and not one_of_many:
         names = [name for name in model.main.inputs if name not in model.main.initializers]
         raise LnfuseError(
@@ -122,7 +125,7 @@ def _check_sites(
         key = node.graph.key
         if outputs := [name for name in node.outputs if name in new[key].defined]:
             inputs = free_inputs([old[key].producers[outputs[0]]])
-            outcome = checker.check(Boundary(key, inputs, outputs), stressed=False)
+            outcome = checker.check(Boundary(key, inputs, outputs, fixed=()), stressed=False)
             named.append((f"{node}, whose opset was raised", outcome))
     where, worst = max(named, key=lambda entry: entry[1].severity, default=("", Outcome(PASSED)))
     status = INCONCLUSIVE if worst.status == SKIPPED else worst.status

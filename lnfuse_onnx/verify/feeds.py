@@ -16,8 +16,9 @@ from ..errors import LnfuseError
 from ..graph.folding import CASTS, RESHAPES
 from ..graph.graph import Node
 from ..graph.model import Model
-from ..graph.sizes import Dim, substitute, trailing
+from ..graph.sizes import substitute
 from ..limits import MAX_GENERATED, MAX_RANK
+from ..sites import Boundary
 from .runtime import Unrunnable
 
 
@@ -44,23 +45,28 @@ _LARGEST_GUESS = 1 << 22
 
 
 class Feeds:
-    """`given` and `shapes` are the user's. `assumed` has the lengths that the fusions rely on."""
+    """`given` and `shapes` are the user's. The rest is guessed, within what the `sites` assume."""
 
     def __init__(
         self,
         model: Model,
         given: Mapping[str, Array],
         shapes: Mapping[str, Sequence[int]],
-        assumed: Mapping[str, Dim],
+        sites: Sequence[Boundary],
     ) -> None:
-        self._graph, self._assumed = model.main, assumed
+        self._graph = model.main
+        self._assumed = {symbol: size for site in sites for symbol, size in site.lengths.items()}
+        # A norm over one element has no variance, and its result is all rounding.
+        shortest = 2 if any(site.dynamic for site in sites) else 1
+        self._guesses = [guess for guess in _GUESSES if guess.length >= shortest]
+        self._elements = 0
         graph = model.proto.graph
         types = {value.name: value.type for value in graph.input}
         defaults = {tensor.name for tensor in graph.initializer}
         self._given = {n: _converted(n, given[n], types[n]) for n in given if n in types}
         self._wanted = {n: t for n, t in types.items() if n not in defaults and n not in given}
         self._shapes = {name: tuple(shapes[name]) for name in shapes if name in types}
-        self._shapes |= {name: array.shape for name, array in self._given.items()}
+        self._shapes |= {n: v.shape for n, v in self._given.items() if isinstance(v, np.ndarray)}
         names = {dim.dim_param for kind in types.values() for dim in _dims(kind) or ()}
         self._named = {n: shape[0] for n, shape in shapes.items() if n in names and len(shape) == 1}
         self.unused = [n for n in (*given, *shapes) if n not in types and n not in self._named]
@@ -85,8 +91,8 @@ class Feeds:
     def attempts(self, seed: int) -> Iterator[dict[str, Any]]:
         """Ever other guesses, for as long as the caller finds that the original rejects them."""
         seen: list[object] = []
-        for guess in _GUESSES:
-            rng = np.random.default_rng(seed)
+        for guess in self._guesses:
+            rng, self._elements = np.random.default_rng(seed), 0
             try:
                 made = {n: self._value(n, kind, guess, rng) for n, kind in self._wanted.items()}
             except Unrunnable:
@@ -111,8 +117,9 @@ class Feeds:
         if shape is None:
             shape = self._shape(name, _dims(kind), guess)
         guessed = guess.length > _GUESSES[0].length and name not in self._shapes
-        if math.prod(shape) > (_LARGEST_GUESS if guessed else MAX_GENERATED):
-            raise Unrunnable(f"the input '{name}' has more than {MAX_GENERATED:,} elements")
+        self._elements += math.prod(shape)
+        if self._elements > MAX_GENERATED or (guessed and math.prod(shape) > _LARGEST_GUESS):
+            raise Unrunnable(f"its inputs have more than {MAX_GENERATED:,} elements")
         dtype = kind.tensor_type.elem_type
         try:
             return np.asarray(self._fill(name, dtype, shape, guess, rng)).astype(numpy_type(dtype))
@@ -122,7 +129,9 @@ class Feeds:
     def _shape(self, name: str, dims: list[Any] | None, guess: _Guess) -> tuple[int, ...]:
         if dims is not None:
             return tuple(self._length(name, dims, axis, guess) for axis in range(len(dims)))
-        assumed = {a: substitute(trailing(name, a), self._assumed) for a in range(-MAX_RANK, 0)}
+        assumed = {
+            a: substitute(self._graph.trailing(name, a), self._assumed) for a in range(-MAX_RANK, 0)
+        }
         known = {axis: length for axis, length in assumed.items() if isinstance(length, int)}
         # A length of 1 would broadcast where the fusions assume the length of a scale.
         return tuple(known.get(a, max(2, guess.length)) for a in range(min([-3, *known]), 0))
@@ -194,7 +203,9 @@ def _dims(kind: onnx.TypeProto) -> list[Any] | None:
     return list(tensor.shape.dim) if tensor.HasField("shape") else None
 
 
-def _converted(name: str, value: Any, kind: onnx.TypeProto) -> Array:
+def _converted(name: str, value: Any, kind: onnx.TypeProto) -> Any:
+    if not kind.HasField("tensor_type"):
+        return value
     array = np.asarray(value)
     wanted = numpy_type(kind.tensor_type.elem_type) if kind.tensor_type.elem_type else array.dtype
     if (array.dtype.kind in "fSU" and wanted.kind in "iub") or (array.dtype.kind in "SU") != (

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import io
 import os
 import re
-import threading
 import warnings
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor, TimeoutError
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,12 @@ _FATAL_ONLY = 4
 
 class Unrunnable(Exception):
     """onnxruntime cannot load or run a model."""
+
+    @property
+    def for_memory(self) -> bool:
+        return any(
+            words in str(self) for words in ("Failed to allocate", "bad_alloc", "out of memory")
+        )
 
 
 class TooSlow(Unrunnable):
@@ -82,18 +89,21 @@ class Session:
     def run(self, feeds: Mapping[str, Any], seconds: float = 0) -> list[Any]:
         options = ort.RunOptions()
         options.log_severity_level = _FATAL_ONLY
-        watchdog = threading.Timer(seconds, setattr, (options, "terminate", True))
-        watchdog.daemon = True
         try:
-            if seconds:
-                watchdog.start()
-            return list(self._session.run(None, dict(feeds), options))
+            if not seconds:
+                return list(self._session.run(None, dict(feeds), options))
+            # In a thread, so that this one can still be interrupted, and can stop it.
+            with ThreadPoolExecutor(1) as pool:
+                try:
+                    running = pool.submit(self._session.run, None, dict(feeds), options)
+                    # A copy lets the session's memory go with the session.
+                    return list(copy.deepcopy(running.result(seconds)))
+                finally:
+                    options.terminate = True
+        except TimeoutError:
+            raise TooSlow(f"it was stopped after {seconds:.0f} seconds") from None
         except Exception as error:
-            if options.terminate:
-                raise TooSlow(f"it was stopped after {seconds:.0f} seconds") from None
             raise Unrunnable(_brief(error)) from None
-        finally:
-            watchdog.cancel()
 
 
 def silence() -> None:

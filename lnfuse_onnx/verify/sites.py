@@ -50,8 +50,10 @@ class SiteChecker:
         outcome = Outcome(SKIPPED, f"it needs inputs of more than {MAX_GENERATED:,} elements")
         comparison = _Comparison(self, boundary, before, after, stressed)
         sums = [int(a.sum()) for a, _ in after.constants.values() if a.dtype == np.int64]
-        for trial in stress.trials(boundary, [total for total in sums if 0 < total < 1 << 16]):
-            if any(math.prod(s) > MAX_GENERATED for sizing in trial.sizings for s in sizing.shapes):
+        hints = [total for total in sums if 0 < total < 1 << 16]  # a Split's parts, or their number
+        hints += (len(node.outputs) for node in before.nodes)
+        for trial in stress.trials(boundary, hints):
+            if any(sum(map(math.prod, sizing.shapes)) > MAX_GENERATED for sizing in trial.sizings):
                 continue
             try:
                 found = comparison.run(trial.sizings)
@@ -101,7 +103,12 @@ class _Comparison:
         for sizing in sizings if sizings[0].shapes != sizings[-1].shapes else sizings[:1]:
             for regime, arrays in stress.inputs(self.boundary, sizing, regimes, rng):
                 run = partial(self._run, sizing, arrays)
-                reference = run(self.before, self.width)
+                try:
+                    reference = run(self.before, self.width)
+                except Unrunnable:
+                    if regime == stress.ORDINARY:
+                        raise
+                    continue  # an index out of range, say
                 meaningful |= any(np.isfinite(array).any() for array in numbers(reference))
                 for provider in self.options.provider:
                     outcomes.append(self._judge(run, reference, regime, provider, sizing))

@@ -102,7 +102,10 @@ def inputs(
         elif dtype == TensorProto.STRING:
             values = rng.integers(0, 100, shape).astype(str)
         elif dtype not in FLOATS:
-            values = rng.integers(0, 2, shape)
+            values, stressed = (
+                rng.integers(0, 2, shape),
+                dtype != TensorProto.BOOL and len(regimes) > 1,
+            )
         elif stressed := len(makers) < boundary.data:
             values = rng.standard_normal(shape)
         else:
@@ -115,7 +118,16 @@ def inputs(
 
 def _in_regime(values: Array, dtype: int, rng: np.random.Generator | None, regime: str) -> Array:
     """`rng` is None for an input that is no data, and is the same in every regime."""
-    if rng is None or regime == ORDINARY or not values.size:
+    if rng is None or not values.size:
+        return values
+    if dtype not in FLOATS:  # 1 suits most nodes; 0 would crash an integer division
+        signs = rng.choice([-1, 1], values.shape) if regime == OUTLIERS else 1
+        return (
+            np.ones_like(values)
+            if regime == ORDINARY
+            else np.asarray(signs * rng.integers(1, 9, values.shape))
+        )
+    if regime == ORDINARY:
         return values
     if regime == "tiny variance":  # where an epsilon of 1e-5 shows
         return values * 3e-3

@@ -20,7 +20,7 @@ from ..files import weights as files
 from ..files.load import clone
 from ..graph.build import Builder
 from ..graph.model import Model
-from ..limits import MAX_GENERATED, MAX_RUN_SECONDS, RUN_SECONDS, RUN_SECONDS_PER_MB
+from ..limits import MAX_COMPUTED, MAX_RUN_SECONDS, RUN_SECONDS, RUN_SECONDS_PER_MB
 from ..options import Options
 from ..sites import Boundary
 from . import runtime
@@ -54,8 +54,14 @@ Inputs = dict[str, Any]
 class Runnable:
     """A copy of a model that onnxruntime can load: seeded, and pointed at its weights."""
 
-    def __init__(self, proto: onnx.ModelProto, weights: files.Weights, seed: int) -> None:
+    def __init__(
+        self, proto: onnx.ModelProto, weights: files.Weights, seed: int, watched: Sequence[str] = ()
+    ) -> None:
+        """The size of each `watched` tensor follows the model's own outputs."""
         copy = clone(proto)
+        for name in watched:
+            copy.graph.node.append(helper.make_node("Size", [name], [f"lnfuse: size of {name}"]))
+            copy.graph.output.add(name=copy.graph.node[-1].output[0])
         copy.functions.extend(stand_ins(copy))
         if copy.functions:
             copy.ir_version = max(copy.ir_version, 8)
@@ -98,8 +104,8 @@ class ModelChecker:
         types = {fact.dtype for graph in before.graphs for fact in graph.facts.values()}
         self.dtype = narrowest(*types & FLOATS or [FLOAT])
 
-    def _runnable(self, proto: onnx.ModelProto) -> Runnable:
-        return Runnable(proto, self.before.weights, self.options.seed)
+    def _runnable(self, proto: onnx.ModelProto, watched: Sequence[str] = ()) -> Runnable:
+        return Runnable(proto, self.before.weights, self.options.seed, watched)
 
     def check(self, provider: str) -> Outcome:
         try:
@@ -111,6 +117,10 @@ class ModelChecker:
             fused = self._runnable(self.after.proto)
             result = fused.session(provider).run(inputs, 2 * MAX_RUN_SECONDS)
         except Unrunnable as cause:
+            if cause.for_memory:
+                return Outcome(
+                    SKIPPED, f"there is too little memory to run the fused model ({cause})"
+                )
             reason = f"the original runs on {provider}, and the fused model does not: {cause}"
             return Outcome(FAILED, reason, math.inf, details=details)
         outcome = self._judge(inputs, expected, result, provider)
@@ -125,7 +135,9 @@ class ModelChecker:
         helps = "--verify sites leaves this check out"
         try:
             self._refuse_huge_tensors()
-            original = self._runnable(self.before.proto)
+            dynamic = (site for site in self.sites if site.dynamic and not site.scope)
+            watched = sorted({next(iter(site.inputs)) for site in dynamic})
+            original = self._runnable(self.before.proto, watched)
             session = original.session(provider)
         except Unrunnable as cause:
             raise Unrunnable(f"the original does not load ({cause}); {helps}") from None
@@ -142,6 +154,10 @@ class ModelChecker:
                     ) from None
                 except Unrunnable as cause:
                     first = first or cause
+                    continue
+                expected, sizes = expected[: len(self.names)], expected[len(self.names) :]
+                if not all(sizes):
+                    first = first or Unrunnable("a norm's input is empty, which tests nothing")
                     continue
                 if _is_sound(expected):
                     return inputs, expected
@@ -162,10 +178,13 @@ class ModelChecker:
 
     def _refuse_huge_tensors(self) -> None:
         for graph in self.before.graphs:
-            for name, node in graph.producers.items():
-                dims = (dim for dim in graph.fact(name).shape or () if isinstance(dim, int))
-                if math.prod(dims) > 8 * MAX_GENERATED:
-                    raise Unrunnable(f"{node} makes more than {8 * MAX_GENERATED:,} elements")
+            shapes = {name: graph.fact(name).shape or () for name in graph.producers}
+            sparse = [a.sparse_tensor for node in graph.nodes for a in node.proto.attribute]
+            sparse += getattr(graph.proto, "sparse_initializer", ())
+            shapes |= {tensor.values.name: tuple(tensor.dims) for tensor in sparse if tensor.dims}
+            for name, shape in shapes.items():
+                if math.prod(dim for dim in shape if isinstance(dim, int)) > MAX_COMPUTED:
+                    raise Unrunnable(f"its tensor '{name}' has more than {MAX_COMPUTED:,} elements")
 
     def _judge(
         self, inputs: Inputs, expected: list[Any], result: list[Any], provider: str
@@ -236,7 +255,7 @@ class ModelChecker:
             for name, value in inputs.items()
         }
         try:
-            result = self._runnable(model.proto).session(provider).run(moved)
+            result = self._runnable(model.proto).session(provider).run(moved, MAX_RUN_SECONDS)
         except Unrunnable:
             return [0.0] * len(expected)
         return list(map(error, result, expected))
@@ -248,7 +267,9 @@ class ModelChecker:
 
         def optimised(model: Runnable) -> tuple[float, str]:
             try:
-                found = error(model.session(provider, optimise=True).run(inputs), expected)
+                found = error(
+                    model.session(provider, optimise=True).run(inputs, MAX_RUN_SECONDS), expected
+                )
             except Unrunnable as cause:
                 return math.inf, f"does not run ({cause})"
             return found, f"differs by {found:.1e}"

@@ -217,3 +217,26 @@ def test_a_kill_never_leaves_a_mismatched_pair(step, how, tmp_path, out):
     else:
         assert not out.exists()
     session(source)
+
+
+def test_data_that_another_model_shares_is_not_replaced(tmp_path, out):
+    source = external(tmp_path / "in" / "model.onnx", location="weights.bin")
+    backup = shutil.copy(
+        external(out, heavy(seed=1), location="weights.bin"), tmp_path / "backup.onnx"
+    )
+    assert run(source, out).exit_code == 0
+    assert works(out) != works(backup, seed=1)
+
+
+def test_a_folder_does_not_overwrite_what_is_not_its_own(tmp_path):
+    source, fused = (
+        external(tmp_path / "in" / "onnx" / "model.onnx", location="w.bin"),
+        tmp_path / "fused",
+    )
+    external(fused / "onnx" / "other.onnx", heavy(seed=1), location="w.bin")
+    before = listing(tmp_path)
+    assert "holds the data of" in run(tmp_path / "in", fused).stderr
+    assert listing(tmp_path) == before
+    shutil.rmtree(fused / "onnx")
+    (fused / "onnx").symlink_to(source.parent)
+    assert "link to another folder" in run(tmp_path / "in", fused).stderr

@@ -68,6 +68,7 @@ CASES = [
     (18, "y = GroupNormalization <num_groups = 2> (x, k, k)", {"k": weights(2)}),
     (7, "y = AveragePool <kernel_shape = [2, 2], pads = [1, 1, 0, 0]> (x)", {}),
     (7, "f = Flatten (x)\n y = Gemm <transB = 1> (f, f, one)", {"one": [1.0]}),
+    (11, "y = MeanVarianceNormalization (x)", {}),
     (9, "y = DepthToSpace <blocksize = 2> (x)", {}),
 ]
 
@@ -194,3 +195,13 @@ def test_an_overridable_scale_stays_overridable():
     before = model(inputs="float[2,5,8] x, float[8] g", g=weights(8))
     after = fused(before, "LayerNormalization").model
     assert_same(before, after, inputs=feeds(before) | {"g": np.arange(8, dtype=np.float32)})
+
+
+def test_an_equal_split_of_a_dynamic_axis_is_checked():
+    before = case(13, "a, c, d, y = Split (x)", {}, "float[N,3] x")
+    assert lnfuse_onnx.fuse(before, opset=18).report["verification"]["sites"]["status"] == "passed"
+
+
+def test_a_malformed_node_is_not_adapted():
+    with pytest.raises(lnfuse_onnx.LnfuseError, match="not those of its operator"):
+        lnfuse_onnx.fuse(case(13, "y = ReduceMean <axes = [1]> (x, x)", {}), opset=18)

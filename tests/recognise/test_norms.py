@@ -34,8 +34,14 @@ def test_the_chain_becomes_one_node_that_reads_the_same_weights():
         ("d = Sub (x, m)", "k = Tile (m, times)\n d = Sub (x, k)", {"times": [1, 1, 8]}),
         (f"m = {LAST}", "m = AveragePool <kernel_shape = [8]>", {}),
         ("t = Mul (n, g)", "k = Add (g, two)\n h = Div (n, k)\n t = Neg (h)", {}),
-        ("t = Mul (n, g)", "k = Expand (g, to)\n t = Mul (n, k)", {"to": [2, 5, 8]}),
+        ("t = Mul (n, g)", "h = Shape (x)\n k = Expand (g, h)\n t = Mul (n, k)", {}),
         ("y = Add (t, b)", "y = Sub (b, t)", {}),
+        (
+            f"v = {LAST} (q)",
+            'k = Einsum <equation = "...c,...c->..."> (d, d)\n u = Unsqueeze (k, last)\n v = Div (u, eight)',
+            {"last": [-1], "eight": 8.0},
+        ),
+        ("n = Div (d, s)", "k = Mul (d, zeros)\n n = Div (k, s)", {"zeros": np.zeros(8)}),
         (f"v = {LAST} (q)", "v = MatMul (q, column)", {"column": np.full((8, 1), 1 / 8)}),
         (
             "e = Add (v, eps)",
@@ -45,7 +51,9 @@ def test_the_chain_becomes_one_node_that_reads_the_same_weights():
     ],
 )
 def test_rare_forms(old, new, constants):
-    fused(model(CHAIN.replace(old, new), **constants), "LayerNormalization")
+    body = CHAIN.replace(old, new)
+    body = body if "(q" in body else body.replace("q = Pow (d, two)", "")
+    fused(model(body, "float[B,S,8] x", "float[B,S,8] y", **constants), "LayerNormalization")
 
 
 def test_a_guard_against_an_empty_axis_is_seen_through():
@@ -250,3 +258,34 @@ def test_a_custom_operator_hides_the_type_and_the_rank():
     assert ops(result.model) == ["Thing", "LayerNormalization"]
     checks = result.report["verification"]
     assert (checks["sites"]["status"], checks["model"]["status"]) == ("passed", "skipped")
+
+
+def test_a_stored_length_after_a_dynamic_one_is_not_believed():
+    before = model(
+        "x = MaxPool <kernel_shape = [3]> (u)\n" + CORE, "float[B,4,T] u", "float[B,4,U] n"
+    )
+    before.graph.value_info.extend(model(inputs="float[B,4,14] x").graph.input)
+    assert_same(before, lnfuse_onnx.fuse(before).model, length=30)
+
+
+def test_a_name_that_a_loop_shadows_is_not_confused():
+    body = f"""g = Reshape (w, row)
+        y = Loop <body = step (int64 i, bool go, float[2,5,8] w) => (bool on, float[2,5,8] next) {{
+            on = Identity (go)\n x = Neg (w)\n {CORE} next = Mul (n, g) }}> (trips, , u)"""
+    before = model(body, "float[2,5,8] u, float[2,4] w", row=[8], trips=2)
+    assert_same(before, lnfuse_onnx.fuse(before, verify="model").model)
+
+
+def test_lengths_of_tensors_with_one_name_in_two_scopes_differ():
+    function = """<domain: "local", opset_import: ["": 13]> Norm (x, count, last, eps) => (y) {
+        q = Mul (x, x)\n k = ReduceSum (q, last)\n v = Div (k, count)\n e = Add (v, eps)\n s = Sqrt (e)\n y = Div (x, s) }"""
+    body = "h = Shape (x)\n k = Gather (h, last)\n c = Cast <to = 1> (k)\n y = local.Norm (u, c, last, eps)"
+    before = model(
+        body,
+        "float[] x, float[] u",
+        "float[] y",
+        imports=', "local": 1',
+        functions=function,
+        last=[-1],
+    )
+    assert refusal(before, opset=23)["code"] == "count-not-proven"

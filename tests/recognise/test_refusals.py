@@ -134,3 +134,15 @@ SQUARES = "q = Mul (x, x)\n k = ReduceSum (q, last)\n"
 def test_no_alarm(body, length):
     before = model(body, f"float[2,5,{length}] x", "float[2,5,D] y", last=[-1])
     assert lnfuse_onnx.fuse(before, opset=23, verify="none").report["sites"] == []
+
+
+def test_group_statistics_that_are_repeated_over_the_channels_are_reported():
+    body = """r = Reshape (x, groups)
+        q = Mul (r, r)
+        v = ReduceMean <axes = [2]> (q)
+        w = Gather <axis = 1> (v, owners)
+        e = Add (w, eps)
+        s = Sqrt (e)
+        y = Div (x, s)"""
+    before = model(body, "float[2,4,8] x", "float[2,4,8] y", groups=[2, 2, 16], owners=[0, 0, 1, 1])
+    assert "split an axis" in refusal(before)["reason"]

@@ -72,3 +72,23 @@ def test_a_rule_that_does_not_match_says_how_far_it_got():
 def test_an_error_in_a_rule_names_it():
     with pytest.raises(LnfuseError, match="'softplus' raised KeyError"):
         lnfuse_onnx.fuse(source(), rules=[rule(lambda build, match: match["nothing"])])
+
+
+def test_a_rule_is_checked_at_the_true_shape():
+    def third(build, match):
+        return build.op(
+            "Div",
+            build.op("ReduceSum", match["x"], build.constant([-1])),
+            build.constant(3, np.float32),
+        )
+
+    before = model("y = ReduceMean <axes = [-1]> (x)", "float[4,128,64] x", "float[4,128,1] y")
+    with pytest.raises(VerificationError):
+        lnfuse_onnx.fuse(before, rules=[Rule("mean", op("ReduceMean", "x"), third)], verify="sites")
+
+
+@pytest.mark.parametrize("kind", ["Sign", "Identity"])
+def test_a_wrong_rule_on_integers_is_caught(kind):
+    wrong = Rule("abs", op("Abs", "x"), lambda build, match: build.op(kind, match["x"]))
+    with pytest.raises(VerificationError):
+        lnfuse_onnx.fuse(model("y = Abs (x)", "int64[9] x", "int64[9] y"), rules=[wrong])

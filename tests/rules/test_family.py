@@ -154,3 +154,24 @@ def test_a_disabled_rule_leaves_its_sites():
     assert (
         refusal(model(), disable=["layer-norm"], opset=23, strict=True)["code"] == "rule-disabled"
     )
+
+
+def test_the_last_add_of_a_norm_is_no_residual():
+    folded = """mean = ReduceMean <axes = [-1]> (u)
+        centred = Sub (u, mean)
+        square = Mul (centred, centred)
+        variance = ReduceMean <axes = [-1]> (square)
+        padded = Add (variance, eps)
+        root = Sqrt (padded)
+        factor = Div (g, root)
+        scaled = Mul (u, factor)
+        offset = Mul (mean, factor)
+        shift = Sub (b, offset)
+        x = Add (scaled, shift)"""
+    fused(model(folded + CHAIN, "float[2,5,8] u"), "LayerNormalization LayerNormalization", **SKIP)
+
+
+def test_onnxruntimes_rms_norm_in_a_function():
+    function = f'<domain: "local", opset_import: ["": 13]> Norm (x, g, eps) => (y) {{ {RMS} }}'
+    before = model("y = local.Norm (x, g, eps)", imports=', "local": 1', functions=function)
+    fused(before, "Norm SimplifiedLayerNormalization", **ORT)

@@ -209,3 +209,16 @@ def test_on_cuda(body, kind, dtype):
     before = model(body, f"{kind}[B,S,8] x", f"{kind}[B,S,8] y", dtype=dtype)
     found = check(before, provider="cuda", verify="model", opset=23)
     assert (found["status"], found["provider"]) == ("passed", "cuda")
+
+
+def test_a_norm_whose_input_is_empty_is_not_run():
+    body = "x = Compress <axis = 1> (u, keep)\n" + CHAIN.replace("[-1]", "[1]")
+    before = model(body, "float[2,5,8] u, bool[5] keep", "float[2,T,8] y")
+    assert "empty" in check(before, inputs={"keep": np.zeros(5, bool)})["reason"]
+
+
+def test_a_model_that_never_ends_is_stopped(monkeypatch):
+    monkeypatch.setattr("lnfuse_onnx.verify.whole.RUN_SECONDS", 0.1)
+    body = "x = Loop <body = step (int64 i, bool go, float[8] a) => (bool on, float[8] z) { on = Identity (go)\n z = Neg (a) }> (trips, , u)"
+    found = check(model(body + CHAIN, "float[8] u", "float[8] y", trips=2**60))
+    assert found["status"] == "skipped" and "stopped after" in found["reason"]
