@@ -14,7 +14,7 @@ from .graph.facts import Fact
 from .graph.graph import Graph, Node
 from .graph.model import Model
 from .graph.opset import OLDEST
-from .graph.sizes import Dim, Size, unknown
+from .graph.sizes import Dim, Size, static, unknown
 from .match.pattern import Match, Matcher
 from .options import Options
 from .recognise import core, surroundings
@@ -193,5 +193,5 @@ def _boundary(fusion: Fusion, outputs: list[str]) -> Boundary:
                         lengths.setdefault(one.symbol, other)
                         break
     fixed = [*fusion.along, *norm.scale.axes, *norm.bias.axes]
-    dynamic = any(isinstance(norm.length(axis), Size) for axis in norm.axes)
+    dynamic = norm.axes if static([norm.length(axis) for axis in norm.axes]) is None else ()
     return Boundary(graph.key, inputs, outputs, data, lengths, fixed, dynamic)

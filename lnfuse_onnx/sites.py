@@ -27,8 +27,8 @@ class Boundary:
     """What broadcasting requires of the inputs' dynamic lengths."""
     fixed: Sequence[int] = range(-MAX_RANK, 0)
     """Negative axes of the data that keep their length. A check may shorten the rest."""
-    dynamic: bool = False
-    """Whether it normalises a dynamic axis. onnxruntime fails, or crashes, if that is empty."""
+    dynamic: Sequence[int] = ()
+    """The normalised axes, where inputs could give them no element or one alone."""
 
 
 @dataclass(eq=False)

@@ -46,12 +46,12 @@ class Net:
     def norm(self, x: str, shape: list[int], axes: list[int], form: str = "torch") -> str:
         """The forms are torch, tensorflow, rms, and std, which adds epsilon after the root."""
         scale, eps = self.const(self.rng.uniform(0.5, 1.5, shape)), self.const(1e-5)
-        mean = "" if form == "rms" else self.op("ReduceMean", x, axes=axes)
+        mean = "" if form == "rms" else self.op("ReduceMean", x, axes=axes, keepdims=1)
         d = self.op("Sub", x, mean) if mean else x
         square = (
             self.op("Mul", d, d) if form == "tensorflow" else self.op("Pow", d, self.const(2.0))
         )
-        variance = self.op("ReduceMean", square, axes=axes)
+        variance = self.op("ReduceMean", square, axes=axes, keepdims=1)
         if form == "std":
             root = self.op("Add", self.op("Sqrt", variance), eps)
         else:

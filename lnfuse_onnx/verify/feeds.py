@@ -56,8 +56,8 @@ class Feeds:
     ) -> None:
         self._graph = model.main
         self._assumed = {symbol: size for site in sites for symbol, size in site.lengths.items()}
-        # A norm over one element has no variance, and its result is all rounding.
-        shortest = 2 if any(site.dynamic for site in sites) else 1
+        # The model check sees the true lengths of the main graph's sites, and not of the others.
+        shortest = 2 if any(site.dynamic and site.scope for site in sites) else 1
         self._guesses = [guess for guess in _GUESSES if guess.length >= shortest]
         self._elements = 0
         graph = model.proto.graph

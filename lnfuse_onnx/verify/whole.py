@@ -57,10 +57,10 @@ class Runnable:
     def __init__(
         self, proto: onnx.ModelProto, weights: files.Weights, seed: int, watched: Sequence[str] = ()
     ) -> None:
-        """The size of each `watched` tensor follows the model's own outputs."""
+        """The shape of each `watched` tensor follows the model's own outputs."""
         copy = clone(proto)
         for name in watched:
-            copy.graph.node.append(helper.make_node("Size", [name], [f"lnfuse: size of {name}"]))
+            copy.graph.node.append(helper.make_node("Shape", [name], [f"lnfuse: shape of {name}"]))
             copy.graph.output.add(name=copy.graph.node[-1].output[0])
         copy.functions.extend(stand_ins(copy))
         if copy.functions:
@@ -136,8 +136,8 @@ class ModelChecker:
         try:
             self._refuse_huge_tensors()
             dynamic = (site for site in self.sites if site.dynamic and not site.scope)
-            watched = sorted({next(iter(site.inputs)) for site in dynamic})
-            original = self._runnable(self.before.proto, watched)
+            watched = {next(iter(site.inputs)): list(site.dynamic) for site in dynamic}
+            original = self._runnable(self.before.proto, list(watched))
             session = original.session(provider)
         except Unrunnable as cause:
             raise Unrunnable(f"the original does not load ({cause}); {helps}") from None
@@ -155,9 +155,10 @@ class ModelChecker:
                 except Unrunnable as cause:
                     first = first or cause
                     continue
-                expected, sizes = expected[: len(self.names)], expected[len(self.names) :]
-                if not all(sizes):
-                    first = first or Unrunnable("a norm's input is empty, which tests nothing")
+                expected, shapes = expected[: len(self.names)], expected[len(self.names) :]
+                # Over one element a norm is all rounding, and over none onnxruntime may crash.
+                if any(s[a].prod() < 2 for s, a in zip(shapes, watched.values(), strict=True)):
+                    first = first or Unrunnable("a normalised axis is empty or has one element")
                     continue
                 if _is_sound(expected):
                     return inputs, expected
