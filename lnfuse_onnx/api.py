@@ -14,7 +14,7 @@ from . import batch
 from .errors import LnfuseError
 from .files.load import Source, clone, load
 from .files.weights import Weights, tensors
-from .graph.graph import Node
+from .graph.graph import STANDARD, Node
 from .graph.inference import infer
 from .graph.model import Model
 from .match.pattern import Match, Matcher, Miss, Pattern
@@ -119,7 +119,7 @@ def _as_proto(model: Any) -> onnx.ModelProto:
         )
     graph = model.copy()
     # The exporter writes into the list of imports, which it shares with the caller's model.
-    domains = [entry for entry in model.import_domains or () if entry.domain not in ("", "ai.onnx")]
+    domains = [entry for entry in model.import_domains or () if entry.domain not in STANDARD]
     opsets = [entry.version for entry in model.import_domains or () if entry not in domains]
     graph.import_domains = [
         onnx.helper.make_opsetid("", max(opsets, default=model.opset)),

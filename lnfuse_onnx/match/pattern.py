@@ -12,7 +12,7 @@ import numpy as np
 
 from ..dtypes import Array, rounded
 from ..graph import folding
-from ..graph.graph import Graph, Node
+from ..graph.graph import STANDARD, Graph, Node
 
 _COMMUTATIVE = frozenset({"Add", "Mul", "Sum", "Mean", "Max", "Min", "And", "Or", "Xor", "Equal"})
 _MOST_PERMUTED = 4
@@ -244,7 +244,7 @@ def op(
     inner = tuple(map(_pattern, operands))
     if callable(kind):
         return _Op((), inner, name, lambda node: kind(node) and (where is None or where(node)))
-    prefix = "" if domain in ("", "ai.onnx") else f"{domain}::"
+    prefix = "" if domain in STANDARD else f"{domain}::"
     types = [kind] if isinstance(kind, str) else kind
     return _Op(tuple(prefix + item for item in types), inner, name, where)
 

@@ -16,7 +16,9 @@ from ..graph.graph import Graph, Node, data_inputs
 from ..graph.sizes import Dim, Size
 from ..match import layout as layouts
 from ..match import polynomial as poly
-from ..match.algebra import Algebra, Value, reduces, understands
+from ..match.algebra import Algebra
+from ..match.meanings import reduces, understands
+from ..match.value import Value
 from .form import Form, classify
 from .norm import Norm
 from .operand import ONE, ZERO, Operand, combine, read

@@ -15,8 +15,10 @@ from ..dtypes import FLOAT, rounded
 from ..graph import folding
 from ..graph.graph import Node
 from ..match import polynomial as poly
-from ..match.algebra import Algebra, Flaw, Value, reduces
+from ..match.algebra import Algebra
+from ..match.meanings import reduces
 from ..match.polynomial import Input, Length, Mean, Parameter, Polynomial, Power
+from ..match.value import Flaw, Value
 
 
 class Form(NamedTuple):

@@ -16,6 +16,7 @@ from ..graph.graph import Node
 from ..graph.model import Model
 from ..options import Options
 from ..sites import Boundary, Site, free_inputs
+from .bench import bench
 from .compare import FAILED, INCONCLUSIVE, PASSED, SKIPPED, Outcome
 from .feeds import Feeds
 from .runtime import Unrunnable
@@ -76,7 +77,7 @@ def verify(
     if options.bench and not result.objection:
         progress("timing both models")
         try:
-            result.bench = [row for name in options.provider for row in whole.bench(name)]
+            result.bench = [row for name in options.provider for row in bench(whole, name)]
         except Unrunnable as cause:
             result.model.warnings.append(f"nothing was timed: {cause}")
     return result

@@ -18,6 +18,7 @@ import onnx
 from onnx import helper
 
 from ..errors import LnfuseError, first_line
+from ..graph.graph import STANDARD
 from ..graph.shapes import schema_of
 
 try:
@@ -179,7 +180,7 @@ def loses_kernel(op: str, start: int, end: int) -> bool:
 
 def runnable_ir(model: onnx.ModelProto) -> int:
     """The lowest IR version for a model that is made only to be run."""
-    standard = [entry for entry in model.opset_import if entry.domain in ("", "ai.onnx")]
+    standard = [entry for entry in model.opset_import if entry.domain in STANDARD]
     return max(8, helper.find_min_ir_version_for(standard, ignore_unknown=True))
 
 

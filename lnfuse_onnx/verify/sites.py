@@ -25,6 +25,7 @@ from .runtime import Session, Unrunnable
 TOLERANCE = {DOUBLE: 2e-7, FLOAT: 1e-5, FLOAT16: 4 * ULP[FLOAT16], BFLOAT16: 2 * ULP[BFLOAT16]}
 _WEAK_KERNEL = 100
 _FLOAT16_MAX = 65504
+_FLOAT_TYPES = {numpy_type(dtype): dtype for dtype in FLOATS}
 
 Run = Callable[..., list[Array]]
 
@@ -61,8 +62,7 @@ class SiteChecker:
                 found = Outcome(SKIPPED, f"onnxruntime does not run its original nodes: {cause}")
             if found.status == PASSED or (found.status == FAILED and not trial.shortened):
                 return found
-            if not trial.shortened or found.status == FAILED:
-                outcome = found if outcome.status != FAILED else outcome
+            outcome = outcome if trial.shortened else found
         return outcome
 
 
@@ -204,9 +204,7 @@ class _Comparison:
                 with np.errstate(over="ignore"):
                     stored = wanted.astype(got.dtype)
                 # Stress may leave the original's domain: 0/0 on a row of equal values, say.
-                undefined = (
-                    np.isnan(wanted) | np.isinf(wanted) if regime != stress.ORDINARY else False
-                )
+                undefined = ~np.isfinite(wanted) & (regime != stress.ORDINARY)
                 got = np.where(undefined, wanted, got.astype(wanted.dtype))
                 wanted = np.where(np.isinf(stored), stored, wanted)
             elif dtype in FLOATS:
@@ -258,6 +256,3 @@ class _Comparison:
             "node": node,
             "fused_overflows": first(self.after) is not None,
         }
-
-
-_FLOAT_TYPES = {numpy_type(dtype): dtype for dtype in FLOATS}
