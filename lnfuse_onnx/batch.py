@@ -41,10 +41,13 @@ class Batch:
         destination: Path | None,
         options: Options,
         progress: Progress,
+        hashes: bool = True,
     ) -> None:
         self.sources, self.destination = sources, destination
         self.options, self.progress = options, progress
         self.many = len(sources) > 1 or os.path.isdir(sources[0])  # noqa: PTH112 (it never raises)
+        self.hashes = hashes
+        """Whether the report gets the files' hashes. They take as long as writing the model."""
         self.errors: list[LnfuseError] = []
         self.last: Source | None = None
         """The fused form of the last model."""
@@ -94,13 +97,16 @@ class Batch:
             self.many and destination and destination.resolve() != self.sources[0].resolve()
         )
 
+    def _hash(self, path: Path) -> str | None:
+        return sha256(path) if self.hashes else None
+
     def _one(self, path: Path, destination: Path | None, staging: Staging) -> Report:
         report: Report = preamble() | {"input": {"path": str(path), "sha256": None}, "output": None}
         try:
             with guarded(path), ThreadPoolExecutor(1) as pool:
                 self.progress(f"reading {path}")
                 source = load(path)
-                digest = pool.submit(sha256, path)
+                digest = pool.submit(self._hash, path)
                 done = process(source, self.options, self.progress, self.many)
                 report |= done.report
                 report["input"]["sha256"] = digest.result()
@@ -111,7 +117,7 @@ class Batch:
                     written = save(
                         source, done.model, destination, staging, carried=self._carries()
                     )
-                    report["output"] = {"path": str(destination), "sha256": written}
+                    report["output"] = {"path": str(destination), "sha256": self._hash(written)}
                 self.last = Source(done.model, source.weights)
         except LnfuseError as error:
             report["error"] = str(error)

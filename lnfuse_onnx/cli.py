@@ -110,7 +110,7 @@ def main(
         raise click.UsageError("IN is a model and OUT is a folder. Name a file")
     options["verify"] = verify or ("none" if check else "auto")
     options["report"] = [path for path in report if path != "-"]
-    status, found, errors = _run(sources, destination, options)
+    status, found, errors = _run(sources, destination, options, hashes=bool(report))
     if found:
         text = (
             formats.as_json(found)
@@ -126,7 +126,7 @@ def main(
 
 
 def _run(
-    sources: list[Path], destination: Path | None, options: dict[str, Any]
+    sources: list[Path], destination: Path | None, options: dict[str, Any], hashes: bool
 ) -> tuple[int, Report | None, list[str]]:
     try:
         with _session() as progress:
@@ -135,7 +135,7 @@ def _run(
             from .verify.runtime import silence
 
             silence()
-            return 0, Batch(sources, destination, Options(**options), progress).run(), []
+            return 0, Batch(sources, destination, Options(**options), progress, hashes).run(), []
     except LnfuseError as error:
         models = record.models(error.report) if error.report else []
         errors = [model["error"] for model in models if "error" in model]

@@ -22,8 +22,8 @@ _PROTOBUF_LIMIT = 2**31 - 1
 
 def save(
     source: Source, model: onnx.ModelProto, path: Path, staging: Staging, *, carried: bool = False
-) -> str:
-    """Stage `model`, which is the source's own or an edited copy, and give the file's hash.
+) -> Path:
+    """Stage `model`, which is the source's own or an edited copy, and give the staged file.
 
     `carried` says that the caller brings the data files along under the names that they have.
     """

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import os
 import secrets
 import signal
 import stat
 import threading
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ..errors import LnfuseError
@@ -41,25 +39,20 @@ class Staging:
                 step.mkdir()
                 self._folders.append(step)
 
-    def write(self, path: Path, chunks: Iterable[bytes], like: Path | None = None) -> str:
-        """Stage a file and give its hash. It has the permissions of `like` or its predecessor."""
-        digest = hashlib.sha256()
+    def write(self, path: Path, chunks: Iterable[bytes], like: Path | None = None) -> Path:
+        """Stage a file, with the mode of `like` or its predecessor. Gives its path for now."""
         with _writing(path):
             check_replaceable(path)
             self.make_folder(path.parent)
             temporary = path.with_name(f".lnfuse-{secrets.token_hex(8)}.tmp")
             self._files.append((temporary, path))
-            with temporary.open("xb") as file, ThreadPoolExecutor(1) as pool:
-                hashed = pool.submit(digest.update, b"")
-                for chunk in chunks:  # each is hashed while it is written and the next is read
-                    hashed.result()
-                    hashed = pool.submit(digest.update, chunk)
-                    file.write(chunk)
+            with temporary.open("xb") as file:
+                file.writelines(chunks)
                 file.flush()
                 os.fsync(file.fileno())
             if like or (path.exists() and not path.is_symlink()):
                 temporary.chmod(stat.S_IMODE((like or path).stat().st_mode))
-        return digest.hexdigest()
+        return temporary
 
     def retire(self, path: Path) -> None:
         """Remove a model first, so that it is never found beside its successor's data."""

@@ -22,7 +22,7 @@ class Span(NamedTuple):
     offset: int
     length: int
 
-    def chunks(self, size: int = 1 << 22) -> Iterator[bytes]:
+    def chunks(self, size: int = 1 << 20) -> Iterator[bytes]:
         with self.path.open("rb") as file:
             file.seek(self.offset)
             left = self.length
