@@ -232,9 +232,12 @@ class Graph:
         """The nodes that carry data from `inputs` to `outputs`, in order."""
         reached = set(inputs)
         seen, pending, found = set(reached), list(outputs), set()
+        # Nothing before the inputs depends on them, so the search stays near the site.
+        sources = map(self.producers.get, reached)
+        start = min((n.position if n and not n.fresh else -1 for n in sources), default=-1)
         while pending:
             name = pending.pop()
-            if name not in seen and (node := self.producers.get(name)):
+            if name not in seen and (node := self.producers.get(name)) and node.position >= start:
                 seen.add(name)
                 found.add(node)
                 if self.fact(name).value is None:

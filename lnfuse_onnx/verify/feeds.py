@@ -34,6 +34,7 @@ class _Guess(NamedTuple):
 _GUESSES = (
     _Guess(2, 16, 0),
     _Guess(1, 64, 0),
+    _Guess(5, 16, 0),
     _Guess(1, 16, 16),
     _Guess(1, 1, 0),
     _Guess(1, 224, 0),

@@ -31,6 +31,8 @@ from .runnable import Runnable, refuse_huge_tensors
 from .runtime import TooSlow, Unrunnable
 
 TOLERANCE = {DOUBLE: 1e-6, FLOAT: 1e-4, FLOAT16: 1e-2, BFLOAT16: 5e-2}
+_WELL_CONDITIONED = 4
+"""Fewer random elements are often nearly equal, and a one-pass kernel then loses its precision."""
 _QUIET = 10
 """A model whose noise raises the limit by more than this factor cannot show a fusion right."""
 
@@ -100,10 +102,11 @@ class ModelChecker:
                     continue
                 expected, shapes = expected[: len(self.names)], expected[len(self.names) :]
                 # Over one element a norm is all rounding, and over none onnxruntime may crash.
-                if any(s[a].prod() < 2 for s, a in zip(shapes, watched.values(), strict=True)):
+                counts = (s[a].prod() for s, a in zip(shapes, watched.values(), strict=True))
+                if (fewest := min(counts, default=_WELL_CONDITIONED)) < 2:
                     first = first or Unrunnable("a normalised axis is empty or has one element")
                     continue
-                if _is_sound(expected):
+                if _is_sound(expected) and fewest >= _WELL_CONDITIONED:
                     return inputs, expected
                 fallback = fallback or (inputs, expected)
         except TooSlow:
