@@ -29,9 +29,8 @@ def save(
     """
     weights = source.weights
     assert weights.path
-    if any(
-        _replaces(path, weights.path.parent / name, real) for name, real in weights.files.items()
-    ):
+    data = (*(weights.path.parent / name for name in weights.files), *weights.files.values())
+    if any(same_entry(path, file) for file in data):
         raise LnfuseError(f"{path} is one of the model's data files. Choose another name")
     if carried and weights.files:
         staging.retire(path)
@@ -144,7 +143,3 @@ def _data_of(path: Path) -> set[str]:
     siblings = (file for file in path.parent.iterdir() if is_model(file)) if own else ()
     shared = {real for f in siblings if f.name != path.name for real in data_files(f).values()}
     return {location for location, real in own.items() if real not in shared}
-
-
-def _replaces(path: Path, *entries: Path) -> bool:
-    return any(same_entry(path, entry) for entry in entries)

@@ -16,18 +16,20 @@ from ..dtypes import Array, numpy_type
 from ..errors import LnfuseError, damaged
 from . import wire
 
+_CHUNK = 1 << 20
+
 
 class Span(NamedTuple):
     path: Path
     offset: int
     length: int
 
-    def chunks(self, size: int = 1 << 20) -> Iterator[bytes]:
+    def chunks(self) -> Iterator[bytes]:
         with self.path.open("rb") as file:
             file.seek(self.offset)
             left = self.length
             while left:
-                chunk = file.read(min(left, size))
+                chunk = file.read(min(left, _CHUNK))
                 if not chunk:
                     raise LnfuseError(f"{self.path} shrank while it was being read. Run again")
                 left -= len(chunk)

@@ -241,8 +241,9 @@ def measures(graph: Graph, name: str, depth: int = 4) -> bool:
     fact, node = graph.fact(name), graph.producer(name)
     if fact.uniform is not None:
         return True
-    known = depth > 0 and node is not None and node.op in FOLDED
-    return known and all(measures(graph, item, depth - 1) for item in node.inputs[:3])  # type: ignore[union-attr]
+    if depth == 0 or node is None or node.op not in FOLDED:
+        return False
+    return all(measures(graph, item, depth - 1) for item in node.inputs[:3])
 
 
 def stored_type(graph: Graph, name: str) -> int:

@@ -25,6 +25,8 @@ from .operand import ONE, ZERO, Operand, combine, read
 
 _MOST_INPUTS = 24
 _MOST_NODES = 64
+_UNCENTRED = "centring-differs"
+"""The one refusal that is not final: x·a may yet have mean·a taken from it."""
 # Why the RMSNorm of a difference is not the LayerNorm that it looks like.
 _NEAR_LAYER_NORM = frozenset(
     {"axes-differ", "axes-misaligned", "mean-of-another-tensor", "wrong-count", "count-not-proven"}
@@ -153,9 +155,9 @@ def _flood(algebra: Algebra, anchor: Node) -> tuple[list[Norm], Miss | None]:
             norms.append(outcome)
             continue
         if outcome:
-            if miss is None or miss.refusal.code == "centring-differs" != outcome.code:
+            if miss is None or (miss.refusal.code == _UNCENTRED and outcome.code != _UNCENTRED):
                 miss = Miss(algebra.x, output, outcome)
-            if outcome.code != "centring-differs":  # x·a may yet have mean·a taken from it
+            if outcome.code != _UNCENTRED:
                 continue
         spent = any(map(poly.degree, value.polynomial))
         for reader in graph.readers(output):
