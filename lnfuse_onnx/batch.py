@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,12 +13,14 @@ import onnx
 
 from . import __version__
 from .errors import LnfuseError, first_line
-from .files import folder
-from .files.load import Source, load, sha256
+from .files import folder, reports
+from .files.load import Source, is_model, load
+from .files.loaded import LoadedFile, Stamp, changed
 from .files.save import save
-from .files.staging import Staging, check_replaceable, same_entry
+from .files.staging import Staging, check_replaceable
+from .files.weights import Weights
 from .options import Options
-from .pipeline import Progress, process
+from .pipeline import Processed, Progress, process
 from .report import formats, record
 from .report.record import Report
 from .verify import runtime
@@ -51,29 +53,71 @@ class Batch:
         self.errors: list[LnfuseError] = []
         self.last: Source | None = None
         """The fused form of the last model."""
+        self._reports = [Path(path) for path in options.report]
+        self._carried: dict[Path, Stamp] = {}
+        self._written: set[Stamp | None] = set()
 
-    def run(self) -> Report:
-        """The report. If any model stops the run, its error is raised and carries the report."""
+    def run(self, announce: Callable[[Report], None] = lambda report: None) -> Report:
+        """The report. If any model stops the run, its error is raised and carries the report.
+
+        `announce` gets the report when all that is left is to put the files in place, and can
+        still stop that by raising.
+        """
         with Staging() as staging:
             with guarded(None):
                 start(self.options, [*self.sources, *filter(None, [self.destination])])
                 jobs = list(self._jobs(staging))
             records = [self._one(source, destination, staging) for source, destination in jobs]
-            if self.errors:
-                for entry in records:
-                    entry["output"] = None
             report = preamble() | {"models": records} if self.many else records[0]
             if not self.errors:
-                stage_reports(report, self.options, staging)
-                staging.commit()
-                return report
+                try:
+                    self._commit(report, staging, announce)
+                    return report
+                except reports.ReportClash:
+                    raise
+                except LnfuseError as error:
+                    records[-1]["error"] = str(error)
+                    self.errors.append(error)
+        for entry in records:
+            entry["output"] = None
         worst = max(self.errors, key=lambda error: error.exit_status)
         worst.report = report
         try:
             write_reports(report, self.options)  # or an earlier run's would still say "passed"
         except LnfuseError as error:  # the first error is the one that the status is for
-            records[-1]["error"] = "; ".join(filter(None, [records[-1].get("error"), str(error)]))
+            causes = dict.fromkeys(filter(None, [records[-1].get("error"), str(error)]))
+            records[-1]["error"] = "; ".join(causes)
         raise worst
+
+    def model(self) -> onnx.ModelProto:
+        """The one fused model with all of its weights, if its files are still those of the run."""
+        if self.many or self.last is None:
+            raise LnfuseError(
+                f"{self.sources[0]} is a folder, and has no one model. Load each from its file"
+            )
+        if self.destination is None:
+            with guarded(self.sources[0]):
+                return self.last.whole()
+        ours = self._written | {file.stamp for file in self.last.weights.files.values()}
+        with guarded(self.destination):
+            written = load(self.destination)
+            with contextlib.closing(written.weights):
+                for file in written.weights.loaded():
+                    if file.stamp not in ours:
+                        raise changed(file.path)
+                return written.whole()
+
+    def _commit(self, report: Report, staging: Staging, announce: Callable[[Report], None]) -> None:
+        with guarded(None):
+            reports.keep_off(self._reports, staging.written, "a file of the output")
+            stage_reports(report, self.options, staging)
+            staging.check()
+        announce(report)
+        self._written = set(staging.written.values())
+        home = self.destination
+        if home and not self.many:
+            home = home.parent
+        staging.commit(lock=home, first=self._reports)
 
     def _jobs(self, staging: Staging) -> Iterator[tuple[Path, Path | None]]:
         destination = self.destination
@@ -84,12 +128,23 @@ class Batch:
                 yield source, destination
                 continue
             models, others = folder.contents(source)
+            reports.keep_off_models(self._reports, models)
             if destination:
                 folder.check_destination(source, destination)
                 if self._carries():
-                    folder.check_overwrites([*models, *others], source, destination)
-                    folder.carry(others, source, destination, staging)
+                    self._carry(models, others, staging)
             yield from ((m, destination and destination / m.relative_to(source)) for m in models)
+
+    def _carry(self, models: list[Path], others: list[Path], staging: Staging) -> None:
+        source, destination = self.sources[0], self.destination
+        assert destination
+        files = [*models, *others]
+        copies = [destination / file.relative_to(source) for file in files]
+        reports.keep_off(self._reports, others, "a file of the input")
+        reports.keep_off(self._reports, copies, "a file of the output")
+        reports.keep_off_models(self._reports, list(filter(is_model, destination.rglob("*"))))
+        folder.check_overwrites(files, source, destination)
+        self._carried = folder.carry(others, source, destination, staging)
 
     def _carries(self) -> bool:
         destination = self.destination
@@ -97,41 +152,75 @@ class Batch:
             self.many and destination and destination.resolve() != self.sources[0].resolve()
         )
 
-    def _hash(self, path: Path) -> str | None:
-        return sha256(path) if self.hashes else None
+    def _hash(self, file: LoadedFile | None) -> str | None:
+        return file.sha256() if file and self.hashes else None
 
     def _one(self, path: Path, destination: Path | None, staging: Staging) -> Report:
         report: Report = preamble() | {"input": {"path": str(path), "sha256": None}, "output": None}
         try:
-            with guarded(path), ThreadPoolExecutor(1) as pool:
+            with guarded(path):
                 self.progress(f"reading {path}")
                 source = load(path)
-                digest = pool.submit(self._hash, path)
-                done = process(source, self.options, self.progress, self.many)
-                report |= done.report
-                report["input"]["sha256"] = digest.result()
-                if done.objection:
-                    raise done.objection
-                if destination and not self.errors:
-                    self.progress(f"writing {destination}")
-                    written = save(
-                        source, done.model, destination, staging, carried=self._carries()
-                    )
-                    report["output"] = {"path": str(destination), "sha256": self._hash(written)}
+                with contextlib.closing(source.weights):
+                    done = self._process(source, report)
+                    if destination and not self.errors:
+                        report["output"] = self._save(source, done.model, destination, staging)
                 self.last = Source(done.model, source.weights)
         except LnfuseError as error:
             report["error"] = str(error)
             self.errors.append(error)
         return report
 
+    def _process(self, source: Source, report: Report) -> Processed:
+        with ThreadPoolExecutor(1) as pool:
+            digest = pool.submit(self._hash, source.weights.file)
+            try:
+                done = process(source, self.options, self.progress, self.many)
+            except Exception:
+                source.weights.check()  # which would be the real cause
+                raise
+            source.weights.check()  # or the verdict, good or bad, is about other weights
+            report |= done.report
+            report["input"]["sha256"] = digest.result()
+        if done.objection:
+            raise done.objection
+        return done
+
+    def _save(self, source: Source, model: onnx.ModelProto, path: Path, staging: Staging) -> Report:
+        self.progress(f"writing {path}")
+        self._check_carried(source.weights)
+        staged = save(source, model, path, staging, carried=self._carries())
+        for file in source.weights.loaded():
+            file.check(by_path=False)
+        with contextlib.closing(LoadedFile(staged)) as file:
+            return {"path": str(path), "sha256": self._hash(file)}
+
+    def _check_carried(self, weights: Weights) -> None:
+        """A folder's data files were copied before the model was loaded: are they the same ones?"""
+        assert weights.path
+        if not self._carries():
+            return
+        for location, file in weights.files.items():
+            path = weights.path.parent / location
+            if path not in self._carried:
+                raise LnfuseError(
+                    f"its data file '{location}' is not among the files that were copied from the "
+                    "folder. Fuse this model by itself"
+                )
+            if self._carried[path] != file.stamp:
+                raise changed(path)
+
 
 def start(options: Options, models: Sequence[Path] = ()) -> None:
     """Refuse what would only fail after the work is done."""
-    for path in map(Path, options.report):
+    paths = [Path(path) for path in options.report]
+    reports.keep_off_models(paths, models)
+    if isinstance(options.inputs, str | os.PathLike):
+        reports.keep_off(paths, [Path(options.inputs)], "the file of --inputs")
+    for index, path in enumerate(paths):
         formats.renderer(path)
         check_replaceable(path)
-        if any(same_entry(path, model) for model in models):
-            raise LnfuseError(f"{path} is both a model and a report. Name another report")
+        reports.keep_off([path], paths[:index], "an earlier report")
     for provider in options.provider:
         runtime.require(provider)
 

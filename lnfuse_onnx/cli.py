@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import gc
 import os
 import re
@@ -15,7 +16,7 @@ from typing import Any, TextIO
 
 import click
 
-from . import __version__
+from . import __version__, signals
 from .errors import LnfuseError
 from .report import formats, record, terminal
 from .report.record import Report
@@ -31,7 +32,29 @@ def _shapes(context: click.Context, option: click.Parameter, values: tuple[str, 
     return shapes
 
 
-@click.command(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+class _Command(click.Command):
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        """Run as the whole of a process. A caller that lives on, like CliRunner, uses `main`."""
+        signals.install(signals.current_stop())
+        _open_closed_streams()
+        try:
+            return self.main(*arguments, **options)
+        finally:
+            signals.install(signal.SIG_IGN)  # Python drops any other handler as it shuts down
+
+
+def _open_closed_streams() -> None:
+    """Or the next file that is opened takes a stream's number, and libraries print into it."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            stream = Path(os.devnull).open(mode)  # noqa: SIM115 (it lasts as long as the process)
+            os.set_inheritable(stream.fileno(), True)
+            setattr(sys, name, stream)
+
+
+@click.command(
+    cls=_Command, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
 @click.argument("paths", metavar="IN [OUT]", nargs=-1, required=True)
 @click.option(
     "--check", is_flag=True, help="Write nothing; exit 1 if any IN has something to fuse."
@@ -110,24 +133,65 @@ def main(
         raise click.UsageError("IN is a model and OUT is a folder. Name a file")
     options["verify"] = verify or ("none" if check else "auto")
     options["report"] = [path for path in report if path != "-"]
-    status, found, errors = _run(sources, destination, options, hashes=bool(report))
-    if found:
-        text = (
-            formats.as_json(found)
-            if "-" in report
-            else terminal.render(found, _colours(sys.stdout))
-        )
-        _say(text, sys.stdout)
-        if check and any(map(record.fused, record.models(found))):
-            status = status or 1
-    for error in errors:
-        _say(f"lnfuse: {printable(error)}\n", sys.stderr)
+    stop = signals.current_stop()
+    with signals.handled(stop):
+        printer = _Printer(as_json="-" in report)
+        status, found, errors = _run(sources, destination, options, printer, stop)
+        status = max(status, printer.after(found, errors))
+    if check and found and any(map(record.fused, record.models(found))):
+        status = status or 1
     sys.exit(status)
 
 
+class _Printer:
+    """JSON is a result, so it goes out while its failure can still leave OUT as it was.
+
+    The summary and the errors only tell of what has happened, and cannot change the exit status.
+    """
+
+    def __init__(self, as_json: bool) -> None:
+        self.as_json = as_json
+        self._printed = False
+
+    def json(self, report: Report) -> None:
+        """Print the report, if it was asked for and is not out yet."""
+        if not self.as_json or self._printed:
+            return
+        self._printed = True
+        error = _say(formats.as_json(report), sys.stdout)
+        if error and error.errno not in (errno.EPIPE, errno.EBADF):  # a reader is free to leave
+            raise LnfuseError(
+                f"cannot write the report to standard output: {error.strerror}. Check where it "
+                "leads, and the free space"
+            )
+
+    def after(self, report: Report | None, errors: list[str]) -> int:
+        """Print what is left to say. Gives a status if the JSON of a failed run is lost."""
+        status = 0
+        if report and self.as_json:
+            try:
+                self.json(report)
+            except LnfuseError as lost:
+                status, errors = lost.exit_status, [*errors, str(lost)]
+        elif report:
+            _say(terminal.render(report, _colours(sys.stdout)), sys.stdout)
+        for error in errors:
+            _say(f"lnfuse: {printable(error)}\n", sys.stderr)
+        return status
+
+
 def _run(
-    sources: list[Path], destination: Path | None, options: dict[str, Any], hashes: bool
+    sources: list[Path],
+    destination: Path | None,
+    options: dict[str, Any],
+    printer: _Printer,
+    stop: signals.Stop,
 ) -> tuple[int, Report | None, list[str]]:
+    def announce(report: Report) -> None:
+        progress("")
+        printer.json(report)
+        stop.last_chance()
+
     try:
         with _session() as progress:
             from .batch import Batch
@@ -135,7 +199,13 @@ def _run(
             from .verify.runtime import silence
 
             silence()
-            return 0, Batch(sources, destination, Options(**options), progress, hashes).run(), []
+            hashes = printer.as_json or bool(options["report"])
+            batch = Batch(sources, destination, Options(**options), progress, hashes)
+            try:
+                stop.allow()  # no sooner: an exception inside a library's import can crash it
+                return 0, batch.run(announce), []
+            finally:
+                stop.forbid()
     except LnfuseError as error:
         models = record.models(error.report) if error.report else []
         errors = [model["error"] for model in models if "error" in model]
@@ -146,21 +216,19 @@ def _run(
 
 @contextlib.contextmanager
 def _session() -> Iterator[Callable[[str], None]]:
-    """Clean up after SIGTERM as after Ctrl-C, and show progress on a terminal."""
+    """Show progress on a terminal, and collect garbage less often."""
 
     def progress(message: str) -> None:
         if sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
             width = shutil.get_terminal_size().columns - 1
             _say(f"\r{printable(message)[:width]:<{width}}\r", sys.stderr)
 
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     thresholds = gc.get_threshold()
     gc.set_threshold(200_000)  # a large graph is millions of objects, and few are garbage
     try:
         yield progress
     finally:
         gc.set_threshold(*thresholds)
-        signal.signal(signal.SIGTERM, previous)
         progress("")
 
 
@@ -168,10 +236,14 @@ def _colours(stream: TextIO) -> bool:
     return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
-def _say(text: str, stream: TextIO) -> None:
+def _say(text: str, stream: TextIO) -> OSError | None:
+    """Write the text, and give the error if that fails."""
     encoding = getattr(stream, "encoding", None) or "utf-8"
     try:
         stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
         stream.flush()
-    except OSError:  # a closed pipe must not change the exit status of work that is done
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    except OSError as error:
+        with Path(os.devnull).open("wb") as nowhere:  # or Python fails on the rest as it exits
+            os.dup2(nowhere.fileno(), stream.fileno())
+        return error
+    return None

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from pathlib import Path
 
 from ..errors import LnfuseError
 from .load import data_files, is_model
+from .loaded import LoadedFile, Stamp
 from .staging import Staging
-from .weights import Span
 
 
 def contents(folder: Path) -> tuple[list[Path], list[Path]]:
@@ -52,8 +53,17 @@ def check_overwrites(files: list[Path], source: Path, destination: Path) -> None
                 raise LnfuseError(f"{real}: it holds the data of {model}. Choose another folder")
 
 
-def carry(files: list[Path], source: Path, destination: Path, staging: Staging) -> None:
+def carry(
+    files: list[Path], source: Path, destination: Path, staging: Staging
+) -> dict[Path, Stamp]:
+    """Stage a copy of each file, and give the stamps of the originals."""
+    stamps = {}
     for file in files:
         if not file.is_file():
             raise LnfuseError(f"{file}: it is a broken link or no regular file. Remove it")
-        staging.write(destination / file.relative_to(source), Span.whole(file).chunks(), like=file)
+        with contextlib.closing(LoadedFile(file)) as loaded:
+            staging.write(
+                destination / file.relative_to(source), loaded.whole().chunks(), like=file
+            )
+        stamps[file] = loaded.stamp
+    return stamps

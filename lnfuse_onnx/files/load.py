@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
-import mmap
+import contextlib
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,8 @@ from google.protobuf.message import DecodeError
 
 from ..errors import LnfuseError, damaged, first_line
 from . import wire
-from .weights import Span, Weights, tensors
+from .loaded import Window, changed
+from .weights import Weights, tensors
 
 _EXPORT = "Export it to ONNX first"
 _SIGNATURES = (
@@ -57,6 +57,18 @@ def text_format(path: Path) -> str | None:
 
 
 def load(path: Path) -> Source:
+    """The model. Its files stay open until its weights are closed or dropped."""
+    weights = _open(path)
+    try:
+        model = _parse(weights)
+        _find_data(model, weights)
+    except BaseException:
+        weights.close()
+        raise
+    return Source(model, weights)
+
+
+def _open(path: Path) -> Weights:
     if not path.exists():
         cause = "it is a link to a file that is gone" if path.is_symlink() else "no such file"
         raise LnfuseError(f"{cause}. Check the path")
@@ -64,24 +76,34 @@ def load(path: Path) -> Source:
         raise LnfuseError("it is not a regular file. Save the model to a file first")
     if path.stat().st_size == 0:
         raise LnfuseError("the file is empty. Download or copy it again")
-    weights = Weights(path)
-    with path.open("rb") as file:
-        head = file.read(256)
+    return Weights(path)
+
+
+def _parse(weights: Weights) -> onnx.ModelProto:
+    path, file = weights.path, weights.file
+    assert path and file
+    head = file.read(0, min(256, file.size))
     try:
         if (format_name := text_format(path)) and not head.startswith(b"\x08"):
-            model = parse_text(path.read_bytes(), format_name)
-        else:
-            model = _parse_binary(path, weights)
+            return parse_text(file.read(0, file.size), format_name)
+        return onnx.ModelProto.FromString(wire.lift(Window(file), weights.key))
     except (DecodeError, ValueError) as error:
         raise LnfuseError(_identify(head) or _unreadable(head, error)) from None
+
+
+def _find_data(model: onnx.ModelProto, weights: Weights) -> None:
+    file = weights.file
+    assert file
     if not (model.ir_version and model.HasField("graph") and model.opset_import):
         cause = "it is truncated or no ONNX model: it lacks an IR version, a graph or an opset"
+        head = file.read(0, min(256, file.size))
         raise LnfuseError(_identify(head) or f"{cause}. Download or copy it again")
     for tensor in tensors(model):
         if any(dim < 0 for dim in tensor.dims):
             raise damaged(f"tensor '{tensor.name}' has a negative dimension")
         weights.span(tensor)  # refuses a missing, short or misplaced data file now
-    return Source(model, weights)
+    if weights.files and not file.is_at_its_path():  # the data may be its successor's
+        raise changed(file.path)
 
 
 def is_model(path: Path) -> bool:
@@ -92,9 +114,26 @@ def is_model(path: Path) -> bool:
 def data_files(path: Path) -> dict[str, Path]:
     """A model's data files by their location; none if it is no model that loads."""
     try:
-        return load(path).weights.files
+        weights = load(path).weights
     except (LnfuseError, OSError):
         return {}
+    weights.close()
+    return {location: file.path for location, file in weights.files.items()}
+
+
+def named_data(path: Path) -> set[Path]:
+    """The paths that a model names as its data, even if some are missing or would be refused."""
+    try:
+        with contextlib.closing(_open(path)) as weights:
+            model = _parse(weights)
+    except (LnfuseError, OSError):
+        return set()
+    found: set[Path] = set()
+    for tensor in tensors(model):
+        for entry in tensor.external_data:
+            if entry.key == "location" and isinstance(entry.value, str) and "\0" not in entry.value:
+                found.add(path.parent / entry.value)
+    return found
 
 
 def parse_text(data: bytes, format_name: str) -> onnx.ModelProto:
@@ -114,23 +153,6 @@ def parse_text(data: bytes, format_name: str) -> onnx.ModelProto:
         if isinstance(detail, bytes):
             raise ValueError(" ".join(detail.decode(errors="replace").split())) from None
         raise ValueError(first_line(error)) from None
-
-
-def sha256(path: Path) -> str:
-    digest = hashlib.sha256()
-    for chunk in Span.whole(path).chunks():
-        digest.update(chunk)
-    return digest.hexdigest()
-
-
-def _parse_binary(path: Path, weights: Weights) -> onnx.ModelProto:
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as buffer:
-
-        def release(end: int) -> None:
-            if hasattr(mmap, "MADV_DONTNEED"):
-                buffer.madvise(mmap.MADV_DONTNEED, 0, end)
-
-        return onnx.ModelProto.FromString(wire.lift(buffer, weights.key, release))
 
 
 def _identify(head: bytes) -> str | None:

@@ -14,8 +14,9 @@ import onnx
 from ..errors import LnfuseError
 from . import wire
 from .load import Source, data_files, is_model, parse_text, text_format
+from .loaded import LoadedFile, Span, Stamp
 from .staging import Staging, same_entry
-from .weights import Span, Weights, tensors
+from .weights import Weights, tensors
 
 _PROTOBUF_LIMIT = 2**31 - 1
 
@@ -28,10 +29,10 @@ def save(
     `carried` says that the caller brings the data files along under the names that they have.
     """
     weights = source.weights
-    assert weights.path
-    data = (*(weights.path.parent / name for name in weights.files), *weights.files.values())
-    if any(same_entry(path, file) for file in data):
-        raise LnfuseError(f"{path} is one of the model's data files. Choose another name")
+    assert weights.path and weights.file
+    _check_not_data(path, weights)
+    if path.resolve() == weights.file.path or same_entry(weights.path, path):
+        staging.expect(path, weights.file.stamp)
     if carried and weights.files:
         staging.retire(path)
     entries = (entry for tensor in tensors(model) for entry in tensor.external_data)
@@ -39,7 +40,7 @@ def save(
     needed = {e.value: weights.files[e.value] for e in locations if e.value in weights.files}
     moved = {} if carried else _stage_data(weights, needed, path, staging)
     if model is source.model and not moved and text_format(path) == text_format(weights.path):
-        return staging.write(path, Span.whole(weights.path).chunks())
+        return staging.write(path, weights.file.whole().chunks())
     for entry in locations:
         entry.value = moved.get(entry.value, entry.value)
     chunks = _binary(model, weights)
@@ -48,8 +49,15 @@ def save(
     return staging.write(path, chunks)
 
 
-def _binary(model: onnx.ModelProto, weights: Weights) -> Iterator[bytes]:
+def _check_not_data(path: Path, weights: Weights) -> None:
     assert weights.path
+    for location, file in weights.files.items():
+        if same_entry(path, weights.path.parent / location) or same_entry(path, file.path):
+            raise LnfuseError(f"{path} is one of the model's data files. Choose another name")
+
+
+def _binary(model: onnx.ModelProto, weights: Weights) -> Iterator[bytes]:
+    assert weights.file
     written = 0
     for piece in wire.restore(model.SerializeToString(), weights.key):
         written += len(piece) if isinstance(piece, bytes) else piece.length
@@ -58,7 +66,7 @@ def _binary(model: onnx.ModelProto, weights: Weights) -> Iterator[bytes]:
         if isinstance(piece, bytes):
             yield piece
         else:
-            yield from Span(weights.path, piece.offset, piece.length).chunks()
+            yield from Span(weights.file, piece.offset, piece.length).chunks()
 
 
 def _text(model: onnx.ModelProto, format_name: str, path: Path) -> bytes:
@@ -93,15 +101,17 @@ def _plain(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _stage_data(
-    weights: Weights, needed: dict[str, Path], path: Path, staging: Staging
+    weights: Weights, needed: dict[str, LoadedFile], path: Path, staging: Staging
 ) -> dict[str, str]:
     """Copy each needed data file to lie beside `path`, and give the locations that changed."""
     source = weights.path
     assert source
     home = source.parent.resolve()
     # A model that takes the place of a link can no longer reach data that is linked elsewhere.
-    reachable = all(real.is_relative_to(home) for real in needed.values())
+    reachable = all(real.path.is_relative_to(home) for real in needed.values())
     if not needed or (same_entry(source, path) and reachable):
+        for location, real in needed.items():
+            staging.need(path.parent / location, real.stamp)
         return {}
     in_use = {(source.parent / name).resolve() for name in weights.files}
     replaceable = _data_of(path)
@@ -110,6 +120,7 @@ def _stage_data(
     for location, real in needed.items():
         for name in _names(location, source, path):
             file = path.parent / name
+            occupant = Stamp.at(file)
             free = not os.path.lexists(file) or (
                 name in replaceable and file.resolve() not in in_use
             )
@@ -118,7 +129,8 @@ def _stage_data(
                 break
         if os.path.lexists(file):
             staging.retire(path)
-        staging.write(file, Span.whole(real).chunks())
+        staging.expect(file, occupant)
+        staging.write(file, real.whole().chunks())
         taken.add(file)
         if name != location:
             moved[location] = name

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import os
-import secrets
 import signal
 import stat
-import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
+from .. import signals
 from ..errors import LnfuseError
+from .commit import Renames, locked, temporary_beside
+from .loaded import Stamp, changed
 
 
 class Staging:
@@ -21,6 +22,10 @@ class Staging:
         self._files: list[tuple[Path, Path]] = []
         self._retired: list[Path] = []
         self._folders: list[Path] = []
+        self._expected: list[tuple[Path, Stamp | None]] = []
+        self._needed: list[tuple[Path, Stamp | None]] = []
+        self.written: dict[Path, Stamp | None] = {}
+        """Each path that is written, and the stamp of its new file."""
 
     def __enter__(self) -> Staging:
         return self
@@ -44,7 +49,7 @@ class Staging:
         with _writing(path):
             check_replaceable(path)
             self.make_folder(path.parent)
-            temporary = path.with_name(f".lnfuse-{secrets.token_hex(8)}.tmp")
+            temporary = temporary_beside(path)
             self._files.append((temporary, path))
             with temporary.open("xb") as file:
                 file.writelines(chunks)
@@ -52,22 +57,51 @@ class Staging:
                 os.fsync(file.fileno())
             if like or (path.exists() and not path.is_symlink()):
                 temporary.chmod(stat.S_IMODE((like or path).stat().st_mode))
+        self.written[path] = Stamp.at(temporary)
         return temporary
 
     def retire(self, path: Path) -> None:
         """Remove a model first, so that it is never found beside its successor's data."""
         self._retired.append(path)
 
-    def commit(self) -> None:
-        """Rename the files into place, in the order in which they were written."""
-        with _uninterrupted():
+    def expect(self, path: Path, stamp: Stamp | None) -> None:
+        """Commit only if `path` still has this stamp: a newer file there would be lost."""
+        self._expected.append((path, stamp))
+
+    def need(self, path: Path, stamp: Stamp) -> None:
+        """Commit only if `path`, which a staged model refers to, leads to this file throughout."""
+        self._needed.append((path, stamp))
+
+    def check(self) -> None:
+        """Raise if it is clear already that the commit would be refused."""
+        _check_stamps([*self._expected, *self._needed])
+        for _, path in self._files:
+            with _writing(path):
+                check_replaceable(path)
+
+    def commit(self, lock: Path | None = None, first: Collection[Path] = ()) -> None:
+        """Rename all of the files into place, or none, while the folder `lock` is locked.
+
+        The paths in `first` go first, and the others in the order in which they were written.
+        No signal stops the renaming: half of it would be worse than all.
+        """
+        files = sorted(self._files, key=lambda file: file[1] not in first)
+        with signals.handled(signal.SIG_IGN), locked(lock), Renames() as renames:
+            self.check()
             for path in self._retired:
                 with _writing(path):
-                    path.unlink(missing_ok=True)
-            for temporary, path in self._files:
+                    renames.remove(path)
+            for temporary, path in files:
                 with _writing(path):
-                    temporary.replace(path)
-            self._files, self._retired, self._folders = [], [], []
+                    renames.replace(path, temporary)
+            _check_stamps(self._needed)  # another program takes no lock
+        self._files, self._retired, self._folders = [], [], []
+
+
+def _check_stamps(stamps: Iterable[tuple[Path, Stamp | None]]) -> None:
+    for path, stamp in stamps:
+        if Stamp.at(path) != stamp:
+            raise changed(path)
 
 
 def check_replaceable(path: Path) -> None:
@@ -94,19 +128,3 @@ def _writing(path: Path) -> Iterator[None]:
             f"cannot write {path}: {error.strerror}. Check the path, its permissions and the "
             "free space"
         ) from None
-
-
-@contextlib.contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """It is too late to stop once the renaming has begun: half of it would be worse than all."""
-    numbers = (signal.SIGINT, signal.SIGTERM)
-    previous = {}
-    if threading.current_thread() is threading.main_thread():  # no other can be interrupted
-        previous = {
-            n: signal.signal(n, signal.SIG_IGN) for n in numbers if signal.getsignal(n) is not None
-        }
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

@@ -7,7 +7,6 @@ import os
 import secrets
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import NamedTuple
 
 import onnx
 from onnx import TensorProto, numpy_helper
@@ -15,29 +14,10 @@ from onnx import TensorProto, numpy_helper
 from ..dtypes import Array, numpy_type
 from ..errors import LnfuseError, damaged
 from . import wire
+from .loaded import LoadedFile, Span
 
-_CHUNK = 1 << 20
-
-
-class Span(NamedTuple):
-    path: Path
-    offset: int
-    length: int
-
-    def chunks(self) -> Iterator[bytes]:
-        with self.path.open("rb") as file:
-            file.seek(self.offset)
-            left = self.length
-            while left:
-                chunk = file.read(min(left, _CHUNK))
-                if not chunk:
-                    raise LnfuseError(f"{self.path} shrank while it was being read. Run again")
-                left -= len(chunk)
-                yield chunk
-
-    @classmethod
-    def whole(cls, path: Path) -> Span:
-        return cls(path, 0, path.stat().st_size)
+_HELD_FILES = 64
+"""How many of a model's files stay open. A process may be allowed as few as 256."""
 
 
 class Weights:
@@ -46,29 +26,46 @@ class Weights:
     def __init__(self, path: Path | None = None) -> None:
         self.path = path
         self.key = secrets.token_bytes(16)  # no file can forge a token
-        self.files: dict[str, Path] = {}
+        self.file = LoadedFile(path) if path else None
+        """The model's own file."""
+        self.files: dict[str, LoadedFile] = {}
         """Each external location that the model names, and the real file behind it."""
-        self._real = path.resolve() if path else None
+        self._referred: set[LoadedFile] = set()
+
+    def loaded(self) -> list[LoadedFile]:
+        return [self.file, *self.files.values()] if self.file else []
+
+    def close(self) -> None:
+        """Let go of the files. They can still be read for as long as they stay at their paths."""
+        for file in self.loaded():
+            file.close()
+
+    def check(self) -> None:
+        """Raise if a file was rewritten, or if a path that `refer` gave out led to another."""
+        for file in self.loaded():
+            file.check(by_path=file in self._referred)
 
     def span(self, tensor: TensorProto) -> Span | None:
         """Where the tensor's bytes lie; None if they are in the tensor itself, or out of reach."""
-        if self._real is None:
+        if self.file is None:
             return None
         if tensor.data_location != TensorProto.EXTERNAL:
             payload = wire.read_token(tensor.raw_data, self.key)
-            return Span(self._real, payload.offset, payload.length) if payload else None
+            return Span(self.file, payload.offset, payload.length) if payload else None
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = entries.get("location", "")
         file = self.files.get(location) or self._locate(location)
-        size = file.stat().st_size
+        size = file.size
         try:
             offset = int(entries.get("offset") or 0)
-            length = int(entries.get("length") or 0) or _byte_size(tensor) or size - offset
+            length = int(entries.get("length") or 0) or _byte_size(tensor)
+            if not length and 0 not in tensor.dims:  # its type does not tell
+                length = size - offset
             if offset < 0 or length < 0:
                 raise ValueError
         except ValueError:
             raise damaged(f"tensor '{tensor.name}' has no valid offset and length") from None
-        if offset + length > size:
+        if length and offset + length > size:
             raise LnfuseError(
                 f"its data file '{location}' is too short: it has {size:,} bytes, and tensor "
                 f"'{tensor.name}' ends at {offset + length:,}. Download or copy that file again"
@@ -101,26 +98,29 @@ class Weights:
         """Make every tensor on disk an external one, relative to the folder that is returned.
 
         onnxruntime then maps the weights from where they lie, and no copy is written for it.
+        What it computes counts only if `check` passes afterwards.
         """
         found = [(tensor, span) for tensor in tensors(model) if (span := self.span(tensor))]
         if not found:
             return None
-        folder = Path(os.path.commonpath({span.path.parent for _, span in found}))
+        folder = Path(os.path.commonpath({span.file.path.parent for _, span in found}))
         for tensor, span in found:
             tensor.ClearField("external_data")
             if span.length < wire.LARGE:  # shape inference reads only what is embedded
                 tensor.raw_data = b"".join(span.chunks())
                 tensor.ClearField("data_location")
                 continue
+            self._referred.add(span.file)
             tensor.ClearField("raw_data")
             tensor.data_location = TensorProto.EXTERNAL
-            tensor.external_data.add(key="location", value=span.path.relative_to(folder).as_posix())
+            location = span.file.path.relative_to(folder).as_posix()
+            tensor.external_data.add(key="location", value=location)
             tensor.external_data.add(key="offset", value=str(span.offset))
             tensor.external_data.add(key="length", value=str(span.length))
         return folder
 
-    def _locate(self, location: str) -> Path:
-        assert self.path and self._real
+    def _locate(self, location: str) -> LoadedFile:
+        assert self.path and self.file
         if not isinstance(location, str) or not location or "\0" in location:
             raise damaged("an external tensor names no data file")
         ways = (PurePosixPath(location), PureWindowsPath(location))
@@ -133,13 +133,15 @@ class Weights:
         if not file.is_file():
             raise LnfuseError(f"its data file '{location}' is missing. Put it beside the model")
         real = file.resolve()
-        if not any(map(real.is_relative_to, (self.path.parent.resolve(), self._real.parent))):
+        if not any(map(real.is_relative_to, (self.path.parent.resolve(), self.file.path.parent))):
             raise LnfuseError(
                 f"its data file '{location}' is a link to a file outside the model's folder. "
                 "Replace the link with a copy"
             )
-        self.files[location] = real
-        return real
+        self.files[location] = loaded = LoadedFile(real)
+        if len(self.files) >= _HELD_FILES:
+            loaded.close()
+        return loaded
 
 
 def _byte_size(tensor: TensorProto) -> int:

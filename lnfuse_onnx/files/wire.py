@@ -6,13 +6,14 @@ sees the model, and the tokens for the weights as the result is written.
 
 from __future__ import annotations
 
-import mmap
 import struct
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import onnx
 from google.protobuf.message import DecodeError
+
+from .loaded import Window
 
 LARGE = 1024
 """Payloads of fewer bytes stay in the model: shapes, axes and epsilons among them."""
@@ -24,7 +25,7 @@ _DELIMITED = 2
 _DEEPEST = 100  # protobuf's own limit
 _TOKEN = struct.Struct("<16sBQQ")
 
-Buffer = bytes | mmap.mmap
+Buffer = bytes | Window
 
 
 class Payload(NamedTuple):
@@ -46,17 +47,13 @@ class _Field(NamedTuple):
     end: int
 
 
-def lift(buffer: Buffer, key: bytes, release: Callable[[int], None] = lambda end: None) -> bytes:
-    """The model with a token, which starts with `key`, in place of each large payload.
-
-    `release` is told how far the buffer has been read, so that a mapping can drop those pages.
-    """
+def lift(buffer: Buffer, key: bytes) -> bytes:
+    """The model with a token, which starts with `key`, in place of each large payload."""
 
     def swap(fields: list[_Field]) -> tuple[_Field, list[Piece]] | None:
         if len(fields) != 1 or not fields[0].delimited or fields[0].end - fields[0].start < LARGE:
             return None
         field = fields[0]
-        release(field.end)
         token = _TOKEN.pack(key, field.number, field.start, field.end - field.start)
         return field, _framed(_RAW_DATA, [token])
 

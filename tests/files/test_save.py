@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import lnfuse_onnx
-from lnfuse_onnx.files.weights import Span
+from lnfuse_onnx.files.loaded import Span
 from tests.files.models import WIDTH, external, heavy, laden
 from tests.support import assert_same, feeds, listing, model, ops, run, saved, session
 
@@ -240,3 +240,18 @@ def test_a_folder_does_not_overwrite_what_is_not_its_own(tmp_path):
     shutil.rmtree(fused / "onnx")
     (fused / "onnx").symlink_to(source.parent)
     assert "link to another folder" in run(tmp_path / "in", fused).stderr
+
+
+@pytest.mark.parametrize("location", ["in.onnx.data", "empty.bin"])
+@pytest.mark.parametrize("entries", [{}, {"offset": 0, "length": 0}, {"offset": 8}, {"length": 0}])
+def test_an_external_tensor_of_no_elements(entries, location, tmp_path, out):
+    source = external(tmp_path / "in.onnx")
+    (tmp_path / "empty.bin").touch()
+    made = onnx.load(source, load_external_data=False)
+    empty = made.graph.initializer.add(name="empty", data_type=1, dims=[0, WIDTH], data_location=1)
+    for key, value in {"location": location, **entries}.items():
+        empty.external_data.add(key=key, value=str(value))
+    made.graph.node[0].input[0] = "joined"
+    made.graph.node.insert(0, onnx.helper.make_node("Concat", ["u", "empty"], ["joined"], axis=0))
+    whole = lnfuse_onnx.fuse_file(saved(made, source), out, verify="model").model
+    assert works(saved(whole, tmp_path / "whole.onnx"))[-1] == "LayerNormalization"

@@ -1,0 +1,143 @@
+"""A file as it was when it was loaded: a read gives those bytes, or it fails."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple, overload
+
+from ..errors import LnfuseError
+
+_CHUNK = 1 << 20
+
+
+class Stamp(NamedTuple):
+    """What tells one file from another, and from itself once it is rewritten. A rename keeps it."""
+
+    device: int
+    inode: int
+    size: int
+    modified: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> Stamp:
+        return cls(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
+
+    @classmethod
+    def at(cls, path: Path) -> Stamp | None:
+        """The stamp of the file that the path leads to now, if there is one."""
+        try:
+            return cls.of(path.stat())
+        except OSError:
+            return None
+
+
+def changed(path: Path) -> LnfuseError:
+    return LnfuseError(
+        f"{path} was changed or replaced after lnfuse had looked at it. Run again when nothing "
+        "else writes to it"
+    )
+
+
+class LoadedFile:
+    """While it is held open, it can be read even if its path is given to another file.
+
+    After `close`, each read opens the path anew, and fails if that leads to another file.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.resolve()
+        self._file = self.path.open("rb")
+        self._close = weakref.finalize(self, self._file.close)
+        self._position = threading.Lock()  # the hash is taken in another thread
+        status = os.fstat(self._file.fileno())
+        self.stamp, self.size = Stamp.of(status), status.st_size
+        self._touched = status.st_ctime_ns
+
+    def close(self) -> None:
+        with self._position:
+            self._close()
+
+    def read(self, offset: int, length: int) -> bytes:
+        with self._position:
+            if not self._file.closed:
+                return self._read(self._file, offset, length)
+        if not self.is_at_its_path():
+            raise changed(self.path)
+        with self.path.open("rb") as file:
+            return self._read(file, offset, length)
+
+    def _read(self, file: BinaryIO, offset: int, length: int) -> bytes:
+        file.seek(offset)
+        data = file.read(length)
+        if len(data) != length or Stamp.of(os.fstat(file.fileno())) != self.stamp:
+            raise changed(self.path)
+        return data
+
+    def is_at_its_path(self) -> bool:
+        return Stamp.at(self.path) == self.stamp
+
+    def check(self, *, by_path: bool) -> None:
+        """Raise if the file was rewritten or, with `by_path`, if it ever left its path."""
+        self.read(0, 0)
+        if self.is_at_its_path():
+            # This time also moves when a writer sets the other back, or a file is moved and back.
+            if self.path.stat().st_ctime_ns != self._touched:
+                raise changed(self.path)
+        elif by_path:
+            raise changed(self.path)
+
+    def whole(self) -> Span:
+        return Span(self, 0, self.size)
+
+    def sha256(self) -> str:
+        digest = hashlib.sha256()
+        for chunk in self.whole().chunks():
+            digest.update(chunk)
+        return digest.hexdigest()
+
+
+class Span(NamedTuple):
+    file: LoadedFile
+    offset: int
+    length: int
+
+    def chunks(self) -> Iterator[bytes]:
+        end = self.offset + self.length
+        for start in range(self.offset, end, _CHUNK):
+            yield self.file.read(start, min(_CHUNK, end - start))
+
+
+class Window:
+    """A file that is indexed like bytes, with one small block of it in memory.
+
+    A mapping would do the same, but kills the process if the file is truncated meanwhile.
+    """
+
+    _BLOCK = 1 << 13
+
+    def __init__(self, file: LoadedFile) -> None:
+        self._file, self._start, self._block = file, 0, b""
+
+    def __len__(self) -> int:
+        return self._file.size
+
+    @overload
+    def __getitem__(self, where: int) -> int: ...
+    @overload
+    def __getitem__(self, where: slice) -> bytes: ...
+
+    def __getitem__(self, where: int | slice) -> int | bytes:
+        if isinstance(where, slice):
+            start, stop = where.start - self._start, where.stop - self._start
+            if start >= 0 and stop <= len(self._block):
+                return self._block[start:stop]
+            return self._file.read(where.start, stop - start)
+        if not 0 <= where - self._start < len(self._block):
+            self._block = self._file.read(where, min(self._BLOCK, len(self) - where))
+            self._start = where
+        return self._block[where - self._start]

@@ -1,0 +1,37 @@
+"""Keep reports off the files that a run reads and writes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from ..errors import LnfuseError
+from .load import named_data
+from .loaded import Stamp
+
+
+class ReportClash(LnfuseError):
+    """A report is aimed at a file that matters, so even this failure gets no report."""
+
+
+def keep_off(reports: Sequence[Path], files: Iterable[Path], role: str) -> None:
+    """Refuse a report that is one of the files, under any name. `role` says what they are."""
+    for file in files:
+        for report in reports:
+            if same_file(report, file):
+                raise ReportClash(f"{report} is both {role} and a report. Name another report")
+
+
+def keep_off_models(reports: Sequence[Path], models: Sequence[Path]) -> None:
+    keep_off(reports, models, "a model")
+    if existing := [report for report in reports if os.path.lexists(report)]:
+        for model in models:
+            keep_off(existing, named_data(model), f"a data file of {model}")
+
+
+def same_file(one: Path, other: Path) -> bool:
+    """Whether two paths lead to one file, through links of either kind, or will once it exists."""
+    if stamp := Stamp.at(one):
+        return stamp == Stamp.at(other)
+    return os.path.realpath(one) == os.path.realpath(other)

@@ -1,0 +1,75 @@
+"""When a signal may stop the command, so that its exit status tells the truth about OUT."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
+
+STOPPING = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
+
+Handler = Callable[[int, FrameType | None], object] | int
+
+
+def install(handler: Handler) -> dict[int, Handler]:
+    """Handle the stopping signals, and give the handlers that they had.
+
+    One that is ignored, as under nohup, stays so. Only the main thread can be interrupted.
+    """
+    previous: dict[int, Handler] = {}
+    if threading.current_thread() is threading.main_thread():
+        for number in STOPPING:
+            old = signal.getsignal(number)
+            if old is not None and old != signal.SIG_IGN:
+                previous[number] = old
+                signal.signal(number, handler)
+    return previous
+
+
+@contextlib.contextmanager
+def handled(handler: Handler) -> Iterator[None]:
+    previous = install(handler)
+    try:
+        yield
+    finally:
+        for number, old in previous.items():
+            signal.signal(number, old)
+
+
+class Stop:
+    """A handler that notes a signal, and raises KeyboardInterrupt between `allow` and `forbid`.
+
+    It raises once, so that a second signal does not cut the cleaning up short.
+    """
+
+    def __init__(self) -> None:
+        self._asked = self._allowed = False
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        self._asked = True
+        if self._allowed:
+            self.last_chance()
+
+    def allow(self) -> None:
+        self._allowed = True
+        if self._asked:
+            self.last_chance()
+
+    def forbid(self) -> None:
+        self._allowed = False
+
+    def last_chance(self) -> None:
+        """Stop now if a signal has come, even one whose exception was swallowed, or else never."""
+        self.forbid()
+        if self._asked:
+            raise KeyboardInterrupt
+
+
+def current_stop() -> Stop:
+    """The Stop that is installed, which may have noted a signal already, or else a new one."""
+    for number in STOPPING:
+        if isinstance(handler := signal.getsignal(number), Stop):
+            return handler
+    return Stop()
