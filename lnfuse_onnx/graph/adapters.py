@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from ..dtypes import BOOL, FLOAT, holding, numpy_type
+from ..dtypes import BOOL, DOUBLE, FLOAT, Array, holding, numpy_type
 from . import folding
 from .build import Builder
 from .graph import Node, Varies
@@ -89,6 +89,18 @@ class Draft:
             bound = self.build.constant(value, np.float32, name)
             self.feed(index, self.build.op("CastLike", bound, self.node.inputs[0]))
 
+    @property
+    def rank(self) -> int | None:
+        """That of the node's first input."""
+        return self.node.graph.fact(self.node.inputs[0]).rank
+
+    def length_of(self, name: str) -> int | None:
+        """That of a list attribute; None if it is absent, or differs between a function's calls."""
+        try:
+            return len(self.get(name, ())) or None
+        except Varies:
+            return None
+
     def drop_outputs(self, why: str) -> None:
         """Keep the first result alone, if the others are unread."""
         if any(map(self.node.graph.is_needed, self.proto.output[1:])):
@@ -96,11 +108,19 @@ class Draft:
         del self.proto.output[1:]
 
 
+def _require_count(what: str, found: int | None, needed: int | None) -> None:
+    """Refuse a node that is ill-formed, as its adapted form might pass for a sound one."""
+    if found is not None and needed is not None and found != needed:
+        raise Stuck(f"it has {found} {what}, and needs {needed}")
+
+
 def _axes(draft: Draft) -> None:
     draft.move("axes", 1)
 
 
 def _slice(draft: Draft) -> None:
+    for name in ("ends", "axes"):
+        _require_count(name, draft.length_of(name), draft.length_of("starts"))
     if draft.get("starts") == []:
         draft.proto.op_type = "Identity"
     for index, name in enumerate(("starts", "ends", "axes"), 1):
@@ -109,28 +129,50 @@ def _slice(draft: Draft) -> None:
 
 def _clip(draft: Draft) -> None:
     # The old defaults are float32's limits, and the new ones those of the data's type.
-    double = draft.node.graph.fact(draft.node.inputs[0]).dtype == onnx.TensorProto.DOUBLE
+    double = draft.node.graph.fact(draft.node.inputs[0]).dtype == DOUBLE
     limit = float(np.finfo(np.float32).max)
     draft.move_typed("min", 1, -limit if double else None)
     draft.move_typed("max", 2, limit if double else None)
 
 
 def _pad(draft: Draft) -> None:
+    if draft.rank is not None:
+        _require_count("pads", draft.length_of("pads"), 2 * draft.rank)
     draft.move("pads", 1)
     draft.move_typed("value", 2)
 
 
-def _upsample(draft: Draft) -> None:
+def _scales(draft: Draft) -> Array | None:
+    """The scales of an Upsample or an early Resize, where they are constant."""
+    node = draft.node
+    if node.input(1):
+        scales = folding.constant(node.graph, node.inputs[1])
+    else:
+        scales = np.array(node.attribute("scales", ()))
+    if scales is not None:
+        _require_count("scales", scales.size, draft.rank)
+    return scales
+
+
+def _upsample_9(draft: Draft) -> None:
+    draft.move("scales", 1, np.float32)
+    _scales(draft)
+
+
+def _upsample_10(draft: Draft) -> None:
+    scales = _scales(draft)
+    if scales is not None and (scales < 1).any():
+        raise Stuck("it has a scale below 1, which Upsample does not allow")
     draft.proto.op_type = "Resize"
 
 
 def _resize(draft: Draft) -> None:
     """Opset 10 maps coordinates asymmetrically, and rounds down to enlarge and up to shrink."""
-    scales = draft.proto.input[1]
+    scales, known = draft.proto.input[1], _scales(draft)
     draft.set("coordinate_transformation_mode", "asymmetric")
     if draft.get("mode", b"nearest") == b"nearest":
         enlarges = draft.node.op == "Upsample"
-        factors = np.ones(1) if enlarges else folding.constant(draft.node.graph, scales)
+        factors = np.ones(1) if enlarges else known
         if factors is None or ((factors < 1).any() and (factors > 1).any()):
             raise Stuck("its scales may both shrink and enlarge, which later opsets round alike")
         draft.set("nearest_mode", "ceil" if (factors < 1).any() else "floor")
@@ -162,7 +204,9 @@ def _dropout_mask(draft: Draft) -> None:
 def _softmax(draft: Draft) -> None:
     """Before opset 13, all axes from `axis` on count as one."""
     axis, source = draft.get("axis", 1), draft.proto.input[0]
-    if axis == -1 or axis + 1 == draft.node.graph.fact(source).rank:
+    if draft.rank is not None and not -draft.rank <= axis < draft.rank:
+        raise Stuck(f"it has axis {axis}, and its input has rank {draft.rank}")
+    if axis == -1 or axis + 1 == draft.rank:
         return  # the new default is the last axis too
     result = draft.proto.output[0]
     draft.set("axis", -1)
@@ -198,6 +242,23 @@ def _layer_norm(draft: Draft) -> None:
             draft.after.finish(draft.after.op("Cast", draft.proto.output[0], to=scale), result)
 
 
+def _split_13(draft: Draft) -> None:
+    _require_count("lengths in 'split'", draft.length_of("split"), len(draft.proto.output))
+    draft.move("split", 1)
+
+
+def _quantize(draft: Draft) -> None:
+    """In opsets 19 to 22 the data has the type of the scale. int32 was divided as a float."""
+    if draft.node.graph.fact(draft.node.inputs[0]).dtype == onnx.TensorProto.INT32:
+        draft.feed(0, draft.build.op("Cast", draft.proto.input[0], to=FLOAT))
+
+
+def _hamming_window(draft: Draft) -> None:
+    """Opset 29 makes the coefficients attributes, whose defaults are not the old values."""
+    draft.set("alpha", 25 / 46)
+    draft.set("beta", 21 / 46)
+
+
 def _split_18(draft: Draft) -> None:
     if not any(draft.proto.input[1:]):
         draft.set("num_outputs", len(draft.proto.output))
@@ -211,6 +272,10 @@ def _grid_sample(draft: Draft) -> None:
 def _group_norm(draft: Draft) -> None:
     """Opset 18 has a scale and a bias for each group, and 21 for each channel."""
     build = draft.build
+    # 18 computes in the data's type, and 21 in float32 unless it is told otherwise.
+    dtype = draft.node.graph.fact(draft.node.inputs[0]).dtype
+    if not dtype or dtype == DOUBLE:
+        draft.set("stash_type", DOUBLE)
     channels = build.op("Shape", draft.proto.input[0], start=1, end=2)
     width = build.op("Div", channels, build.constant([draft.get("num_groups")], np.int64))
     for index in (1, 2):
@@ -228,11 +293,11 @@ _LATE_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Pr
 ADAPTERS: dict[tuple[str, int], Callable[[Draft], None]] = {
     ("BatchNormalization", 9): _batch_norm_9,
     ("Scan", 9): _scan,
-    ("Upsample", 9): lambda draft: draft.move("scales", 1, np.float32),
+    ("Upsample", 9): _upsample_9,
     ("Dropout", 10): _dropout_mask,
     ("Slice", 10): _slice,
     ("TopK", 10): lambda draft: draft.feed(1, draft.build.constant([draft.pop("k")], np.int64)),
-    ("Upsample", 10): _upsample,
+    ("Upsample", 10): _upsample_10,
     ("Clip", 11): _clip,
     ("Pad", 11): _pad,
     ("Resize", 11): _resize,
@@ -245,7 +310,7 @@ ADAPTERS: dict[tuple[str, int], Callable[[Draft], None]] = {
         "axes", draft.get("axes", [0, 2, 3])
     ),
     ("Resize", 13): _resize_13,
-    ("Split", 13): lambda draft: draft.move("split", 1),
+    ("Split", 13): _split_13,
     ("BatchNormalization", 14): _batch_norm_14,
     ("RoiAlign", 16): lambda draft: draft.set(
         "coordinate_transformation_mode", "output_half_pixel"
@@ -253,8 +318,10 @@ ADAPTERS: dict[tuple[str, int], Callable[[Draft], None]] = {
     ("LayerNormalization", 17): _layer_norm,
     **{(f"Reduce{kind}", 18): _axes for kind in _LATE_REDUCTIONS},
     ("Split", 18): _split_18,
+    ("QuantizeLinear", 19): _quantize,
     ("DFT", 20): lambda draft: draft.move("axis", 2, default=1),
     ("GridSample", 20): _grid_sample,
     ("GroupNormalization", 21): _group_norm,
+    ("HammingWindow", 29): _hamming_window,
 }
 """By operator, and the opset in which it changed."""

@@ -138,5 +138,6 @@ def unrounded(value: float, dtype: int, shape: Shape) -> float:
     stored = FLOAT if dtype == DOUBLE else dtype
     options = [exact for count in counts for exact in (float(count), 1 / count, count**-2.0)]
     nearest = min(options, key=lambda exact: abs(exact - value))
-    near = stored in ULP and abs(nearest - value) <= nearest / 16
+    # A subnormal number has too few digits to stand for another.
+    near = stored in ULP and abs(nearest - value) <= nearest * ULP[stored]
     return nearest if near and rounded(nearest, stored) == value else value

@@ -7,21 +7,26 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from ..dtypes import FLOATS
 from ..graph import folding
 from ..graph.graph import Graph, Node, data_inputs
 from ..graph.sizes import Dim, Size, product, substitute, unrounded
+from . import domain
 from . import layout as layouts
 from . import polynomial as poly
 from .layout import Layout, Slot
 from .meanings import MEANING, understands
 from .polynomial import Polynomial
-from .value import Flaw, Unsupported, Value, flawed
+from .value import Flaw, Unsupported, Value, doubted, flawed
 
 _DEEPEST = 48
 _MOST_TENSORS = 400
 _OPEN_RANK = 6
 """An x of unknown rank is given this many axes, and only negative ones may be named."""
+
+_RESCALING = frozenset({"Mul", "Div", "Pow", "Einsum", *folding.CASTS})
 
 _ON_LENGTHS = {
     "Add": operator.add,
@@ -73,8 +78,24 @@ class Algebra:
                     result = MEANING[node.op](self, node, values)
                 except folding.MALFORMED:
                     result = None
+            if result and node.op in _RESCALING:
+                result = self._within_range(node, result)
         self._values[name] = result
         return result
+
+    def _within_range(self, node: Node, value: Value) -> Value:
+        dtype = self.graph.fact(node.outputs[0]).dtype
+        outside = domain.leaves_range(value.polynomial, dtype, self._peak)
+        return doubted(value, "range", node) if outside else value
+
+    def _peak(self, name: str, exponent: float) -> float:
+        """The largest magnitude in a power of a parameter; 1 unless that is a finite constant."""
+        array = folding.constant(self.graph, name)
+        if array is None:
+            return 1.0
+        with np.errstate(all="ignore"):
+            peak = float((np.abs(array.astype(np.float64)) ** exponent).max(initial=0))
+        return peak if math.isfinite(peak) else 1.0
 
     def count(self, axes: Sequence[int] | frozenset[int]) -> Polynomial:
         return poly.number(substitute(product(self.shape[axis] for axis in axes), self.lengths))
@@ -103,7 +124,9 @@ class Algebra:
             polynomial, layout = self._free(name, layout, extra, factor=node.op == "Mul")
             polynomials.append(polynomial)
             floor = max(floor, self.graph.fact(name).rank or 0)
-        return polynomials, Value({}, layout, flaw, any(v.summed for v, _ in known), floor)
+        summed = any(value.summed for value, _ in known)
+        doubt = next((value.doubt for value, _ in known if value.doubt), None)
+        return polynomials, Value({}, layout, flaw, summed, floor, doubt)
 
     def _free(self, name: str, layout: Layout, pad: int, factor: bool) -> tuple[Polynomial, Layout]:
         """An operand that is free of x: a number, a length or a parameter."""
@@ -152,7 +175,8 @@ class Algebra:
         if fact.dtype not in FLOATS:
             return value
         shape = tuple(substitute(dim, self.lengths) for dim in self.shape)
-        return unrounded(value, folding.stored_type(self.graph, name), shape)
+        # It is allowed the rounding of the type that it is used in, whatever it was stored as.
+        return unrounded(value, fact.dtype, shape)
 
     def positions(
         self, node: Node, value: Value, axes: list[int], rank: int
@@ -164,8 +188,17 @@ class Algebra:
             raise Unsupported
         return {range(rank)[axis] for axis in axes}, value
 
-    def raised(self, value: Value, exponent: float) -> Value:
+    def added(self, node: Node, rest: Value, addends: Sequence[Polynomial]) -> Value:
+        """The sum of some polynomials, with all else taken from `rest`."""
+        total = rest._replace(polynomial=poly.add(*addends))
+        return (
+            doubted(total, "cancels", node) if domain.rounds(addends, total.polynomial) else total
+        )
+
+    def raised(self, node: Node, value: Value, exponent: float) -> Value:
         base, summed = value.polynomial, value.summed
+        if exponent % 1 and not poly.is_non_negative(base):
+            value = doubted(value, "sign", node)
         if (exponent % 1 or exponent < 0) and (factor := poly.leading_factor(base)):
             summed = any(poly.equal(factor, self.count(m.axes)) for m in poly.moments(base))
         return value._replace(polynomial=poly.power(base, exponent), summed=summed)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import TYPE_CHECKING
 
@@ -16,7 +16,7 @@ from . import layout as layouts
 from . import polynomial as poly
 from .layout import Slot
 from .polynomial import Polynomial
-from .value import Unsupported, Value, flawed
+from .value import Unsupported, Value, doubted, flawed
 
 if TYPE_CHECKING:
     from .algebra import Algebra
@@ -73,13 +73,23 @@ def _elementwise(function: Callable[..., Polynomial]) -> Meaning:
     return meaning
 
 
+def _sum(algebra: Algebra, node: Node, values: Values) -> Value:
+    addends, rest = algebra.operands(node, values)
+    if node.op == "Sub":
+        minuend, subtrahend = addends
+        addends = [minuend, poly.scaled(subtrahend, -1)]
+    elif node.op == "Mean":
+        addends = [poly.scaled(addend, 1 / len(addends)) for addend in addends]
+    return algebra.added(node, rest, addends)
+
+
 def _root(exponent: float) -> Meaning:
-    return lambda algebra, node, values: algebra.raised(_only(values), exponent)
+    return lambda algebra, node, values: algebra.raised(node, _only(values), exponent)
 
 
 def _divide(algebra: Algebra, node: Node, values: Values) -> Value:
     (dividend, divisor), rest = algebra.operands(node, values)
-    inverse = algebra.raised(rest._replace(polynomial=divisor), -1)
+    inverse = algebra.raised(node, rest._replace(polynomial=divisor), -1)
     return inverse._replace(polynomial=poly.multiply(dividend, inverse.polynomial))
 
 
@@ -87,30 +97,28 @@ def _pow(algebra: Algebra, node: Node, values: Values) -> Value:
     (base, exponent), rest = algebra.operands(node, values)
     value = rest._replace(polynomial=base)
     if set(exponent) == {poly.UNIT}:
-        return algebra.raised(value, exponent[poly.UNIT])
+        return algebra.raised(node, value, exponent[poly.UNIT])
     _only(values)
     # An exponent that is quantised, or an input, is read as the one that a norm has there.
-    return algebra.raised(flawed(value, "exponent", node), 0.5 if poly.moments(base) else 2)
+    return algebra.raised(node, flawed(value, "exponent", node), 0.5 if poly.moments(base) else 2)
 
 
 def _exp(algebra: Algebra, node: Node, values: Values) -> Value | None:
     """exp(c · log v) is v to the power c."""
     [(monomial, factor)] = _only(values).polynomial.items()
     [(item, times)] = monomial
-    if not isinstance(item, poly.Power) or times != _LOGARITHM:
+    if not isinstance(item, poly.Function) or item.op != "Log" or times != 1:
         return None
-    return algebra.raised(_only(values)._replace(polynomial=item.base), factor)
-
-
-_LOGARITHM = math.pi
-"""The exponent that marks a logarithm: no product of roots comes to it."""
+    return algebra.raised(node, _only(values)._replace(polynomial=item.argument), factor)
 
 
 def _log(algebra: Algebra, node: Node, values: Values) -> Value | None:
     value = _only(values)
-    base = poly.Power(frozenset(value.polynomial.items()))
-    marked = value._replace(polynomial={frozenset({(base, _LOGARITHM)}): 1.0})
-    return marked if poly.moments(value.polynomial) else None
+    if not poly.moments(value.polynomial):
+        return None
+    if not poly.is_non_negative(value.polynomial):
+        value = doubted(value, "sign", node)
+    return value._replace(polynomial=poly.function("Log", value.polynomial))
 
 
 def _cast(algebra: Algebra, node: Node, values: Values) -> Value:
@@ -125,7 +133,7 @@ def _is_variance(algebra: Algebra, polynomial: Polynomial) -> bool:
         return False
     x, axes = poly.atom(algebra.input), moments[0].axes
     square = poly.mean(poly.power(x, 2), axes)
-    variance = poly.add(square, poly.scaled(poly.power(poly.mean(x, axes), 2), -1))
+    variance = poly.variance(x, axes)
     rest = {monomial: value for monomial, value in polynomial.items() if monomial}
     return any(poly.equal(rest, poly.multiply(factor, form)) for form in (square, variance))
 
@@ -164,6 +172,12 @@ def _floor_at_zero(algebra: Algebra, node: Node, values: Values) -> Value | None
     return _altered(algebra, node, [value])
 
 
+def _averaged(algebra: Algebra, node: Node, value: Value, axes: Sequence[int]) -> Value:
+    """The mean, term by term, as terms may cancel in it."""
+    terms = ({monomial: factor} for monomial, factor in value.polynomial.items())
+    return algebra.added(node, value, [poly.mean(term, frozenset(axes)) for term in terms])
+
+
 def _reduce(algebra: Algebra, node: Node, values: Values) -> Value:
     op = node.op
     if op == "Einsum":
@@ -185,7 +199,8 @@ def _reduce(algebra: Algebra, node: Node, values: Values) -> Value:
     polynomial = (_abs(algebra, node, [value]) if op == "ReduceL1" else value).polynomial
     if op in ("ReduceSumSquare", "ReduceL2"):
         polynomial = poly.power(polynomial, 2)
-    polynomial = poly.mean(polynomial, frozenset(along))
+    value = _averaged(algebra, node, value._replace(polynomial=polynomial), along)
+    polynomial = value.polynomial
     if op not in ("ReduceMean", "GlobalAveragePool", "AveragePool"):
         polynomial = poly.multiply(polynomial, algebra.count(along))
     keep = op != "Einsum" and node.attribute("keepdims", 1) == 1
@@ -195,7 +210,7 @@ def _reduce(algebra: Algebra, node: Node, values: Values) -> Value:
         if keep or position not in positions
     )
     value = value._replace(polynomial=polynomial, layout=layout)
-    return algebra.raised(value, 0.5) if op == "ReduceL2" else value
+    return algebra.raised(node, value, 0.5) if op == "ReduceL2" else value
 
 
 def _matmul(algebra: Algebra, node: Node, values: Values) -> Value | None:
@@ -203,9 +218,8 @@ def _matmul(algebra: Algebra, node: Node, values: Values) -> Value | None:
     *rest, last = value.layout
     if factor is None or not last.full:
         return None
-    total = poly.multiply(
-        poly.mean(value.polynomial, frozenset(last.axes)), algebra.count(last.axes)
-    )
+    value = _averaged(algebra, node, value, last.axes)
+    total = poly.multiply(value.polynomial, algebra.count(last.axes))
     polynomial = poly.multiply(total, poly.number(factor))
     return value._replace(polynomial=polynomial, layout=(*rest, Slot(last.axes)))
 
@@ -314,18 +328,15 @@ def _batch_norm(algebra: Algebra, node: Node, values: Values) -> Value | None:
         return None
     pad = [0, *[len(x.layout) - 2] * 4]
     (data, scale, bias, mean, variance), rest = algebra.operands(node, values, pad)
-    base = poly.add(variance, poly.number(node.attribute("epsilon", 1e-5)))
-    root = algebra.raised(rest._replace(polynomial=base), -0.5)
-    centred = poly.add(data, poly.scaled(mean, -1))
-    result = poly.add(reduce(poly.multiply, (centred, root.polynomial, scale)), bias)
-    return root._replace(polynomial=result)
+    base = algebra.added(node, rest, [variance, poly.number(node.attribute("epsilon", 1e-5))])
+    root = algebra.raised(node, base, -0.5)
+    centred = algebra.added(node, root, [data, poly.scaled(mean, -1)])
+    scaled = reduce(poly.multiply, (centred.polynomial, root.polynomial, scale))
+    return algebra.added(node, centred, [scaled, bias])
 
 
 MEANING: dict[str, Meaning] = {
-    "Add": _elementwise(poly.add),
-    "Sum": _elementwise(poly.add),
-    "Mean": _elementwise(lambda *terms: poly.scaled(poly.add(*terms), 1 / len(terms))),
-    "Sub": _elementwise(lambda one, other: poly.add(one, poly.scaled(other, -1))),
+    **dict.fromkeys(("Add", "Sub", "Sum", "Mean"), _sum),
     "Neg": _elementwise(lambda one: poly.scaled(one, -1)),
     "Mul": _elementwise(poly.multiply),
     "Div": _divide,

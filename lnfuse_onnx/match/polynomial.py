@@ -1,4 +1,4 @@
-"""Polynomials over an input, its means, powers of polynomials, parameters and lengths.
+"""Polynomials over an input, its means, powers and functions of those, parameters and lengths.
 
 Two laws do the work: a mean is linear, and a factor that does not vary along its axes moves out.
 """
@@ -24,24 +24,42 @@ class TooLarge(ArithmeticError):
     """No norm has this many terms."""
 
 
+# The atoms. Each ends in its `kind`, as tuples of different classes are equal if their fields are.
+
+
 class Input(NamedTuple):
     """x, which varies along these of its axes."""
 
     axes: Axes
+    kind: str = "input"
 
 
 class Mean(NamedTuple):
     of: Monomial
     axes: Axes
+    kind: str = "mean"
 
 
 class Power(NamedTuple):
     """A polynomial that is raised to whatever exponent this atom has."""
 
     terms: frozenset[tuple[Monomial, float]]
+    kind: str = "power"
 
     @property
     def base(self) -> Polynomial:
+        return dict(self.terms)
+
+
+class Function(NamedTuple):
+    """An elementwise operator, such as Log or Erf, of a polynomial."""
+
+    op: str
+    terms: frozenset[tuple[Monomial, float]]
+    kind: str = "function"
+
+    @property
+    def argument(self) -> Polynomial:
         return dict(self.terms)
 
 
@@ -50,10 +68,12 @@ class Parameter(NamedTuple):
 
     name: str
     along: tuple[tuple[int, ...], ...]
+    kind: str = "parameter"
 
 
 class Length(NamedTuple):
     symbol: str
+    kind: str = "length"
 
 
 def atom(item: Any) -> Polynomial:
@@ -90,18 +110,82 @@ def power(base: Polynomial, exponent: float) -> Polynomial:
         raise ZeroDivisionError
     if len(base) == 1:
         [(monomial, factor)] = base.items()
-        # Only what is positive comes out from under a root: √(x²) is not x.
-        free = (Length, Power, Parameter) if exponent % 1 == 0 else (Length, Power)
-        if (factor > 0 or exponent % 1 == 0) and all(isinstance(a, free) for a, _ in monomial):
+        if _distributes(monomial, factor, exponent):
             raised = frozenset((item, times * exponent) for item, times in monomial if exponent)
             return _collect(_expanded(raised, factor**exponent))
     # c·E[x²] + … is kept as c · (E[x²] + …/c), so that equal roots are one atom.
     factor_out = leading_factor(base) or number(1)
     inner = multiply(base, _monomial_power(factor_out, -1))
-    terms = frozenset((monomial, float(f"{value:.13g}")) for monomial, value in inner.items())
-    return multiply(
-        {frozenset({(Power(terms), exponent)}): 1.0}, _monomial_power(factor_out, exponent)
+    root = {frozenset({(Power(_frozen(inner)), exponent)}): 1.0}
+    return multiply(root, _monomial_power(factor_out, exponent))
+
+
+def _distributes(monomial: Monomial, factor: float, exponent: float) -> bool:
+    """Whether a power of this product is the product of its factors' powers."""
+    if exponent % 1 == 0:
+        return all(isinstance(item, Length | Power | Parameter) for item, _ in monomial)
+    if factor <= 0 or not all(isinstance(item, Length | Power) for item, _ in monomial):
+        return False
+    # √(a²) is not a, and √(a·b) is not √a·√b where both are negative. √(a³) is a^1.5 for every a.
+    signed = [times for item, times in monomial if not _atom_is_non_negative(item)]
+    return not signed or (len(signed) == 1 and signed[0] % 2 != 0)
+
+
+def function(op: str, argument: Polynomial) -> Polynomial:
+    return atom(Function(op, _frozen(argument)))
+
+
+def _frozen(polynomial: Polynomial) -> frozenset[tuple[Monomial, float]]:
+    """The terms without their last digits, so that two ways to one polynomial give one atom."""
+    return frozenset((monomial, float(f"{value:.13g}")) for monomial, value in polynomial.items())
+
+
+def is_non_negative(polynomial: Polynomial) -> bool:
+    """Whether this is proved to be negative for no x and no parameter."""
+    if _has_no_negative_term(polynomial) or _is_binomial_square(polynomial):
+        return True
+    factor = leading_factor(polynomial)
+    if factor is None:
+        return False
+    moment = moments(polynomial)[0]
+    x = atom(next(item for item, _ in moment.of if isinstance(item, Input)))
+    rest = add(polynomial, scaled(multiply(factor, variance(x, moment.axes)), -1))
+    return _has_no_negative_term(rest)
+
+
+def _has_no_negative_term(polynomial: Polynomial) -> bool:
+    return all(
+        value > 0 and _product_is_non_negative(monomial) for monomial, value in polynomial.items()
     )
+
+
+def _product_is_non_negative(monomial: Monomial) -> bool:
+    """An even power is not negative, nor is a root. An odd power has the sign of its atom."""
+    return all(times % 2 != 1 or _atom_is_non_negative(item) for item, times in monomial)
+
+
+def _atom_is_non_negative(item: Any) -> bool:
+    if isinstance(item, Mean):
+        return _product_is_non_negative(item.of)
+    if isinstance(item, Power):
+        return is_non_negative(item.base)
+    return isinstance(item, Length)
+
+
+def _is_binomial_square(polynomial: Polynomial) -> bool:
+    """Whether this is a² + 2ab + b²."""
+    if len(polynomial) != 3:
+        return False
+    terms = [{monomial: value} for monomial, value in polynomial.items()]
+    squares = [term for term in terms if _has_no_negative_term(term)]
+    if len(squares) != 2:
+        return False
+    [mixed] = (term for term in terms if term not in squares)
+    return equal(multiply(mixed, mixed), scaled(multiply(*squares), 4))
+
+
+def variance(polynomial: Polynomial, axes: Axes) -> Polynomial:
+    return add(mean(power(polynomial, 2), axes), scaled(power(mean(polynomial, axes), 2), -1))
 
 
 def mean(polynomial: Polynomial, axes: Axes) -> Polynomial:
@@ -126,19 +210,19 @@ def varies(item: Any) -> Axes:
         return frozenset(axis for axes in item.along for axis in axes)
     if isinstance(item, Mean):
         return frozenset().union(*(varies(inner) for inner, _ in item.of)) - item.axes
-    if isinstance(item, Power):
+    if isinstance(item, Power | Function):
         return frozenset().union(*(varies(a) for monomial, _ in item.terms for a, _ in monomial))
     return frozenset()
 
 
 def atoms(monomials: Iterable[Monomial]) -> Iterator[Any]:
-    """Every atom, those inside means and powers too."""
+    """Every atom, those inside means, powers and functions too."""
     for monomial in monomials:
         for item, _ in monomial:
             yield item
             if isinstance(item, Mean):
                 yield from atoms([item.of])
-            elif isinstance(item, Power):
+            elif isinstance(item, Power | Function):
                 yield from atoms(inner for inner, _ in item.terms)
 
 

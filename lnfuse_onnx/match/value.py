@@ -24,6 +24,9 @@ class Value(NamedTuple):
     """Whether a root was taken of a sum of squares that no count had divided."""
     floor: int = 0
     """The highest rank among the constants that went into it."""
+    doubt: Flaw | None = None
+    """A node at which floating point parts from the polynomial. It forbids fusing as a flaw does,
+    and is given as the reason only where the polynomial is a norm."""
 
 
 class Unsupported(ValueError):
@@ -32,3 +35,7 @@ class Unsupported(ValueError):
 
 def flawed(value: Value, kind: str, node: Node) -> Value:
     return value._replace(flaw=value.flaw or Flaw(kind, node))
+
+
+def doubted(value: Value, kind: str, node: Node) -> Value:
+    return value._replace(doubt=value.doubt or Flaw(kind, node))

@@ -132,7 +132,8 @@ def _inputs(anchor: Node) -> list[str]:
 def _is_own_moment(value: Value) -> bool:
     """Whether this is a moment of x itself, and not of a norm further back."""
     means = [item for item in poly.atoms(value.polynomial) if isinstance(item, poly.Mean)]
-    nested = any(isinstance(a, poly.Power) for mean in means for a in poly.atoms([mean.of]))
+    averaged = poly.atoms(mean.of for mean in means)
+    nested = any(isinstance(item, poly.Power | poly.Function) for item in averaged)
     return not nested and any(poly.degree(mean.of) >= 2 for mean in means)
 
 

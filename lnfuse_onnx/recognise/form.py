@@ -48,7 +48,10 @@ def classify(algebra: Algebra, value: Value, nodes: list[Node]) -> Form | Refusa
         return None
     if value.flaw:
         return _explain_flaw(value.flaw)
-    return _Check(algebra, nodes).form(value.polynomial, root, exponent)
+    form = _Check(algebra, nodes).form(value.polynomial, root, exponent)
+    if value.doubt and isinstance(form, Form):
+        return _explain_flaw(value.doubt)
+    return form
 
 
 def _reversed(value: Value, node: Node) -> Refusal | None:
@@ -84,6 +87,21 @@ _FLAWS = {
     "quantised": ("quantised-inside", "{} rounds a value inside it to integers", "float values"),
     "rounded": ("altered-inside", "{} rounds a value inside it to integers", "float values"),
     "altered": ("altered-inside", "{} changes a value inside it", "the plain mean and variance"),
+    "cancels": (
+        "altered-inside",
+        "{} takes away a term that has rounded the rest while it was there",
+        "no terms that cancel only in exact arithmetic",
+    ),
+    "range": (
+        "altered-inside",
+        "{} scales a value inside it beyond the range of its type",
+        "values that neither underflow nor overflow",
+    ),
+    "sign": (
+        "altered-inside",
+        "{} takes a root or a logarithm of a value that may be negative",
+        "one of a square or a variance",
+    ),
     "misaligned": (
         "axes-misaligned",
         "{} broadcasts a statistic along other axes than those that it was taken over",

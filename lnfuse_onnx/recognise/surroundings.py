@@ -10,10 +10,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..dtypes import DOUBLE, FLOATS, holding
+from ..dtypes import DOUBLE, FLOAT, FLOATS, Array, holding, rounded
 from ..graph import folding
 from ..graph.graph import Node
 from ..graph.sizes import Shape, product, refine
+from ..match import domain
 from .norm import Norm
 from .operand import ONE, ZERO, Operand, combine, read
 
@@ -124,23 +125,61 @@ def _after(norm: Norm) -> Norm | None:
     if dtype not in FLOATS:
         return None
     if node.op in ("Add", "Sub", "Mul", "Div", "Neg", "Sum"):
-        return _affine(moved, node, norm.output)
+        grown = _affine(moved, node, norm.output)
+        return None if grown is None or _undoes_rounding(node, norm, grown) else grown
     if node.inputs[0] != norm.output:
         return None
     if node.op == "Identity" or (node.op in folding.CASTS and dtype == own):
         return replace(moved, absorbed=norm.absorbed)
     if node.op in folding.CASTS:
-        # Two Casts in a row round on purpose, and float64 is never worth moving the norm to.
-        previous = graph.producer(norm.output)
-        twice = previous is not None and previous.op in folding.CASTS and norm.absorbed > 0
-        return None if (twice and holding(dtype, own) != own) or dtype == DOUBLE else moved
+        return moved if _takes_cast(norm, dtype) else None
+    return _rearranged(moved, node, shape)
+
+
+def _rearranged(norm: Norm, node: Node, shape: Shape | None) -> Norm | None:
+    """The norm with the Transpose or the Reshape that gives its output this shape."""
     if norm.open or shape is None or _widens(norm):
         return None
     if node.op == "Transpose" and norm.view is None:
-        return replace(moved, perm=tuple(norm.perm[a] for a in _permutation(node, norm.rank)))
+        return replace(norm, perm=tuple(norm.perm[a] for a in _permutation(node, norm.rank)))
     if node.op in folding.RESHAPES:
-        return replace(moved, view=None if shape == _transposed_shape(norm) else shape)
+        return replace(norm, view=None if shape == _transposed_shape(norm) else shape)
     return None
+
+
+def _takes_cast(norm: Norm, dtype: int) -> bool:
+    """Whether a Cast of the output may go. One that ends a round trip rounds on purpose."""
+    source, own = norm.types
+    if dtype == DOUBLE:  # never worth moving the norm to
+        return False
+    if holding(dtype, own) == own:
+        return True
+    previous = norm.graph.producer(norm.output)
+    just_cast = previous is not None and previous.op in folding.CASTS and norm.absorbed > 0
+    narrowed = holding(source, own) != own
+    return not (just_cast or narrowed)
+
+
+def _undoes_rounding(node: Node, old: Norm, new: Norm) -> bool:
+    """Whether a step of the affine brings back an output that was swamped, or out of range.
+
+    Folding it would drop the rounding of (y + 2²³) − 2²³, and of y · 2⁻¹⁴⁰ · 2¹⁴⁰.
+    """
+    dtype = old.types[1]
+    with np.errstate(all="ignore"):
+        before, after = _size(old), _size(new)
+        if node.op not in ("Mul", "Div"):
+            return bool((before > domain.SWAMPING * after).any())
+        underflowed = domain.underflows(before, dtype) & (after > 2 * before)
+        overflowed = domain.overflows(before, dtype) & (after < before / 2)
+    return bool((underflowed | overflowed).any())
+
+
+def _size(norm: Norm) -> Array:
+    """The typical magnitude of each channel's output. What is known only at run time is 1 and 0."""
+    scale = 1.0 if norm.scale.array is None else norm.scale.array
+    bias = 0.0 if norm.bias.array is None else norm.bias.array
+    return np.asarray(np.abs(scale) + np.abs(bias))
 
 
 def _transposed_shape(norm: Norm) -> Shape:
@@ -171,7 +210,9 @@ def _affine(norm: Norm, node: Node, value: str) -> Norm | None:
     if operand is None:
         return None
     if op in ("Mul", "Div"):
-        scale = ONE if operand.array is None and scale.is_all(1) and not scale.axes else scale
+        adds_axes = bool(scale.axes) or len(scale.shape or ()) > norm.rank
+        if operand.array is None and scale.is_all(1) and not adds_axes:
+            scale = ONE
         scale = combine(op, scale, operand)
     norm = replace(norm, lengths=norm.assuming(operand))
     return _folded(norm, scale, combine(op, bias, operand))
@@ -196,9 +237,13 @@ def _operand(norm: Norm, name: str) -> Operand | None:
 
 
 def _folded(norm: Norm, scale: Operand, bias: Operand) -> Norm | None:
-    """The norm with a new affine, unless that takes arithmetic at run time or is not finite."""
+    """The norm with a new affine, unless that takes arithmetic at run time or overflows."""
+    widest = holding(*norm.types, FLOAT)
     for new, old in ((scale, norm.scale), (bias, norm.bias)):
-        if new is not old and new is not ZERO:
-            if new.parts or (new.array is not None and not np.isfinite(new.array).all()):
-                return None
+        if new is old or new is ZERO:
+            continue
+        if new.parts:
+            return None
+        if new.array is not None and not np.isfinite(rounded(new.array, widest)).all():
+            return None
     return replace(norm, scale=scale, bias=bias)

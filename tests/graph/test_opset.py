@@ -5,10 +5,12 @@ import onnx
 import pytest
 
 import lnfuse_onnx
+from lnfuse_onnx.files.weights import Weights
 from lnfuse_onnx.graph import opset as raising
 from lnfuse_onnx.graph.adapters import ADAPTERS
+from lnfuse_onnx.graph.model import Model
 from lnfuse_onnx.verify.runtime import newest_opset
-from tests.support import CHAIN, assert_same, feeds, fused, model, ops, session, weights
+from tests.support import CHAIN, assert_same, attributes, feeds, fused, model, ops, session, weights
 
 CHANNELS = {"c": weights(4)}
 REDUCTIONS = ["L1", "L2", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare"]
@@ -70,6 +72,7 @@ CASES = [
     (7, "f = Flatten (x)\n y = Gemm <transB = 1> (f, f, one)", {"one": [1.0]}),
     (11, "y = MeanVarianceNormalization (x)", {}),
     (9, "y = DepthToSpace <blocksize = 2> (x)", {}),
+    (13, "q = QuantizeLinear (x, step)\n y = Cast <to = 1> (q)", {"step": 0.5}),
 ]
 
 
@@ -91,7 +94,7 @@ def test_raising_keeps_the_meaning(opset, body, constants, target):
 
 def test_every_adapter_has_a_case():
     tested = {op for _, body, _ in CASES for op in ops(case(11, body, {}))}
-    assert {op for op, _ in ADAPTERS} - tested == {"Scan"}
+    assert {op for op, _ in ADAPTERS} - tested == {"Scan", "HammingWindow"}  # tested below
 
 
 def test_no_operator_changes_its_signature_without_an_adapter():
@@ -102,6 +105,31 @@ def test_no_operator_changes_its_signature_without_an_adapter():
         if raising._signature_breaks(schema.name, schema.since_version - 1, schema.since_version)
     }
     assert missing <= set(ADAPTERS)
+
+
+def test_group_norm_keeps_its_float64_arithmetic():
+    body = "y = GroupNormalization <num_groups = 2> (x, k, k)"
+    before = model(body, "double[2,4,3] x", "double[2,4,3] y", opset=18, dtype=float, k=weights(2))
+    after = lnfuse_onnx.fuse(before, opset=21, verify="none").model
+    assert_same(before, after, 1e-8, inputs={"x": feeds(before)["x"] + 1000})
+
+
+@pytest.mark.parametrize("opset", [19, 21, 23])
+def test_quantising_int32_stays_valid(opset):
+    before = model("y = QuantizeLinear (x, step)", "int32[4] x", "uint8[4] y", step=2.0)
+    after = lnfuse_onnx.fuse(before, opset=opset, verify="none").model
+    onnx.checker.check_model(after, full_check=True)
+    assert session(after).run(None, {"x": np.int32([0, 3, 8, 999])})[0].tolist() == [0, 2, 4, 255]
+
+
+@pytest.mark.skipif(onnx.defs.onnx_opset_version() < 29, reason="this onnx has no opset 29")
+def test_a_hamming_window_keeps_its_coefficients():
+    made = model("y = HammingWindow (size)", "int64 size", "float[N] y", opset=17)
+    index = Model(made, Weights())
+    raising.raise_opset(index, 29, lambda *_: False)
+    index.commit()
+    given = attributes(made.graph.node[0])
+    assert given == pytest.approx({"alpha": 25 / 46, "beta": 21 / 46})
 
 
 def test_softmax_of_an_empty_tensor():
@@ -133,6 +161,15 @@ def test_softmax_of_an_empty_tensor():
             17,
             "batch axis",
         ),
+        (7, "y = Upsample <scales = [2.0, 2.0]> (x)", {}, 17, "2 scales, and needs 4"),
+        (7, "y = Upsample <scales = [2.0, 2.0]> (x)", {}, 9, "2 scales, and needs 4"),
+        (9, "y = Upsample (x, k)", {"k": [2.0, 2.0]}, 17, "2 scales, and needs 4"),
+        (9, "y = Upsample (x, k)", {"k": [1.0, 1.0, 0.5, 0.5]}, 17, "below 1"),
+        (10, "y = Resize (x, k)", {"k": [2.0, 2.0]}, 17, "2 scales, and needs 4"),
+        (10, "y = Pad <pads = [1, 1]> (x)", {}, 17, "2 pads, and needs 8"),
+        (9, "y = Slice <starts = [0, 0], ends = [1]> (x)", {}, 17, "1 ends, and needs 2"),
+        (11, "a, y = Split <axis = 3, split = [2, 2, 2]> (x)", {}, 17, "3 lengths"),
+        (11, "y = Softmax <axis = 4> (x)", {}, 17, "rank 4"),
         (6, "y = Neg (x)", {}, 17, "from 7"),
     ],
 )

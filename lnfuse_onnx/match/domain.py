@@ -1,0 +1,86 @@
+"""Where floating point parts from exact arithmetic: digits that a sum loses, and a type's range."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ..dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, Array
+from . import polynomial as poly
+from .polynomial import Input, Length, Mean, Monomial, Parameter, Polynomial
+
+SWAMPING = 16
+"""A term this many times larger than what is left once it cancels has rounded the rest."""
+
+_HEADROOM = 8
+"""How many times its typical size an element of the data may be."""
+
+_NORMAL_RANGE = {
+    FLOAT16: (2.0**-14, 2.0**16),
+    BFLOAT16: (2.0**-126, 2.0**128),
+    FLOAT: (2.0**-126, 2.0**128),
+    DOUBLE: (2.0**-1022, 2.0**1023),
+}
+
+
+def underflows(size: Array | float, dtype: int) -> Array:
+    """Whether data of this typical size is subnormal, and so loses digits."""
+    return np.logical_and(size > 0, size < _NORMAL_RANGE[dtype][0])
+
+
+def overflows(size: Array | float, dtype: int) -> Array:
+    """Whether data of this typical size has elements that are infinite."""
+    return np.greater_equal(size, _NORMAL_RANGE[dtype][1] / _HEADROOM)
+
+
+def leaves_range(polynomial: Polynomial, dtype: int, peak: Callable[[str, float], float]) -> bool:
+    """Whether the type cannot hold the value, for an x of about 1.
+
+    `peak` gives the largest magnitude in a parameter that is raised to a power.
+    """
+    if dtype not in _NORMAL_RANGE:
+        return False
+    # The squares and sums of an ordinary norm leave float16's range, and fusing it is the cure.
+    if dtype == FLOAT16 and not any(poly.degree(monomial) == 1 for monomial in polynomial):
+        return False
+    largest = 0.0
+    for monomial, value in polynomial.items():
+        if all(isinstance(item, Parameter | Length) for item, _ in monomial):
+            continue
+        peaks = [peak(item.name, times) for item, times in monomial if isinstance(item, Parameter)]
+        largest = max(largest, abs(value) * math.prod(peaks))
+    return bool(underflows(largest, dtype) or overflows(largest, dtype))
+
+
+def rounds(addends: Sequence[Polynomial], total: Polynomial) -> bool:
+    """Whether terms cancel that may have swamped the others, as in (y + 2²³) − 2²³."""
+    for addend in addends:
+        for monomial, value in addend.items():
+            cancels = abs(value) > SWAMPING * abs(total.get(monomial, 0.0))
+            if cancels and not _is_modest(monomial, value, total):
+                return True
+    return False
+
+
+def _is_modest(monomial: Monomial, value: float, total: Polynomial) -> bool:
+    """Whether a term is of the size of what is left, at every scale of x, as in x − (x − E[x])."""
+    order = _order(monomial)
+    if order is None or order == 0:
+        return False
+    alike = [abs(left) for other, left in total.items() if _order(other) == order]
+    return not total or abs(value) <= SWAMPING * max(alike, default=0.0)
+
+
+def _order(monomial: Monomial) -> float | None:
+    """k, where doubling x multiplies the term by 2^k; None unless x alone gives its size."""
+    order = 0.0
+    for item, times in monomial:
+        if isinstance(item, Input):
+            order += times
+        elif isinstance(item, Mean) and (inner := _order(item.of)) is not None:
+            order += inner * times
+        else:
+            return None
+    return order
