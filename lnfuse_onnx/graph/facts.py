@@ -81,10 +81,13 @@ def common(facts: Sequence[Fact], merged: dict[Shape, Dim] | None = None) -> Fac
         column[0] if len(set(column)) == 1 else merged.setdefault(column, unknown())
         for column in columns
     )
-    same = dtype and all(
-        first.value is not None
-        and fact.value is not None
-        and np.array_equal(fact.value, first.value)
-        for fact in facts
-    )
-    return Fact(dtype, shape, first.value if same else None)
+    same = all(_same_elements(first.value, fact.value) for fact in facts)
+    return Fact(dtype, shape, first.value if dtype and same else None)
+
+
+def _same_elements(one: Array | None, other: Array | None) -> bool:
+    if one is None or other is None or one.shape != other.shape:
+        return False
+    if one.dtype == object or other.dtype == object:
+        return bool(np.array_equal(one, other))
+    return one.tobytes() == other.tobytes()  # 0 and −0 differ

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from ..dtypes import FLOATS, INT64, Array, narrowest, numpy_type
+from ..dtypes import BOOL, FLOAT, FLOATS, INT64, Array, narrowest, numpy_type, rounded
 from ..limits import MAX_FOLDED
 from .graph import Graph, Node, Varies, data_inputs
 from .sizes import Size, is_whole, quotient, static
@@ -27,6 +27,7 @@ MALFORMED = (Varies, ArithmeticError, AttributeError, LookupError, TypeError, Va
 """What a node with unknown or senseless operands raises. Nothing is then known of its result."""
 
 _DEEPEST = 32
+_LARGEST_INDEXES = (2**31 - 1, 2**63 - 1)
 
 
 def integers(node: Node, name: str, index: int) -> list[int] | None:
@@ -44,9 +45,11 @@ def slices(node: Node, rank: int) -> dict[int, slice]:
     starts, ends = integers(node, "starts", 1) or [], integers(node, "ends", 2) or []
     axes = integers(node, "axes", 3) or range(len(starts))
     steps = integers(node, "steps", 4) or [1] * len(starts)
-    # Going backwards from before the start, ONNX takes the first element and Python none.
-    if any(step < 0 and start < -1 for start, step in zip(starts, steps, strict=True)):
-        raise ValueError
+    for start, end, step in zip(starts, ends, steps, strict=True):
+        # Going backwards from before the start, ONNX takes the first element and Python none.
+        # Going backwards to the largest index, onnxruntime takes every element and ONNX none.
+        if step < 0 and (start < -1 or end in _LARGEST_INDEXES):
+            raise ValueError
     bounds = zip(axes, starts, ends, steps, strict=True)
     return {range(rank)[axis]: slice(*rest) for axis, *rest in bounds}
 
@@ -72,13 +75,59 @@ def _each(function: Callable[..., Any], *arrays: Array) -> Array:
     return np.asarray(np.frompyfunc(guarded, len(arrays), 1)(*arrays), dtype=object)
 
 
+def _numeric(op: str, arrays: list[Array], dtype: int) -> Array | None:
+    """An elementwise operator on numbers, with each step rounded to the result's type."""
+    function = _NUMERIC[op]
+    if dtype in FLOATS or op == "Pow":
+        arrays = [array.astype(np.float64) for array in arrays]
+    if function.nin == 1:
+        return np.asarray(function(*arrays))
+    if dtype in FLOATS:
+        return reduce(lambda one, other: rounded(function(one, other), dtype), arrays)
+    result = np.asarray(reduce(function, arrays))
+    if op == "Pow":  # runtimes take an integer's power in floating point
+        exact = (np.abs(result) < 2**24).all() and (result == np.trunc(result)).all()
+        return result if exact else None
+    return result
+
+
+def _cast(array: Array, source: int, dtype: int) -> Array | None:
+    """The elements to convert, unless runtimes saturate, round or print them in their own ways."""
+    if source == dtype:
+        return array
+    if array.dtype == object:
+        return _cast_lengths(array, source, dtype)
+    kinds = numpy_type(source).kind + numpy_type(dtype).kind
+    if "O" in kinds or "c" in kinds:  # strings and complex numbers
+        return None
+    if set(kinds) <= set("iub"):
+        return array
+    wide = array.astype(np.float64)
+    if dtype in FLOATS or dtype == BOOL:
+        return array if kinds[0] in "iu" else wide
+    if kinds[1] in "iu":
+        wide = np.trunc(wide)
+        limits = np.iinfo(numpy_type(dtype))
+        fits = (wide >= limits.min) & (wide < float(limits.max + 1))
+    else:  # a type of 8 bits or fewer
+        fits = np.isfinite(wide) & (rounded(wide, dtype) == wide)
+    return wide if fits.all() else None
+
+
+def _cast_lengths(array: Array, source: int, dtype: int) -> Array | None:
+    """A length that has been a float may have been rounded, and is no longer an integer's equal."""
+    if source == onnx.TensorProto.STRING:
+        return None
+    if dtype in FLOATS:
+        return array
+    return None if source in FLOATS or dtype == BOOL else array
+
+
 def _arithmetic(node: Node, arrays: list[Array], dtype: int) -> Array | None:
     """Elementwise operators; exact on integers and on lengths."""
     op, floating = node.op, dtype in FLOATS
     if all(array.dtype != object for array in arrays) and (floating or op != "Div"):
-        wide = [array.astype(np.float64) if floating else array for array in arrays]
-        function = _NUMERIC[op]
-        return function(*wide) if len(wide) == function.nin else reduce(function, wide)
+        return _numeric(op, arrays, dtype)
     symbolic: dict[str, Callable[..., Any]] = {
         "Add": operator.add,
         "Sub": lambda one, other: one + other * -1,
@@ -111,10 +160,48 @@ _NUMERIC: dict[str, Any] = {
     "Sub": np.subtract,
     "Sum": np.add,
 }
-_MOVING = {"Concat", "Expand", "Gather", "Identity", "Range", "ReduceProd", "Slice", "Transpose"}
-FOLDED = frozenset(
-    {*_NUMERIC, *_MOVING, *RESHAPES, *CASTS, "ConstantOfShape", "DequantizeLinear", "Where"}
-)
+
+
+def _dequantize(node: Node, arrays: list[Array], shape: tuple[int, ...]) -> Any:
+    """An epsilon or an exponent. Quantised weights stay as they are."""
+    if node.graph.fact(node.inputs[0]).shape not in ((), (1,)):
+        return None
+    value, scale, zero = (array.astype(np.float64) for array in [*arrays, np.zeros(())][:3])
+    return rounded(value - zero, FLOAT) * scale
+
+
+def _slice(node: Node, arrays: list[Array], shape: tuple[int, ...]) -> Any:
+    cuts = slices(node, arrays[0].ndim)
+    return arrays[0][tuple(cuts.get(axis, slice(None)) for axis in range(arrays[0].ndim))]
+
+
+def _product(node: Node, arrays: list[Array], shape: tuple[int, ...]) -> Any:
+    """As a Python number, so that a product too large for its type raises an error."""
+    items = arrays[0].ravel().tolist()
+    if math.prod(shape) != 1 or any(item is None for item in items):
+        return None
+    return np.array(math.prod(items), object)
+
+
+def _where(node: Node, arrays: list[Array], shape: tuple[int, ...]) -> Any:
+    return None if arrays[0].dtype == object else np.where(*arrays)
+
+
+_OTHERS: dict[str, Callable[[Node, list[Array], tuple[int, ...]], Any]] = {
+    "Concat": lambda node, arrays, shape: np.concatenate(arrays, node.attribute("axis")),
+    "ConstantOfShape": lambda node, arrays, shape: np.full(shape, filler(node)),
+    "DequantizeLinear": _dequantize,
+    "Expand": lambda node, arrays, shape: np.broadcast_to(arrays[0], shape),
+    "Gather": lambda node, arrays, shape: np.take(
+        arrays[0], arrays[1].astype(np.int64), node.attribute("axis", 0)
+    ),
+    "Range": lambda node, arrays, shape: arrays[0].item() + arrays[2].item() * np.arange(shape[0]),
+    "ReduceProd": _product,
+    "Slice": _slice,
+    "Transpose": lambda node, arrays, shape: arrays[0].transpose(node.attribute("perm")),
+    "Where": _where,
+}
+FOLDED = frozenset({*_NUMERIC, *_OTHERS, *RESHAPES, *CASTS, "Identity"})
 
 
 def operands(node: Node) -> tuple[str, ...]:
@@ -134,46 +221,33 @@ def fold(node: Node, arrays: list[Array], dtype: int, shape: tuple[int, ...]) ->
 
 def settled(array: Array, dtype: int) -> Array | None:
     """The array in its own type, once no element is symbolic."""
-    if array.dtype == object and any(item is None or isinstance(item, Size) for item in array.flat):
-        return array if dtype in FLOATS or dtype in _WIDE_ENOUGH else None
-    return array.astype(numpy_type(dtype), copy=False)
+    kind = numpy_type(dtype)
+    if array.dtype != object or not any(map(_is_symbolic, array.flat)):
+        return array.astype(kind, copy=False)
+    if dtype not in FLOATS and dtype not in _WIDE_ENOUGH:
+        return None
+
+    def stored_as(item: Any) -> Any:
+        return item if _is_symbolic(item) else np.array(item, object).astype(kind).item()
+
+    return _each(stored_as, array)
 
 
-_WIDE_ENOUGH = (INT64, onnx.TensorProto.INT32, onnx.TensorProto.BOOL)
+def _is_symbolic(item: Any) -> bool:
+    return item is None or isinstance(item, Size)
+
+
+_WIDE_ENOUGH = (INT64, onnx.TensorProto.INT32, BOOL)
 
 
 def _compute(node: Node, arrays: list[Array], dtype: int, shape: tuple[int, ...]) -> Any:
-    op = node.op
-    if op in _NUMERIC:
+    if node.op in _NUMERIC:
         return _arithmetic(node, arrays, dtype)
-    if op in CASTS and arrays[0].dtype == object and dtype not in FLOATS:
-        exact = dtype != onnx.TensorProto.BOOL
-        return _each(lambda item: item if exact and is_whole(item) else None, arrays[0])
-    if op in RESHAPES or op in CASTS or op == "Identity":
+    if node.op in CASTS:
+        return _cast(arrays[0], node.graph.fact(node.inputs[0]).dtype, dtype)
+    if node.op in RESHAPES or node.op == "Identity":
         return arrays[0]
-    if op == "Concat":
-        return np.concatenate(arrays, node.attribute("axis"))
-    if op == "ConstantOfShape":
-        return np.full(shape, filler(node))
-    if op == "DequantizeLinear":  # an epsilon or an exponent; quantised weights stay as they are
-        value, scale, zero = (array.astype(np.float64) for array in [*arrays, np.zeros(())][:3])
-        return (
-            (value - zero) * scale if node.graph.fact(node.inputs[0]).shape in ((), (1,)) else None
-        )
-    if op == "Expand":
-        return np.broadcast_to(arrays[0], shape)
-    if op == "Slice":
-        cuts = slices(node, arrays[0].ndim)
-        return arrays[0][tuple(cuts.get(axis, slice(None)) for axis in range(arrays[0].ndim))]
-    if op == "Transpose":
-        return arrays[0].transpose(node.attribute("perm"))
-    if op == "ReduceProd":
-        return math.prod(arrays[0].ravel().tolist()) if math.prod(shape) == 1 else None
-    if op == "Gather":
-        return np.take(arrays[0], arrays[1].astype(np.int64), node.attribute("axis", 0))
-    if op == "Range":
-        return arrays[0].item() + arrays[2].item() * np.arange(shape[0])
-    return np.where(*arrays) if arrays[0].dtype != object else None
+    return _OTHERS[node.op](node, arrays, shape)
 
 
 def filler(node: Node) -> Array:
@@ -187,7 +261,7 @@ def literal(node: Node) -> onnx.TensorProto | None:
     """A Constant node's tensor, however it is written."""
     [attribute] = node.proto.attribute
     value = node.attribute(attribute.name)
-    if attribute.name == "value":
+    if attribute.name == "value" or value is None:
         return value
     dtype = {"value_float": np.float32, "value_int": np.int64}.get(attribute.name.rstrip("s"))
     return onnx.numpy_helper.from_array(np.array(value, dtype)) if dtype else None
@@ -210,6 +284,7 @@ def constant(graph: Graph, name: str) -> Array | None:
     known: dict[tuple[Graph, str], Array | None] = {}
 
     def compute(graph: Graph, name: str, depth: int) -> Array | None:
+        graph = graph.scope_of(name) or graph  # where no name that it is made from is shadowed
         fact = graph.fact(name)
         if fact.value is not None:
             return fact.constant
@@ -238,6 +313,7 @@ def constant(graph: Graph, name: str) -> Array | None:
 
 def measures(graph: Graph, name: str, depth: int = 4) -> bool:
     """Whether a tensor is a few steps of arithmetic on lengths and constants alone."""
+    graph = graph.scope_of(name) or graph
     fact, node = graph.fact(name), graph.producer(name)
     if fact.uniform is not None:
         return True
@@ -249,7 +325,9 @@ def measures(graph: Graph, name: str, depth: int = 4) -> bool:
 def stored_type(graph: Graph, name: str) -> int:
     """The narrowest float type that a constant has had on its way here."""
     types = [graph.fact(name).dtype]
-    while (node := graph.producer(name)) and (node.op in CASTS or node.op == "Identity"):
-        name = node.input(0)
+    while node := (graph.scope_of(name) or graph).producer(name):
+        if node.op not in CASTS and node.op != "Identity":
+            break
+        graph, name = node.graph, node.input(0)
         types.append(graph.fact(name).dtype)
     return narrowest(*types)

@@ -13,7 +13,7 @@ from onnx import helper
 from ..errors import damaged
 from ..files.weights import subgraphs
 from .facts import UNKNOWN, Fact
-from .sizes import Size, unknown
+from .sizes import Dim, Size, unknown
 
 if TYPE_CHECKING:
     from .model import Model
@@ -118,7 +118,9 @@ class Graph:
         self.parent = parent
         self.root: Graph = parent.root if parent else self
         self.calls: list[dict[str, onnx.AttributeProto]] = []
-        """For a function's body, the attributes of each call."""
+        """For a function's body, the attributes of its calls, with no set of them twice."""
+        self.call_count = 1
+        """How many copies of a function's body there would be, with every call inlined."""
         self.facts: dict[str, Fact] = {}
         self.lengths: dict[tuple[str, int], Size] = {}
         self.initializers: dict[str, onnx.TensorProto] = {}
@@ -227,6 +229,12 @@ class Graph:
     def trailing(self, name: str, axis: int) -> Size:
         """The length of a negative axis of a tensor whose rank is unknown."""
         return (self.scope_of(name) or self).lengths.setdefault((name, axis), unknown())
+
+    def assumable(self, dim: Dim | None) -> str | None:
+        """The symbol of a length that is never known to be 1, and so may be taken for a scale's."""
+        if isinstance(dim, Size) and dim.symbol not in self.model.sometimes_one:
+            return dim.symbol
+        return None
 
     def between(self, inputs: Iterable[str], outputs: Iterable[str]) -> list[Node]:
         """The nodes that carry data from `inputs` to `outputs`, in order."""

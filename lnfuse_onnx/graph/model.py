@@ -32,16 +32,20 @@ class Model:
             for info in proto.training_info
             for binding in (*info.initialization_binding, *info.update_binding)
         }
+        self.sometimes_one: set[str] = set()
+        """The symbols of the lengths that are 1 at some call, iteration or branch."""
         self.graphs: list[Graph] = []
         self.main = Graph(proto.graph, self, (), self.opset)
         self.bodies = {
             key: Graph(body, self, ("function", *key), opset_of(body.opset_import) or self.opset)
             for key, body in self.functions.items()
         }
+        self.training: list[Graph] = []
         for index, info in enumerate(proto.training_info):
             for part in ("initialization", "algorithm"):
                 key = ("training", str(index), part)
-                Graph(getattr(info, part), self, key, self.opset, self.main)
+                count_nodes(getattr(info, part), self.functions)
+                self.training.append(Graph(getattr(info, part), self, key, self.opset, self.main))
         for graph in self.graphs:
             attributes = (a.name for node in graph.nodes for a in node.proto.attribute)
             names = (*graph.defined, *(node.proto.op_type for node in graph.nodes), *attributes)

@@ -1,22 +1,24 @@
 """The type and shape of one node's results.
 
 onnx's own inference loses run-time lengths at a Reshape and everything at an unknown rank, so the
-operators that norms are made of have rules here. Every other operator goes to onnx.
+operators that norms are made of have rules here. Every other operator goes to `onnx_shapes`.
 """
 
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
+import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
-from ..dtypes import BOOL, INT64
+from ..dtypes import BOOL, FLOAT, INT64
 from ..limits import MAX_RANK
-from .facts import Fact, declared
+from .facts import Fact
 from .folding import filler, integers, slices
 from .graph import Node, Varies
 from .sizes import Dim, Shape, Size, product, quotient, unknown
@@ -39,9 +41,6 @@ _SAME_SHAPE = frozenset(
         *("BiasGelu", "FastGelu", "Gelu", "QuickGelu"),
         *("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"),
     )
-)
-_SAME_RANK = frozenset(
-    {"AveragePool", "GlobalAveragePool", "MaxPool", "Pad", "Resize", "Split", "Upsample"}
 )
 
 
@@ -76,8 +75,10 @@ def _reduce(node: Node, facts: list[Fact]) -> Fact:
     dtype, shape = facts[0][:2]
     if shape is None:
         return Fact(dtype)
-    axes = {range(len(shape))[axis] for axis in reduced_axes(node, len(shape))}
     keep = node.attribute("keepdims", 1) == 1
+    if keep and node.input(1) and facts[1].constant is None:
+        return Fact(dtype, _lengths([None] * len(shape)))
+    axes = {range(len(shape))[axis] for axis in reduced_axes(node, len(shape))}
     kept = (1 if i in axes else dim for i, dim in enumerate(shape) if keep or i not in axes)
     return Fact(dtype, tuple(kept))
 
@@ -85,7 +86,8 @@ def _reduce(node: Node, facts: list[Fact]) -> Fact:
 def _target(fact: Fact) -> list[Any] | None:
     """The elements of a shape operand, with None for those that are unknown."""
     if fact.value is not None:
-        return list(fact.value.ravel().tolist())
+        items = fact.value.ravel().tolist()  # a negated length may be the −1 of a Reshape
+        return [None if isinstance(item, Size) and item.factor < 0 else item for item in items]
     length = fact.shape[0] if fact.shape else None
     return [None] * length if isinstance(length, int) and length <= MAX_RANK else None
 
@@ -120,6 +122,8 @@ def _flatten(node: Node, facts: list[Fact]) -> Fact:
 def _squeeze(node: Node, facts: list[Fact]) -> Fact:
     (dtype, shape, *_), axes = facts[0], integers(node, "axes", 1)
     if shape is None or (not axes and any(isinstance(dim, Size) for dim in shape)):
+        return Fact(dtype)
+    if axes == [] and 1 in shape:  # onnx reads an empty list as no axis, onnxruntime as all
         return Fact(dtype)
     gone = [range(len(shape))[axis] for axis in axes or ()]
     kept = (dim for i, dim in enumerate(shape) if (i not in gone if axes else dim != 1))
@@ -203,9 +207,88 @@ def _gather(node: Node, facts: list[Fact]) -> Fact:
 def _range(node: Node, facts: list[Fact]) -> Fact:
     start, limit, step = (fact.uniform for fact in facts)
     if all(isinstance(bound, int) for bound in (start, limit, step)):
-        return Fact(facts[0].dtype, (max(0, math.ceil((limit - start) / step)),))
+        return Fact(facts[0].dtype, (len(range(start, limit, step)),))
     counts = start == 0 and step == 1 and isinstance(limit, Size) and limit.symbol
     return Fact(facts[0].dtype, (limit if counts else unknown(),))
+
+
+def _resize(node: Node, facts: list[Fact]) -> Fact:
+    dtype, shape = facts[0][:2]
+    if shape is None:
+        return Fact(dtype)
+    axes = node.attribute("axes") or range(len(shape))
+    if node.input(3) and facts[3].shape != (0,):
+        stretches = node.attribute("keep_aspect_ratio_policy", b"stretch") == b"stretch"
+        lengths = _target(facts[3]) if stretches else None
+    else:
+        lengths = _scaled(node, facts, [shape[axis] for axis in axes])
+    dims: list[Any] = list(shape)
+    for axis, length in zip(axes, lengths or [None] * len(axes), strict=True):
+        dims[axis] = length
+    return Fact(dtype, _lengths(dims))
+
+
+def _scaled(node: Node, facts: list[Fact], dims: list[Dim]) -> list[Any] | None:
+    """The lengths after a Resize by scales, where float32 and exact arithmetic agree on them."""
+    scales = node.attribute("scales") if len(facts) == 1 else facts[1:3][-1].constant
+    crops = node.attribute("coordinate_transformation_mode") == b"tf_crop_and_resize"
+    if scales is None or crops:
+        return None
+    lengths: list[Any] = []
+    for dim, scale in zip(dims, map(float, scales), strict=True):
+        if isinstance(dim, Size):
+            lengths.append(dim * int(scale) if scale.is_integer() else None)
+        else:
+            exact = math.floor(dim * scale)
+            lengths.append(exact if exact == int(np.float32(dim) * np.float32(scale)) else None)
+    return lengths
+
+
+def _einsum(node: Node, facts: list[Fact]) -> Fact:
+    """Each label's length is the broadcast of its operands', as is what `...` stands for."""
+    dtype = max(fact.dtype for fact in facts)
+    equation = node.attribute("equation").decode().replace(" ", "").replace("...", ".")
+    terms, arrow, result = equation.partition("->")
+    if not arrow:
+        if terms != terms.lower():  # runtimes sort capitals differently
+            return Fact(dtype)
+        once = [label for label, count in Counter(terms).items() if count == 1 and label.isalpha()]
+        result = ("." if "." in terms else "") + "".join(sorted(once))
+    spans: dict[str, list[Shape | None]] = {}
+    for term, fact in zip(terms.split(","), facts, strict=True):
+        for label, span in _labelled(term, fact.shape):
+            spans.setdefault(label, []).append(span)
+    dims: list[Dim] = []
+    for label in result:
+        if (span := broadcast(spans[label])) is None:
+            return Fact(dtype)
+        dims += span
+    return Fact(dtype, tuple(dims))
+
+
+def _labelled(term: str, shape: Shape | None) -> list[tuple[str, Shape | None]]:
+    """The axes that each label of an Einsum's operand stands for."""
+    if shape is None:
+        return [(label, None if label == "." else (unknown(),)) for label in term]
+    spans: list[tuple[str, Shape | None]] = []
+    start = 0
+    for label in term:
+        width = len(shape) - len(term) + 1 if label == "." else 1
+        spans.append((label, shape[start : start + width]))
+        start += width
+    return spans
+
+
+def _quantised_product(node: Node, facts: list[Fact]) -> Fact:
+    """One of onnxruntime's products with a quantised matrix, which changes the last axis alone."""
+    source, matrix = facts[0].shape, facts[1].shape
+    length: Dim | None = None
+    if node.op == "com.microsoft::MatMulNBits":
+        dtype, length = facts[0].dtype, node.attribute("N")
+    else:
+        dtype = FLOAT if node.op == "com.microsoft::DynamicQuantizeMatMul" else facts[2].dtype
+        length = matrix[1] if matrix and len(matrix) == 2 else None
+    return Fact(dtype, (*source[:-1], length) if source and length else None)
 
 
 def _layer_norm(node: Node, facts: list[Fact]) -> Fact:
@@ -214,7 +297,7 @@ def _layer_norm(node: Node, facts: list[Fact]) -> Fact:
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys((*ARITHMETIC, *COMPARISONS, "Pow", "Where"), _elementwise),
-    **dict.fromkeys(REDUCTIONS, _reduce),
+    **dict.fromkeys((*REDUCTIONS, "ReduceLogSum", "ReduceLogSumExp"), _reduce),
     **dict.fromkeys((*UNARY, *_SAME_SHAPE), lambda node, facts: Fact(*facts[0][:2])),
     "Cast": lambda node, facts: Fact(int(node.attribute("to")), facts[0].shape),
     "CastLike": lambda node, facts: Fact(facts[1].dtype, facts[0].shape),
@@ -223,12 +306,15 @@ RULES: dict[str, Rule] = {
     "DequantizeLinear": lambda node, facts: Fact(
         node.attribute("output_dtype") or facts[1].dtype, facts[0].shape
     ),
+    "Einsum": _einsum,
     "Expand": _expand,
     "Flatten": _flatten,
     "Gather": _gather,
     "LayerNormalization": _layer_norm,
+    "MeanVarianceNormalization": lambda node, facts: Fact(*facts[0][:2]),
     "Range": _range,
     "Reshape": _reshape,
+    "Resize": _resize,
     "SimplifiedLayerNormalization": _layer_norm,
     "Size": lambda node, facts: Fact(INT64, ()),
     "Slice": _slice,
@@ -236,6 +322,10 @@ RULES: dict[str, Rule] = {
     "Tile": _tile,
     "Transpose": _transpose,
     "Unsqueeze": _unsqueeze,
+    "Upsample": _resize,
+    "com.microsoft::DynamicQuantizeMatMul": _quantised_product,
+    "com.microsoft::MatMulIntegerToFloat": _quantised_product,
+    "com.microsoft::MatMulNBits": _quantised_product,
 }
 
 
@@ -245,52 +335,3 @@ def schema_of(op: str, opset: int, domain: str = "") -> onnx.defs.OpSchema | Non
         return onnx.defs.get_schema(op, opset, domain)
     except (onnx.defs.SchemaError, TypeError):
         return None
-
-
-def by_onnx(node: Node, facts: list[Fact], opset: int) -> list[Fact]:
-    """The results as onnx infers them, with run-time lengths carried through by name."""
-    if node.op in ("Conv", "ConvTranspose") and facts[1].shape:
-        shape = facts[0].shape or tuple(unknown() for _ in facts[1].shape)
-        facts = [Fact(facts[1].dtype, shape), *facts[1:]]
-    given = {name: fact for name, fact in zip(node.inputs, facts, strict=True) if name}
-    sizes = {dim for fact in facts for dim in fact.shape or () if isinstance(dim, Size)}
-    names = {size: f"size {i}" for i, size in enumerate(sizes)}
-    found = _ask_onnx(node, given, names, opset)
-    lengths = {name: size for size, name in names.items()}
-    results = []
-    for name in node.outputs:
-        fact = declared(found.get(name, onnx.TypeProto()), lengths)
-        if fact.shape is None and node.op in _SAME_RANK and facts[0].shape:
-            fact = fact._replace(shape=tuple(unknown() for _ in facts[0].shape))
-        results.append(fact)
-    return results
-
-
-def _ask_onnx(
-    node: Node, given: dict[str, Fact], names: dict[Size, str], opset: int
-) -> dict[str, onnx.TypeProto]:
-    schema = schema_of(node.op, opset)
-    typed = all(fact.dtype for fact in given.values())
-    if not (schema and typed) or any(a.ref_attr_name for a in node.proto.attribute):
-        return {}
-    types = {
-        name: helper.make_tensor_type_proto(
-            fact.dtype,
-            None
-            if fact.shape is None
-            else [d if isinstance(d, int) else names[d] for d in fact.shape],
-        )
-        for name, fact in given.items()
-    }
-    data = {
-        name: numpy_helper.from_array(fact.constant)
-        for name, fact in given.items()
-        if fact.constant is not None
-    }
-    imports = [helper.make_opsetid("", opset)]
-    try:
-        return onnx.shape_inference.infer_node_outputs(
-            schema, node.proto, {"": onnx.TypeProto(), **types}, data, opset_imports=imports
-        )
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError):
-        return {}  # an error that the model already has never blocks a run

@@ -13,7 +13,7 @@ import numpy as np
 from ..codes import Refusal
 from ..dtypes import FLOATS
 from ..graph.graph import Graph, Node, data_inputs
-from ..graph.sizes import Dim, Size
+from ..graph.sizes import Dim
 from ..match import layout as layouts
 from ..match import polynomial as poly
 from ..match.algebra import Algebra
@@ -179,8 +179,8 @@ def _lengths_of_scale(algebra: Algebra, moment: Value, output: str) -> Mapping[s
             if isinstance(item, poly.Parameter):
                 for along, dim in zip(item.along, graph.fact(item.name).shape or (), strict=False):
                     own = algebra.shape[along[0]] if len(along) == 1 and along[0] in axes else None
-                    if isinstance(own, Size) and own.symbol and isinstance(dim, int):
-                        lengths[own.symbol] = dim
+                    if (symbol := graph.assumable(own)) and isinstance(dim, int):
+                        lengths[symbol] = dim
         if lengths or not (reader := graph.sole_reader(output)):
             break
         output = reader.outputs[0]

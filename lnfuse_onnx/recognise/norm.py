@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from ..dtypes import FLOAT, holding
 from ..graph import folding
 from ..graph.graph import Graph, Node
-from ..graph.sizes import Dim, Shape, Size, substitute
+from ..graph.sizes import Dim, Shape, substitute
 from .operand import ONE, ZERO, Operand, read
 
 
@@ -66,9 +66,8 @@ class Norm:
         for axis in operand.axes:
             assert operand.shape is not None
             if axis in self.axes and isinstance(operand.shape[axis], int):
-                dim = self.length(axis)
-                if isinstance(dim, Size) and dim.symbol:
-                    lengths[dim.symbol] = operand.shape[axis]
+                if symbol := self.graph.assumable(self.length(axis)):
+                    lengths[symbol] = operand.shape[axis]
         return lengths
 
 

@@ -44,7 +44,7 @@ def findings(sites: Sequence[Site], verification: Verification) -> Report:
 
 def _site(site: Site) -> Report:
     entry: Report = {"status": "skipped" if site.refusal else "fused", "location": site.location}
-    entry["calls"] = max(1, len(site.before[0].graph.root.calls)) if site.before else 1
+    entry["calls"] = site.before[0].graph.root.call_count if site.before else 1
     if site.rule:
         entry["rule"] = site.rule
     if not (refusal := site.refusal):
