@@ -208,7 +208,10 @@ class Graph:
         node = self.producers.get(name)
         if node is None and self.parent and name not in self.defined:
             node = self.parent.producer(name)
-            return node if node and self.defined.isdisjoint(node.inputs) else None
+            # A removed tensor keeps its fact, so its name goes on shadowing the outer one.
+            if node and any(read in self.defined or read in self.facts for read in node.inputs):
+                return None
+            return node
         return None if node is None or node.fresh else node
 
     def readers(self, name: str) -> list[Node]:

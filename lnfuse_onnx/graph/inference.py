@@ -307,7 +307,7 @@ def _only_the_file_knows(node: Node) -> bool:
     If any other node's result has no rank, that may be because the rank depends on the data.
     """
     graph = node.graph
-    defined = node.op in shapes.RULES or node.function or shapes.schema_of(node.op, graph.opset)
+    defined = node.function or shapes.schema_of(node.op, graph.opset)
     ranked = all(graph.fact(name).shape is not None for name in node.inputs if name)
     return ranked and not defined and not node.bodies
 

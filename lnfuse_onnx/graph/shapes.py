@@ -38,7 +38,7 @@ UNARY = frozenset(
 _SAME_SHAPE = frozenset(
     f"com.microsoft::{name}"
     for name in (
-        *("BiasGelu", "FastGelu", "Gelu", "QuickGelu"),
+        *("BiasGelu", "FastGelu", "Gelu", "QuickGelu", "RotaryEmbedding"),
         *("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"),
     )
 )
@@ -291,6 +291,12 @@ def _quantised_product(node: Node, facts: list[Fact]) -> Fact:
     return Fact(dtype, (*source[:-1], length) if source and length else None)
 
 
+def _attention(node: Node, facts: list[Fact]) -> Fact:
+    """onnxruntime's attention operators give a row for each query."""
+    dtype, shape = facts[0][:2]
+    return Fact(dtype, (*shape[:2], unknown()) if shape and len(shape) == 3 else None)
+
+
 def _layer_norm(node: Node, facts: list[Fact]) -> Fact:
     return Fact(facts[1].dtype or facts[0].dtype, facts[0].shape)
 
@@ -323,6 +329,11 @@ RULES: dict[str, Rule] = {
     "Transpose": _transpose,
     "Unsqueeze": _unsqueeze,
     "Upsample": _resize,
+    "com.microsoft::Attention": _attention,
+    "com.microsoft::GroupQueryAttention": _attention,
+    "com.microsoft::MultiHeadAttention": _attention,
+    "com.microsoft::DequantizeLinear": lambda node, facts: Fact(facts[1].dtype, facts[0].shape),
+    "com.microsoft::QuantizeLinear": lambda node, facts: Fact(facts[2].dtype, facts[0].shape),
     "com.microsoft::DynamicQuantizeMatMul": _quantised_product,
     "com.microsoft::MatMulIntegerToFloat": _quantised_product,
     "com.microsoft::MatMulNBits": _quantised_product,

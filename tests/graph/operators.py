@@ -333,6 +333,18 @@ def bits(d):
     return Case(x, d.data([n, 1, 8], np.uint8), d.data([n]), K=16, N=n, bits=4, block_size=16)
 
 
+def rows(d):
+    return d.data([*d.some(2, 1, 3), 16])
+
+
+def grouped_attention(d):
+    x = rows(d)
+    batch, length = x.shape[:2]
+    lengths = np.full(batch, length - 1, np.int32), np.int32(length)
+    pair = x[..., :8]
+    return Case(x, pair, pair, None, None, *lengths, num_heads=2, kv_num_heads=1, outputs=3)
+
+
 def skip(d, x):
     return Case(x, d.pick(x, x[:1]), d.data(x.shape[-1:]), epsilon=1e-5)
 
@@ -454,6 +466,14 @@ MAKERS = {
     "com.microsoft::MatMulIntegerToFloat": product(
         np.uint8, lambda x, w: (x, w, floats(0.5), floats(0.5))
     ),
+    "com.microsoft::Attention": lambda d: Case(
+        rows(d), d.data([16, 12]), d.data([12]), num_heads=2
+    ),
+    "com.microsoft::GroupQueryAttention": grouped_attention,
+    "com.microsoft::MultiHeadAttention": lambda d: Case(rows(d), *[rows(d)] * 2, num_heads=2),
+    "com.microsoft::RotaryEmbedding": lambda d: Case(rows(d), ints([0]), *[d.data([4, 4])] * 2),
+    "com.microsoft::DequantizeLinear": dequantize,
+    "com.microsoft::QuantizeLinear": on_tensor(lambda d, x: Case(x, floats(0.5), np.uint16(0))),
     "com.microsoft::MatMulNBits": bits,
     "com.microsoft::SkipLayerNormalization": on_tensor(skip, 3),
     "com.microsoft::SkipSimplifiedLayerNormalization": on_tensor(skip, 3),

@@ -1,5 +1,7 @@
 """Models that a false fact would break. Nothing verifies them but onnxruntime, afterwards."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -239,3 +241,13 @@ def test_a_constant_is_made_from_the_names_of_its_own_scope(length):
     assert statuses(right(before)) == ["fused"]
     branch = inferred(before).producers["y"].bodies["then_branch"]
     np.testing.assert_array_equal(folding.constant(branch, "outer"), -weights(length).astype("f"))
+
+
+def test_a_name_stays_shadowed_after_a_fusion_has_removed_the_inner_tensor():
+    second = re.sub(r"\b([mdqvesnx])\b", r"\g<1>2", CORE)
+    body = f"""outer = Reshape (g, row)
+        y = If <then_branch = p () => (float[2,8] r) <float[8] g = {{1, 2, 3, 4, 5, 6, 7, 8}}> {{
+            {CORE} t = Mul (n, outer)\n x2 = Tanh (t)\n {second} k = Neg (g)\n r = Mul (n2, k) }},
+        else_branch = o () => (float[2,8] r) {{ r = Neg (x) }}> (go)"""
+    before = model(body, "float[2,8] x, float[2,4] g, bool go", "float[2,8] y", row=[8])
+    assert statuses(right(before)) == ["fused", "fused"]
