@@ -12,16 +12,16 @@ import onnx
 
 from . import batch
 from .errors import LnfuseError
-from .files.load import Source, clone, load
+from .files.load import Source, clone
 from .files.weights import Weights, tensors
 from .graph.graph import STANDARD, Node
 from .graph.inference import infer
 from .graph.model import Model
+from .graph.opset import runnable_ir
 from .match.pattern import Match, Matcher, Miss, Pattern
 from .options import Options
 from .pipeline import process
 from .report.record import Report
-from .verify.runtime import runnable_ir
 
 
 class Result:
@@ -76,16 +76,7 @@ def fuse_file(
     """Do what `lnfuse SOURCE DESTINATION` does, for a model or a folder of them."""
     target = None if destination is None else Path(destination)
     run = batch.Batch([Path(source)], target, Options(**options), _quiet)
-    report = run.run()
-
-    def model() -> onnx.ModelProto:
-        if run.many or run.last is None:
-            raise LnfuseError(
-                f"{source} is a folder, and has no one model. Load each from its file"
-            )
-        return (load(target) if target else run.last).whole()
-
-    return Result(report, model)
+    return Result(run.run(), run.model)
 
 
 def find(model: Any, pattern: Pattern) -> list[Match]:

@@ -23,11 +23,12 @@ from .options import Options
 from .pipeline import Processed, Progress, process
 from .report import formats, record
 from .report.record import Report
-from .verify import runtime
+from .runtimes.session import version
+from .verify import support
 
 
 def preamble() -> Report:
-    versions = {"lnfuse": __version__, "onnx": onnx.__version__, "onnxruntime": runtime.version}
+    versions = {"lnfuse": __version__, "onnx": onnx.__version__, "onnxruntime": version()}
     return {
         "schema_version": record.SCHEMA_VERSION,
         "versions": versions | {"numpy": np.__version__},
@@ -222,7 +223,7 @@ def start(options: Options, models: Sequence[Path] = ()) -> None:
         check_replaceable(path)
         reports.keep_off([path], paths[:index], "an earlier report")
     for provider in options.provider:
-        runtime.require(provider)
+        support.require(provider)
 
 
 def stage_reports(report: Report, options: Options, staging: Staging) -> None:

@@ -21,6 +21,7 @@ from .errors import LnfuseError
 from .report import formats, record, terminal
 from .report.record import Report
 from .report.wording import printable
+from .runtimes import worker
 
 
 def _shapes(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> Any:
@@ -100,7 +101,7 @@ def _open_closed_streams() -> None:
     "--tolerance",
     type=float,
     metavar="T",
-    help="The largest error allowed, as a share of an output's range.",
+    help="The largest error allowed, as a share of each channel's range.",
 )
 @click.option(
     "--report",
@@ -194,11 +195,10 @@ def _run(
 
     try:
         with _session() as progress:
+            worker.current()  # it starts while we import onnx
             from .batch import Batch
             from .options import Options
-            from .verify.runtime import silence
 
-            silence()
             hashes = printer.as_json or bool(options["report"])
             batch = Batch(sources, destination, Options(**options), progress, hashes)
             try:

@@ -20,3 +20,18 @@ MAX_COMPUTED = 1 << 28
 
 RUN_SECONDS, RUN_SECONDS_PER_MB, MAX_RUN_SECONDS = 5, 5, 1800
 """One run of the original: a start, more for its size, and what `--verify model` allows."""
+
+LOAD_SECONDS, LOAD_SECONDS_PER_NODE = 10, 0.005
+"""Loading the original: a start, more for each node in the file, and RUN_SECONDS_PER_MB."""
+
+RESULT_PATIENCE = 4
+"""The fused model may take this many times as long as the original is given."""
+
+MAX_VARIED_RUNS, VARYING_SECONDS = 64, 60
+"""The search for inputs that take the branches with sites in them."""
+
+SITE_SECONDS = 60
+"""Loading one site's nodes, or running them."""
+
+START_SECONDS = 120
+"""Starting the worker, or a back end in it."""

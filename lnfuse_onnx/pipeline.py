@@ -19,7 +19,8 @@ from .report.record import Report
 from .report.wording import counted
 from .rewrite import Rewriter
 from .rules import RULES
-from .verify import runtime
+from .runtimes.session import version
+from .verify import support
 from .verify.checks import Verification, verify
 
 Progress = Callable[[str], None]
@@ -44,7 +45,7 @@ def process(
     sites = rewriter.run()
 
     changed = rewriter.opset > model.opset or any(site.boundary for site in sites)
-    raised = raise_opset(model, rewriter.opset, runtime.loses_kernel) if changed else []
+    raised = raise_opset(model, rewriter.opset, support.loads) if changed else []
     model.commit()
 
     verification = Verification.skipped("nothing changed")
@@ -71,9 +72,9 @@ def _check_opset(own: int, asked: int | None) -> None:
         raise LnfuseError(
             f"its opset is {own}, and lnfuse never lowers one. Give --opset {own} or more"
         )
-    if (opset := asked or own) > (newest := runtime.newest_opset()):
+    if (opset := asked or own) > (newest := support.newest_opset()):
         raise LnfuseError(
-            f"opset {opset} is newer than the installed onnxruntime {runtime.version} runs "
+            f"opset {opset} is newer than the installed onnxruntime {version()} runs "
             f"({newest}). Run `pip install --upgrade onnx onnxruntime`"
             + (", or give a lower --opset" if asked else "")
         )

@@ -194,4 +194,4 @@ def _boundary(fusion: Fusion, outputs: list[str]) -> Boundary:
                         break
     fixed = [*fusion.along, *norm.scale.axes, *norm.bias.axes]
     dynamic = norm.axes if static([norm.length(axis) for axis in norm.axes]) is None else ()
-    return Boundary(graph.key, inputs, outputs, data, lengths, fixed, dynamic)
+    return Boundary(graph.key, inputs, outputs, data, lengths, fixed, dynamic, norm.lengths)

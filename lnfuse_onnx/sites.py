@@ -29,6 +29,8 @@ class Boundary:
     """Negative axes of the data that keep their length. A check may shorten the rest."""
     dynamic: Sequence[int] = ()
     """The normalised axes, where inputs could give them no element or one alone."""
+    assumed: Mapping[str, Dim] = field(default_factory=dict)
+    """The lengths that the fusion assumes and has not proved: those of its scale."""
 
 
 @dataclass(eq=False)

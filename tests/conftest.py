@@ -1,5 +1,8 @@
 import pytest
 
+from lnfuse_onnx.runtimes import worker
+from lnfuse_onnx.runtimes.protocol import BACK_ENDS
+from lnfuse_onnx.verify import support
 from tests.support import model, saved
 
 
@@ -30,3 +33,19 @@ def source(tmp_path):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out.onnx"
+
+
+@pytest.fixture
+def fake(tmp_path, monkeypatch):
+    """Put the back end of `tests/runtimes/fakes.py` behind a provider's name."""
+    orders = tmp_path / "orders"
+    monkeypatch.setenv("LNFUSE_FAKE", str(orders))
+
+    def order(text, provider="cpu"):
+        orders.write_text(text)
+        monkeypatch.setitem(BACK_ENDS, provider, "tests.runtimes.fakes")
+
+    worker.stop()
+    yield order
+    worker.stop()
+    support.loads.cache_clear()

@@ -12,6 +12,7 @@ from onnx import helper, numpy_helper
 from .graph import STANDARD, Graph, Node
 from .inference import results, tensor_fact
 from .model import function_key
+from .sizes import symbols
 
 
 class Builder:
@@ -79,6 +80,8 @@ class Builder:
             graph.facts[tensor.name] = tensor_fact(model, tensor)
         for node in added:
             node.opset = opset
+            if node.op == "Shape":
+                model.measured.update(symbols(graph.fact(node.inputs[0]).shape or ()))
             if any(name not in graph.facts for name in node.outputs):
                 found = results(node, opset or max(self.opset, graph.opset))
                 for name, fact in zip(node.outputs, found, strict=False):

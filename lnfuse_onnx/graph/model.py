@@ -12,6 +12,7 @@ from ..errors import LnfuseError, damaged
 from ..files.weights import Weights, subgraphs
 from ..limits import MAX_NESTING, MAX_NODES
 from .graph import STANDARD, Graph
+from .sizes import symbols
 
 FunctionKey = tuple[str, str, str]
 
@@ -34,6 +35,8 @@ class Model:
         }
         self.sometimes_one: set[str] = set()
         """The symbols of the lengths that are 1 at some call, iteration or branch."""
+        self.measured: set[str] = set()
+        """The symbols of the dynamic lengths that new nodes read with a Shape."""
         self.graphs: list[Graph] = []
         self.main = Graph(proto.graph, self, (), self.opset)
         self.bodies = {
@@ -77,6 +80,19 @@ class Model:
     def commit(self) -> None:
         for graph in self.graphs:
             graph.commit()
+            if self.measured:
+                self._erase_stored_lengths(graph)
+
+    def _erase_stored_lengths(self, graph: Graph) -> None:
+        """Unfix the lengths that new nodes measure, where value_info has a number for them.
+
+        The number may be left from one trace, and onnxruntime's optimiser would fold it in.
+        """
+        for value in graph.proto.value_info:
+            lengths = graph.fact(value.name).shape or ()
+            for stored, length in zip(value.type.tensor_type.shape.dim, lengths, strict=False):
+                if not self.measured.isdisjoint(symbols([length])):
+                    stored.ClearField("dim_value")
 
 
 def function_key(function: onnx.FunctionProto) -> FunctionKey:

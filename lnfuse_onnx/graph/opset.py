@@ -9,6 +9,7 @@ from typing import Any
 import onnx
 from onnx import helper
 
+from ..dtypes import FLOAT, INT64
 from ..errors import LnfuseError
 from .adapters import ADAPTERS, Draft, Stuck
 from .folding import MALFORMED
@@ -22,12 +23,14 @@ OLDEST = 7
 # Standard-domain operators that onnxruntime runs in opsets that onnx does not list them for.
 _UNLISTED = {"LayerNormalization", "SimplifiedLayerNormalization", "ThresholdedRelu"}
 
-KernelLoss = Callable[[str, int, int], bool]
+Loads = Callable[[bytes], bool]
+"""Whether onnxruntime loads a small model."""
 
 
-def raise_opset(model: Model, opset: int, loses_kernel: KernelLoss) -> list[Node]:
+def raise_opset(model: Model, opset: int, loads: Loads) -> list[Node]:
     """Bring every node to `opset`, and give the old nodes whose operator changed on the way."""
     changed = []
+    tried: set[object] = set()
     for graph in model.graphs:
         for node in list(graph.nodes):
             if node.opset is None or node.opset >= opset or "::" in node.op:
@@ -35,47 +38,100 @@ def raise_opset(model: Model, opset: int, loses_kernel: KernelLoss) -> list[Node
             if node not in graph.nodes:  # an earlier rewrite left it unread
                 continue
             try:
-                if _raise_node(node, node.opset, opset, loses_kernel) and not node.fresh:
-                    changed.append(node)
+                _raise_and_try(node, node.opset, opset, loads, tried)
             except (Stuck, *MALFORMED) as error:
                 cause = error if isinstance(error, Stuck) else f"it is malformed ({error})"
                 raise LnfuseError(
                     f"{node} cannot be raised from opset {node.opset} to {opset}: {cause}. "
                     "Replace that node, or choose a lower --opset"
                 ) from None
-    for imports in (model.proto.opset_import, *(f.opset_import for f in model.proto.functions)):
-        for entry in imports:
-            if entry.domain in STANDARD:
-                entry.version = max(entry.version, opset)
+            if _has_adapter(node.op, node.opset, opset) and not node.fresh:
+                changed.append(node)
+    _set_imports(model.proto, opset)
     _follow_with_ir(model, opset)
     return changed
 
 
-def _raise_node(node: Node, start: int, end: int, loses_kernel: KernelLoss) -> bool:
+def runnable_ir(model: onnx.ModelProto) -> int:
+    """The lowest IR version for a model that is made only to be run."""
+    standard = [entry for entry in model.opset_import if entry.domain in STANDARD]
+    return max(8, helper.find_min_ir_version_for(standard, ignore_unknown=True))
+
+
+def _set_imports(model: onnx.ModelProto, opset: int) -> None:
+    for imports in (model.opset_import, *(function.opset_import for function in model.functions)):
+        for entry in imports:
+            if entry.domain in STANDARD:
+                entry.version = max(entry.version, opset)
+
+
+def _raise_and_try(node: Node, start: int, end: int, loads: Loads, tried: set[object]) -> None:
+    """The first node of each operator and set of types is loaded alone, before and after."""
+    types = (node.graph.fact(name).dtype for name in (*node.inputs, *node.outputs))
+    kind = (node.op, start, *types)
+    if kind in tried or node.bodies or node.op == "Constant":
+        _raise_node(node, start, end)
+        return
+    tried.add(kind)
+    before = _alone(node, start)
+    if not loads(_alone(_raise_node(node, start, end), end)) and loads(before):
+        raise Stuck("the installed onnxruntime has no kernel for it there, with these types")
+
+
+def _alone(node: Node, opset: int) -> bytes:
+    """A model of one node."""
+    names = {name: f"t{i}" if name else "" for i, name in enumerate(node.inputs + node.outputs)}
+    inputs, outputs = ([names[name] for name in each] for each in (node.inputs, node.outputs))
+    proto = helper.make_node(node.op, inputs, outputs)
+    for attribute in node.proto.attribute:
+        if (choice := node.choices(attribute)[0]) is not None:
+            proto.attribute.append(choice)
+            proto.attribute[-1].name = attribute.name
+    graph = onnx.GraphProto(name="alone", node=[proto])
+    for name in dict.fromkeys(filter(None, node.inputs)):
+        fact = node.graph.fact(name)
+        shape = None if fact.shape is None else [None] * len(fact.shape)
+        dtype = fact.dtype or _likely_type(node.op, opset, node.inputs.index(name))
+        graph.input.append(helper.make_tensor_value_info(names[name], dtype, shape))
+    graph.output.extend(onnx.ValueInfoProto(name=name) for name in filter(None, outputs))
+    model = onnx.ModelProto(graph=graph, opset_import=[helper.make_opsetid("", opset)])
+    model.ir_version = runnable_ir(model)
+    return model.SerializeToString()
+
+
+def _likely_type(op: str, opset: int, index: int) -> int:
+    return FLOAT if _accepts(op, opset, FLOAT, index) else INT64
+
+
+def _raise_node(node: Node, start: int, end: int) -> Node:
+    """Gives the node as it is in the later opset."""
     if start < OLDEST:
         raise Stuck(f"lnfuse reads opsets from {OLDEST} on")
     if schema_of(node.op, start) is None and node.op not in _UNLISTED:
         raise Stuck("onnx does not know this operator")
-    op = node.op
-    if has_adapter := _has_adapter(op, start, end):
-        if not _fits_schema(node, start):  # adapting it would hide that, or change its meaning
-            raise Stuck("its inputs or attributes are not those of its operator")
-        draft = Draft(node, end)
-        for version in range(start + 1, end + 1):
-            if adapter := ADAPTERS.get((draft.proto.op_type, version)):
-                adapter(draft)
-        op = draft.proto.op_type
-        if draft.proto != node.proto:
-            draft.build.nodes += [draft.proto, *draft.after.nodes]
-            draft.build.replace([node])
-    elif _signature_breaks(op, start, end):
+    raised = node
+    if _has_adapter(node.op, start, end):
+        raised = _adapted(node, start, end)
+    elif _signature_breaks(node.op, start, end):
         raise Stuck("the operator changed in a way that this release of lnfuse does not know")
     dtype = node.graph.fact(node.input(0)).dtype
-    if dtype and _accepts(node.op, start, dtype) and not _accepts(op, end, dtype):
+    if dtype and _accepts(node.op, start, dtype) and not _accepts(raised.op, end, dtype):
         raise Stuck("the operator no longer takes its input's type")
-    if loses_kernel(op, start, end):
-        raise Stuck("the installed onnxruntime has no kernel for it there")
-    return has_adapter
+    return raised
+
+
+def _adapted(node: Node, start: int, end: int) -> Node:
+    if not _fits_schema(node, start):  # adapting it would hide that, or change its meaning
+        raise Stuck("its inputs or attributes are not those of its operator")
+    draft = Draft(node, end)
+    for version in range(start + 1, end + 1):
+        if adapter := ADAPTERS.get((draft.proto.op_type, version)):
+            adapter(draft)
+    if draft.proto == node.proto:
+        return node
+    place = len(draft.build.nodes)
+    draft.build.nodes += [draft.proto, *draft.after.nodes]
+    return draft.build.replace([node])[place]
 
 
 def _fits_schema(node: Node, opset: int) -> bool:
@@ -105,11 +161,11 @@ def _signature_breaks(op: str, start: int, end: int) -> bool:
 
 
 @cache
-def _accepts(op: str, opset: int, dtype: int) -> bool:
+def _accepts(op: str, opset: int, dtype: int, index: int = 0) -> bool:
     schema = schema_of(op, opset)
     if schema is None or not schema.inputs:
         return True
-    kind = schema.inputs[0].type_str
+    kind = schema.inputs[min(index, len(schema.inputs) - 1)].type_str
     allowed = {entry.type_param_str: entry.allowed_type_strs for entry in schema.type_constraints}
     return f"tensor({onnx.TensorProto.DataType.Name(dtype).lower()})" in allowed.get(kind, [kind])
 

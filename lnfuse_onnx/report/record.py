@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from ..graph.graph import Node
     from ..sites import Site
     from ..verify.checks import Verification
-    from ..verify.compare import Outcome
+    from ..verify.outcome import Outcome
 
 SCHEMA_VERSION = 1
 
@@ -27,6 +27,8 @@ def findings(sites: Sequence[Site], verification: Verification) -> Report:
         drawing = _drawing(site)
         spelling = spellings.setdefault(repr(drawing), {"id": len(spellings), **drawing})
         entry = _site(site) | {"spelling": spelling["id"]}
+        if site.boundary:
+            entry["reached"] = site in verification.reached
         if outcome := verification.each.get(site):
             entry["verification"] = _outcome(outcome)
         entries.append(entry)
@@ -36,8 +38,13 @@ def findings(sites: Sequence[Site], verification: Verification) -> Report:
         "verification": {
             "sites": _outcome(verification.sites),
             "model": _outcome(verification.model),
+            "load": _outcome(verification.load),
         },
-        "warnings": [*verification.sites.warnings, *verification.model.warnings],
+        "warnings": [
+            *verification.sites.warnings,
+            *verification.model.warnings,
+            *verification.load.warnings,
+        ],
     }
     return record | ({"bench": verification.bench} if verification.bench else {})
 

@@ -51,7 +51,9 @@ def overview(report: Report) -> Iterator[Line]:
         yield Line(key, f"{before:,} -> {after:,}" if before != after else f"{before:,}")
     checks = report["verification"]
     yield _check("site check", checks["sites"])
-    yield _check("model check", checks["model"])
+    yield from _model_check(report)
+    if "load" in checks:
+        yield _load_check(checks["load"])
     halves = [
         s["verification"]["float16"]
         for s in report["sites"]
@@ -67,6 +69,28 @@ def overview(report: Report) -> Iterator[Line]:
         yield Line("bench", f"{times}, {row['speedup']:.2f}x ({how}, median of {row['runs']})")
     for warning in report["warnings"]:
         yield Line("warning", warning, "doubt")
+
+
+def _model_check(report: Report) -> Iterator[Line]:
+    check, sites = report["verification"]["model"], record.fused(report)
+    line = _check("model check", check)
+    if "reached" not in check or not sites:
+        yield line
+        return
+    covered = f"reached {check['reached']:,} of {counted(len(sites), 'site')}"
+    if check.get("provider", "cpu") != "cpu" and check["status"] == "passed":
+        covered += f"; each new node ran on {check['provider']}"
+    if check.get("cured"):
+        covered += ", where the original fails"
+    yield line._replace(text=f"{line.text} ({covered})")
+    if missed := [site for site in sites if not site["reached"]]:
+        yield Line("not reached", f"{places(missed)}; --inputs can lead the check there", "doubt")
+
+
+def _load_check(check: Report) -> Line:
+    if check["status"] == "passed":
+        return Line("load check", "the result loads with onnxruntime's optimiser on", "good")
+    return _check("load check", check)
 
 
 def _check(label: str, check: Report) -> Line:

@@ -1,1 +1,1 @@
-"""The site and whole-model checks: the only code that imports onnxruntime."""
+"""The checks: each site, the whole model, and that the result still loads."""

@@ -7,28 +7,26 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from .whole import ModelChecker
+from ..runtimes.protocol import Feeds
+from .pair import Pair
 
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 3, 7, 200
 
 
-def bench(models: ModelChecker, provider: str) -> Iterator[dict[str, Any]]:
+def bench(pair: Pair, inputs: Feeds, provider: str) -> Iterator[dict[str, Any]]:
     """Median seconds for one run of each, and the ratios of the runs taken in pairs."""
-    inputs = models.reference(provider)[0]
+    seconds = pair.fused.patience(inputs)
     for optimise in (True, False):
-        runnables = (models.runnable(model.proto) for model in (models.before, models.after))
-        sessions = [runnable.session(provider, optimise) for runnable in runnables]
+        sessions = [model.session(provider, optimise) for model in (pair.original, pair.fused)]
         for session in sessions:  # the first run allocates
-            session.run(inputs)
+            session.time(inputs, seconds)
         times: tuple[list[float], list[float]] = ([], [])
         end = time.perf_counter() + _SECONDS
         for turn in range(_MOST_RUNS):
             if turn >= _FEWEST_RUNS and time.perf_counter() > end:
                 break
             for index in (0, 1) if turn % 2 else (1, 0):
-                start = time.perf_counter()
-                sessions[index].run(inputs)
-                times[index].append(time.perf_counter() - start)
+                times[index].append(sessions[index].time(inputs, seconds))
         low, middle, high = statistics.quantiles(old / new for old, new in zip(*times, strict=True))
         yield {
             "provider": provider,

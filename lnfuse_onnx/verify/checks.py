@@ -9,33 +9,43 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import onnx
+
 from ..errors import LnfuseError, VerificationError
 from ..files.inputs import read_inputs
 from ..files.load import Source
 from ..graph.graph import Node
 from ..graph.model import Model
 from ..options import Options
+from ..runtimes.protocol import Unrunnable
 from ..sites import Boundary, Site, free_inputs
 from .bench import bench
-from .compare import FAILED, INCONCLUSIVE, PASSED, SKIPPED, Outcome
-from .feeds import Feeds
-from .runtime import Unrunnable
+from .feeds import InputMaker
+from .outcome import FAILED, INCONCLUSIVE, PASSED, SKIPPED, Outcome, worst
+from .pair import Pair
+from .samples import Contradicted, Sample, Sampler, SlowToLoad
+from .shipping import check_loading
 from .sites import SiteChecker
-from .whole import ModelChecker
+from .whole import ModelChecker, shapes_of, shown
+
+Progress = Callable[[str], None]
 
 
 @dataclass
 class Verification:
     sites: Outcome
     model: Outcome
+    load: Outcome
     each: dict[Site, Outcome] = field(default_factory=dict)
+    reached: set[Site] = field(default_factory=set)
+    """The sites that ran in the model check."""
     bench: list[dict[str, Any]] = field(default_factory=list)
     objection: LnfuseError | None = None
     """Why the model must not be written."""
 
     @classmethod
     def skipped(cls, reason: str) -> Verification:
-        return cls(Outcome(SKIPPED, reason), Outcome(SKIPPED, reason))
+        return cls(Outcome(SKIPPED, reason), Outcome(SKIPPED, reason), Outcome(SKIPPED, reason))
 
 
 def verify(
@@ -44,7 +54,7 @@ def verify(
     sites: Sequence[Site],
     raised: Sequence[Node],
     options: Options,
-    progress: Callable[[str], None],
+    progress: Progress,
     *,
     one_of_many: bool,
 ) -> Verification:
@@ -53,37 +63,32 @@ def verify(
         return result
     before = _indexed(source.model, edited)
     try:
-        after = _indexed(edited.proto, edited)
+        pair = Pair(before, _indexed(edited.proto, edited), options)
     except LnfuseError as error:
         result.sites = Outcome(FAILED, f"the edited graph is unsound: {error}", math.inf)
         result.objection = VerificationError(f"verification failed: {result.sites.reason}")
         return result
-    boundaries = [site.boundary for site in sites if site.boundary]
-    feeds = _feeds(before, boundaries, options, one_of_many)
-    whole = ModelChecker(before, after, boundaries, feeds, options)
+    fused = [site for site in sites if site.boundary]
+    maker = _input_maker(before, fused, options, one_of_many)
+    sampler = Sampler(before, fused, maker, options)
     if options.verify != "none":
-        _check_sites(result, SiteChecker(before, after, options), sites, raised, progress)
-    if result.sites.status == FAILED:
-        result.model = Outcome(SKIPPED, "a site failed")
-    elif options.verify in ("auto", "model"):
-        progress("checking the whole model")
-        outcomes = [whole.check(provider) for provider in options.provider]
-        result.model = max(outcomes, key=lambda outcome: outcome.severity)
-        result.model.warnings = [text for outcome in outcomes for text in outcome.warnings]
+        _check_sites(result, SiteChecker(before, pair.after, options), fused, raised, progress)
+        _check_models(result, pair, sampler, progress)
     result.model.warnings += (
-        f"it has no input '{name}' for --inputs or --shape" for name in feeds.unused
+        f"it has no input '{name}' for --inputs or --shape" for name in maker.unused
     )
     result.objection = _objection(result, options)
     if options.bench and not result.objection:
         progress("timing both models")
         try:
-            result.bench = [row for name in options.provider for row in bench(whole, name)]
-        except Unrunnable as cause:
+            inputs = sampler.first().inputs
+            result.bench = [row for name in options.provider for row in bench(pair, inputs, name)]
+        except (Unrunnable, Contradicted) as cause:
             result.model.warnings.append(f"nothing was timed: {cause}")
     return result
 
 
-def _indexed(proto: Any, edited: Model) -> Model:
+def _indexed(proto: onnx.ModelProto, edited: Model) -> Model:
     """A new index, so that the checks see the protobuf itself and not the record of the edits."""
     model = Model(proto, edited.weights)
     known = {graph.key: graph for graph in edited.graphs}
@@ -94,17 +99,23 @@ def _indexed(proto: Any, edited: Model) -> Model:
     return model
 
 
-def _feeds(model: Model, sites: list[Boundary], options: Options, one_of_many: bool) -> Feeds:
+def _input_maker(
+    model: Model, sites: Sequence[Site], options: Options, one_of_many: bool
+) -> InputMaker:
     given = options.inputs or {}
     arrays = read_inputs(Path(given)) if isinstance(given, str | os.PathLike) else given
-    feeds = Feeds(model, arrays, options.shape, sites)
-    if feeds.unused and not one_of_many:
+    maker = InputMaker(model, arrays, options.shape, _boundaries(sites))
+    if maker.unused and not one_of_many:
         names = [name for name in model.main.inputs if name not in model.main.initializers]
         raise LnfuseError(
-            f"the model has no input '{feeds.unused[0]}'; it has {', '.join(names[:8])}. "
+            f"the model has no input '{maker.unused[0]}'; it has {', '.join(names[:8])}. "
             "Mend --inputs or --shape"
         )
-    return feeds
+    return maker
+
+
+def _boundaries(sites: Sequence[Site]) -> list[Boundary]:
+    return [site.boundary for site in sites if site.boundary]
 
 
 def _check_sites(
@@ -112,44 +123,90 @@ def _check_sites(
     checker: SiteChecker,
     sites: Sequence[Site],
     raised: Sequence[Node],
-    progress: Callable[[str], None],
+    progress: Progress,
 ) -> None:
-    old, new = checker.scopes
     named: list[tuple[str, Outcome]] = []
-    for count, site in enumerate(sites, 1):
+    for count, (site, boundary) in enumerate(zip(sites, _boundaries(sites), strict=True), 1):
         progress(f"checking site {count} of {len(sites)}")
-        if (boundary := site.boundary) and set(boundary.outputs) <= new[boundary.scope].defined:
+        if set(boundary.outputs) <= checker.new[boundary.scope].defined:
             result.each[site] = checker.check(boundary)
             named.append((f"site {site.location}", result.each[site]))
     progress("checking the nodes whose opset was raised")
     for node in raised:
         key = node.graph.key
-        if outputs := [name for name in node.outputs if name in new[key].defined]:
-            inputs = free_inputs([old[key].producers[outputs[0]]])
+        if outputs := [name for name in node.outputs if name in checker.new[key].defined]:
+            inputs = free_inputs([checker.old[key].producers[outputs[0]]])
             outcome = checker.check(Boundary(key, inputs, outputs, fixed=()), stressed=False)
             named.append((f"{node}, whose opset was raised", outcome))
-    where, worst = max(named, key=lambda entry: entry[1].severity, default=("", Outcome(PASSED)))
-    status = INCONCLUSIVE if worst.status == SKIPPED else worst.status
-    reason = worst.reason and f"{where}: {worst.reason}"
+    where, found = max(named, key=lambda entry: entry[1].severity, default=("", Outcome(PASSED)))
+    status = INCONCLUSIVE if found.status == SKIPPED else found.status
+    reason = found.reason and f"{where}: {found.reason}"
     counts = {"fusions": len(result.each), "raised_nodes": len(named) - len(result.each)}
     counts["not_run"] = sum(outcome.status == SKIPPED for _, outcome in named)
-    result.sites = Outcome(status, reason, worst.error, worst.limit, dict(counts))
+    result.sites = Outcome(status, reason, found.error, found.limit, dict(counts))
     if warned := [(where, outcome.warnings[0]) for where, outcome in named if outcome.warnings]:
         others = f" and {len(warned) - 1} more" if len(warned) > 1 else ""
         result.sites.warnings.append(f"{warned[0][0]}{others}: {warned[0][1]}")
 
 
+def _check_models(result: Verification, pair: Pair, sampler: Sampler, progress: Progress) -> None:
+    """The model check, where it is asked for, and then the load check."""
+    if result.sites.status == FAILED:
+        result.model, result.load = (Outcome(SKIPPED, "a site failed") for _ in range(2))
+        return
+    providers = pair.options.provider
+    checker = ModelChecker(pair, _boundaries(sampler.sites))
+    samples: list[Sample] = []
+    if pair.options.verify in ("auto", "model"):
+        progress("checking the whole model")
+        try:
+            samples = sampler.samples()
+        except Contradicted as cause:
+            reason = f"on {shown(cause.inputs)}, {cause}"
+            result.model = Outcome(FAILED, reason, details={"inputs": shapes_of(cause.inputs)})
+        except SlowToLoad as cause:
+            result.model, result.load = (Outcome(SKIPPED, str(cause)) for _ in range(2))
+            return
+        except Unrunnable as cause:
+            result.model = Outcome(SKIPPED, str(cause))
+        else:
+            result.model = worst(checker.check(samples, provider) for provider in providers)
+            _note_coverage(result, sampler.sites, samples)
+    if result.model.status == FAILED:
+        result.load = Outcome(SKIPPED, "the model check failed")
+        return
+    progress("loading the result with the optimiser on")
+    sample = samples[0] if result.model.status == PASSED else None
+    limit = result.model.limit or checker.limit
+    result.load = worst(check_loading(pair, provider, sample, limit) for provider in providers)
+
+
+def _note_coverage(result: Verification, sites: Sequence[Site], samples: list[Sample]) -> None:
+    """A pass says which sites it reached, and is none if it reached no site."""
+    outcome = result.model
+    if outcome.status == SKIPPED:
+        return
+    result.reached = {site for sample in samples for site in sample.seen.reached}
+    outcome.details |= {"reached": len(result.reached), "samples": len(samples)}
+    if sites and not result.reached and outcome.status == PASSED:
+        outcome.status = INCONCLUSIVE
+        outcome.reason = "no inputs were found that reach a site; give it --inputs that do"
+
+
 def _objection(result: Verification, options: Options) -> LnfuseError | None:
-    for outcome in (result.sites, result.model):
+    for outcome in (result.sites, result.model, result.load):
         if outcome.status == FAILED:
             remedy = "--exclude leaves a site as it is"
+            if outcome is result.load:
+                remedy = f"Try a lower --opset, or none; {remedy}"
             return VerificationError(f"verification failed: {outcome.reason}. {remedy}")
     for what, outcome in (("site", result.sites), ("model", result.model)):
         if options.verify == "model" and outcome.status != PASSED:
             cause = f"the {what} check is {outcome.status}: {outcome.reason}"
             return VerificationError(f"--verify model needs both checks to pass, and {cause}")
     for site, outcome in result.each.items():
-        if outcome.status == SKIPPED and result.model.status != PASSED:
+        covered = result.model.status == PASSED and site in result.reached
+        if outcome.status == SKIPPED and not covered:
             return LnfuseError(
                 f"site {site.location} cannot be verified: {outcome.reason}. Leave it with "
                 "--exclude, or write it unchecked with --verify none"

@@ -1,32 +1,24 @@
-"""How far two results are apart, and the record of a check."""
+"""How far two results are apart.
+
+A channel is a slice of a tensor along one axis. Each is judged against its own size, so that one
+large channel cannot hide an error in the others.
+"""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-PASSED, FAILED, INCONCLUSIVE, SKIPPED = "passed", "failed", "inconclusive", "skipped"
+from ..dtypes import Array
 
 MARGIN = 4
 """A result may be this many times further off than the original's own rounding moves it."""
 
-
-@dataclass
-class Outcome:
-    status: str
-    reason: str | None = None
-    error: float | None = None
-    limit: float | None = None
-    details: dict[str, Any] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
-
-    @property
-    def severity(self) -> tuple[int, float]:
-        rank = (PASSED, SKIPPED, INCONCLUSIVE, FAILED).index(self.status)
-        return rank, (self.error or 0) / (self.limit or 1e-300)
+ENOUGH_VALUES = 12
+"""A channel with fewer random values may be small by chance, and shows no size of its own."""
 
 
 def mismatch(actual: Any, expected: Any) -> str | None:
@@ -43,25 +35,80 @@ def mismatch(actual: Any, expected: Any) -> str | None:
         differs = expected.dtype.kind in "OSU" and not np.array_equal(actual, expected)
         return "its strings differ" if differs else None
     odd = ~(np.isfinite(actual) & np.isfinite(expected))
-    same = np.array_equal(actual[odd], expected[odd], equal_nan=True)
+    same = not odd.any() or np.array_equal(actual[odd], expected[odd], equal_nan=True)
     return None if same else "it has NaN or infinity in other places"
 
 
-def error(actual: Any, expected: Any) -> float:
-    """The largest difference, as a share of the largest magnitude that was expected."""
+def error(actual: Any, expected: Any, floor: float = 0) -> float:
+    """The largest difference in any channel, as a share of that channel's size.
+
+    A model's output may have channels that are nearly dead, as after a Relu. So no channel counts
+    as smaller than the median one, nor than `floor`.
+    """
     if mismatch(actual, expected):
         return math.inf
+    pairs = zip(numbers(actual), numbers(expected), strict=True)
+    errors = (_by_channel(got[None], wanted[None], floor, math.inf) for got, wanted in pairs)
+    return max(errors, default=0.0)
+
+
+def pooled_error(actual: Sequence[Any], expected: Sequence[Any], floor: float) -> float:
+    """The error of several runs on random inputs of one shape, each a list of results.
+
+    Together the runs show the true size of each channel, however small it is.
+    """
+    if mismatch(list(actual), list(expected)):
+        return math.inf
     worst = 0.0
-    for got, wanted in zip(numbers(actual), numbers(expected), strict=True):
-        if not (finite := np.isfinite(wanted)).all():
-            got, wanted = got[finite], wanted[finite]
-        wanted = wanted.astype(np.float64, copy=False)
-        if gap := np.abs(got - wanted).max(initial=0):
-            worst = max(worst, float(gap / (np.abs(wanted).max() or gap)))
+    for got, wanted in zip(zip(*actual, strict=True), zip(*expected, strict=True), strict=True):
+        if _are_alike(wanted):
+            found = _by_channel(np.stack(got), np.stack(wanted), floor, ENOUGH_VALUES)
+        else:
+            found = error(list(got), list(wanted), floor)
+        worst = max(worst, found)
     return worst
 
 
-def numbers(result: Any) -> list[Any]:
+def _are_alike(results: Sequence[Any]) -> bool:
+    floats = all(isinstance(each, np.ndarray) and each.dtype.kind == "f" for each in results)
+    return floats and len({each.shape for each in results}) == 1
+
+
+def _by_channel(got: Array, wanted: Array, floor: float, enough: float) -> float:
+    """The first axis counts the runs. A channel of `enough` values is judged by its own size."""
+    if wanted.dtype.kind == "f":
+        floor = max(floor, float(np.finfo(wanted.dtype).tiny))
+    if not (finite := np.isfinite(wanted)).all():
+        got, wanted = np.where(finite, got, 0), np.where(finite, wanted, 0)
+    gaps = np.abs(np.subtract(got, wanted, dtype=np.float64))
+    if not gaps.any():
+        return 0.0
+    sizes = np.abs(wanted, dtype=np.float64)
+    if not sizes.any():
+        return min(1.0, float(gaps.max()) / floor) if floor else 1.0
+    worst = float(gaps.max()) / max(float(sizes.max()), floor)
+    for axis in range(1, wanted.ndim):
+        others = tuple(other for other in range(wanted.ndim) if other != axis)
+        peaks = sizes.max(others)
+        if wanted.size < enough * len(peaks):
+            peaks = np.maximum(peaks, np.median(peaks[peaks > 0]))
+        elif not peaks.all():
+            peaks[peaks == 0] = np.median(peaks[peaks > 0])
+        worst = max(worst, float((gaps.max(others) / np.maximum(peaks, floor)).max()))
+    return worst
+
+
+def typical_error(actual: Any, expected: Any) -> float:
+    """The median difference, as a share of the mean size. A few rows cannot move it."""
+    worst = 0.0
+    for got, wanted in zip(numbers(actual), numbers(expected), strict=False):
+        if got.shape == wanted.shape and np.isfinite(wanted).all() and wanted.any():
+            gap = np.median(np.abs(np.subtract(got, wanted, dtype=np.float64)))
+            worst = max(worst, float(gap / np.abs(wanted, dtype=np.float64).mean()))
+    return worst
+
+
+def numbers(result: Any) -> list[Array]:
     """The numeric arrays in a result, which may be a sequence or a map."""
     if isinstance(result, dict):
         return numbers(np.array(list(result.values())))
@@ -70,7 +117,13 @@ def numbers(result: Any) -> list[Any]:
     return [result] if isinstance(result, np.ndarray) and result.dtype.kind in "fiub" else []
 
 
-def describe(actual: Any, expected: Any, limit: float) -> str:
-    if found := mismatch(actual, expected):
-        return f"{found} (error inf, limit {limit:.1e})"
-    return f"error {error(actual, expected):.1e}, limit {limit:.1e}"
+def is_finite(result: Any) -> bool:
+    """Whether a result has numbers, and none of them is NaN or infinity."""
+    arrays = numbers(result)
+    return any(array.size for array in arrays) and all(np.isfinite(a).all() for a in arrays)
+
+
+def describe(actual: Any, expected: Any, found: float, limit: float) -> str:
+    if difference := mismatch(actual, expected):
+        return f"{difference} (error inf, limit {limit:.1e})"
+    return f"error {found:.1e}, limit {limit:.1e}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,8 +18,8 @@ from ..graph.graph import Node
 from ..graph.model import Model
 from ..graph.sizes import substitute
 from ..limits import MAX_GENERATED, MAX_RANK
+from ..runtimes.protocol import Feeds, Unrunnable
 from ..sites import Boundary
-from .runtime import Unrunnable
 
 
 class _Guess(NamedTuple):
@@ -45,7 +45,7 @@ _LARGEST_GUESS = 1 << 22
 """Elements that a guessed length may give an input."""
 
 
-class Feeds:
+class InputMaker:
     """`given` and `shapes` are the user's. The rest is guessed, within what the `sites` assume."""
 
     def __init__(
@@ -57,13 +57,10 @@ class Feeds:
     ) -> None:
         self._graph = model.main
         self._assumed = {symbol: size for site in sites for symbol, size in site.lengths.items()}
-        # The model check sees the true lengths of the main graph's sites, and not of the others.
-        shortest = 2 if any(site.dynamic and site.scope for site in sites) else 1
-        self._guesses = [guess for guess in _GUESSES if guess.length >= shortest]
         self._elements = 0
         graph = model.proto.graph
         types = {value.name: value.type for value in graph.input}
-        defaults = {tensor.name for tensor in graph.initializer}
+        defaults = self._defaults = {tensor.name: tensor for tensor in graph.initializer}
         self._given = {n: _converted(n, given[n], types[n]) for n in given if n in types}
         self._wanted = {n: t for n, t in types.items() if n not in defaults and n not in given}
         self._shapes = {name: tuple(shapes[name]) for name in shapes if name in types}
@@ -89,10 +86,34 @@ class Feeds:
             )
         self._named |= {dim.dim_param: size for dim, size in pairs if dim.dim_param}
 
-    def attempts(self, seed: int) -> Iterator[dict[str, Any]]:
-        """Ever other guesses, for as long as the caller finds that the original rejects them."""
+    @property
+    def guesses_lengths(self) -> bool:
+        """Whether a length of an input is our choice, and neither the model's nor the user's."""
+        for name, kind in self._wanted.items():
+            dims = _dims(kind)
+            known = dims is not None and all(
+                d.dim_value or d.dim_param in self._named for d in dims
+            )
+            if not known and name not in self._shapes:
+                return True
+        return False
+
+    def may_vary(self, name: str, inputs: Feeds) -> bool:
+        """Whether an input is a numeric tensor that the user has not given."""
+        value = inputs.get(name)
+        numeric = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+        return numeric and name not in self._given
+
+    def defaults(self, names: Iterable[str]) -> Feeds:
+        """The values that the model has for those of these inputs that a caller may leave out."""
+        stored = (self._defaults[name] for name in names if name in self._defaults)
+        return {tensor.name: self._graph.model.weights.read(tensor) for tensor in stored}
+
+    def attempts(self, seed: int, lengths: Sequence[int] = ()) -> Iterator[Feeds]:
+        """Ever other guesses, for as long as the caller wants them. `lengths` are tried first."""
         seen: list[object] = []
-        for guess in self._guesses:
+        asked = [_Guess(*sizes) for n in lengths for sizes in ((2, n, 0), (n, 16, 0), (1, 16, n))]
+        for guess in (*_GUESSES[:1], *asked, *_GUESSES[1:]):
             rng, self._elements = np.random.default_rng(seed), 0
             try:
                 made = {n: self._value(n, kind, guess, rng) for n, kind in self._wanted.items()}
@@ -157,7 +178,7 @@ class Feeds:
 
     def _term(self, label: str, guess: _Guess) -> int:
         if label.isdecimal() or label in self._named:
-            return self._named.get(label) or int(label)
+            return self._named[label] if label in self._named else int(label)
         if "total" in label.lower():
             return guess.length + guess.past
         return guess.past if "past" in label.lower() else guess.length

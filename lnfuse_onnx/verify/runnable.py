@@ -1,23 +1,27 @@
-"""Whole models, in the form in which they are given to onnxruntime."""
+"""Whole models, in the form in which they are given to a runtime."""
 
 from __future__ import annotations
 
+import contextlib
 import math
+import os
 import zlib
-from collections.abc import Sequence
+from pathlib import Path
 
 import onnx
 from google.protobuf.message import EncodeError
 from onnx import helper
 
+from .. import limits
 from ..emit.operators import stand_ins
 from ..files import weights as files
 from ..files.load import clone
 from ..graph.graph import STANDARD
 from ..graph.model import Model
-from ..limits import MAX_COMPUTED
-from . import runtime
-from .runtime import Session, Unrunnable
+from ..options import Options
+from ..runtimes.protocol import Feeds, Settings, Unrunnable
+from ..runtimes.session import Session
+from .compare import numbers
 
 _RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 _RANDOM |= {"Multinomial", "Bernoulli"}
@@ -28,17 +32,16 @@ class Runnable:
     """A copy of a model that onnxruntime can load: seeded, and pointed at its weights."""
 
     def __init__(
-        self, proto: onnx.ModelProto, weights: files.Weights, seed: int, watched: Sequence[str] = ()
+        self, proto: onnx.ModelProto, weights: files.Weights, options: Options, slack: float = 1
     ) -> None:
-        """The shape of each `watched` tensor follows the model's own outputs."""
+        """`slack` multiplies the time that it is given."""
+        self._patient, self._slack = options.verify == "model", slack
         copy = clone(proto)
-        for name in watched:
-            copy.graph.node.append(helper.make_node("Shape", [name], [f"lnfuse: shape of {name}"]))
-            copy.graph.output.add(name=copy.graph.node[-1].output[0])
         copy.functions.extend(stand_ins(copy))
         if copy.functions:
             copy.ir_version = max(copy.ir_version, 8)
-        self.random = _seed(copy, seed)
+        self.random = _seed(copy, options.seed)
+        self._nodes = sum(1 for _ in files.nodes(copy))
         spans = [weights.span(tensor) for tensor in files.tensors(copy)]
         self._folder = weights.refer(copy)
         if any(t.data_location == t.EXTERNAL for t in files.tensors(copy)) and not self._folder:
@@ -47,15 +50,29 @@ class Runnable:
             self._bytes = copy.SerializeToString()
         except (EncodeError, ValueError):
             raise Unrunnable("a model in memory is limited to 2 GiB; use fuse_file") from None
-        self.size = size = len(self._bytes) + sum(span.length for span in spans if span)
-        if size * _COPIES_IN_MEMORY > (room := runtime.available_memory()):
-            sizes = (
-                f"{size / 1e9:.1f} GB of weights are too large for {room / 1e9:.1f} GB of memory"
-            )
-            raise Unrunnable(f"its {sizes}")
+        self._size = len(self._bytes) + sum(span.length for span in spans if span)
 
-    def session(self, provider: str, optimise: bool = False) -> Session:
-        return Session(self._bytes, provider, folder=self._folder, optimise=optimise)
+    def session(
+        self, provider: str, optimise: bool = False, traced: bool = False, load_only: bool = False
+    ) -> Session:
+        if not load_only and self._size * _COPIES_IN_MEMORY > (room := available_memory()):
+            raise Unrunnable(
+                f"its {self._size / 1e9:.1f} GB of weights are too large for "
+                f"{room / 1e9:.1f} GB of memory"
+            )
+        folder = str(self._folder) if self._folder else None
+        settings = Settings(folder, optimise, load_only=load_only, traced=traced)
+        start = limits.LOAD_SECONDS + limits.LOAD_SECONDS_PER_NODE * self._nodes
+        return Session(self._bytes, provider, settings, self._seconds(start, self._size))
+
+    def patience(self, inputs: Feeds) -> float:
+        """The seconds that one run may take."""
+        size = self._size + sum(array.nbytes for array in numbers(list(inputs.values())))
+        return self._seconds(limits.RUN_SECONDS, size)
+
+    def _seconds(self, start: float, size: int) -> float:
+        scaled = math.inf if self._patient else start + limits.RUN_SECONDS_PER_MB * size / 1e6
+        return self._slack * min(scaled, limits.MAX_RUN_SECONDS)
 
 
 def _seed(model: onnx.ModelProto, seed: int) -> bool:
@@ -80,5 +97,25 @@ def refuse_huge_tensors(model: Model) -> None:
         sparse += getattr(graph.proto, "sparse_initializer", ())
         shapes |= {tensor.values.name: tuple(tensor.dims) for tensor in sparse if tensor.dims}
         for name, shape in shapes.items():
-            if math.prod(dim for dim in shape if isinstance(dim, int)) > MAX_COMPUTED:
-                raise Unrunnable(f"its tensor '{name}' has more than {MAX_COMPUTED:,} elements")
+            if math.prod(dim for dim in shape if isinstance(dim, int)) > limits.MAX_COMPUTED:
+                raise Unrunnable(
+                    f"its tensor '{name}' has more than {limits.MAX_COMPUTED:,} elements"
+                )
+
+
+def available_memory() -> float:
+    """Bytes that this process may still take, as far as the system tells."""
+    room = float("inf")
+    with contextlib.suppress(AttributeError, ValueError, OSError):
+        room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with contextlib.suppress(OSError, IndexError):
+        room = int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) * 1024
+    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            room = min(room, int(Path(limit).read_text()))
+    with contextlib.suppress(ImportError):
+        import resource
+
+        if (cap := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+            room = min(room, cap)
+    return room

@@ -16,11 +16,14 @@ from ..dtypes import BFLOAT16, FLOAT, FLOAT16, FLOATS, Array, numpy_type
 from ..graph.facts import Fact
 from ..graph.sizes import Shape, Size, substitute, symbols, unknown
 from ..sites import Boundary
+from .compare import ENOUGH_VALUES
 
 ORDINARY, LARGE_MEAN, OUTLIERS = "ordinary", "large mean", "outliers"
 REGIMES = (ORDINARY, "tiny variance", "vanishing variance", LARGE_MEAN, OUTLIERS)
 
 _WORTH_SHORTENING = 4096
+_MOST_DRAWN = 1 << 19
+"""Elements in all the draws of one case, unless a single draw has more."""
 _LENGTHS = ((3, 5, 4, 6, 2, 7), (4, 9, 11, 3, 5, 2))
 """Two sizes for each dynamic axis. Neighbours differ, or a wrong Transpose could pass."""
 
@@ -31,10 +34,40 @@ class Sizing(NamedTuple):
     shapes: list[tuple[int, ...]]
     lengths: dict[str, Any]
 
+    @property
+    def elements(self) -> int:
+        return sum(map(math.prod, self.shapes))
+
     def values(self, fact: Fact) -> Array:
         assert fact.value is not None
         items = [_number(item, self.lengths) for item in fact.value.ravel().tolist()]
         return np.array(items).reshape(fact.value.shape).astype(numpy_type(fact.dtype))
+
+
+class Case(NamedTuple):
+    regime: str
+    sizing: Sizing
+    draws: list[list[Array]]
+    """Several sets of random inputs, each in its own type."""
+
+    def __str__(self) -> str:
+        shapes = " ".join(str(list(shape)) for shape in self.sizing.shapes[:2])
+        return f"{self.regime} inputs {shapes}"
+
+    def first_draw(self) -> Case:
+        return self._replace(draws=self.draws[:1])
+
+    def nudged(self, share: float) -> Case:
+        """With each float up or down by this share of itself."""
+        rng = np.random.default_rng(0)
+
+        def nudge(array: Array) -> Array:
+            if array.dtype not in map(numpy_type, FLOATS):
+                return array
+            signs = rng.choice([-1, 1], array.shape)
+            return np.asarray(array.astype(np.float64) * (1 + share * signs))
+
+        return self._replace(draws=[[*map(nudge, draw)] for draw in self.draws])
 
 
 class Trial(NamedTuple):
@@ -89,31 +122,51 @@ def _number(item: Any, lengths: dict[str, Any]) -> Any:
     return float(value) if isinstance(value, Fraction) else value
 
 
-def inputs(
+def cases(
     boundary: Boundary, sizing: Sizing, regimes: Sequence[str], rng: np.random.Generator
-) -> Iterator[tuple[str, list[Array]]]:
-    """For each regime, one array for each input, in its own type."""
+) -> Iterator[Case]:
+    """One case for each regime, with enough draws to show the size of every channel."""
+    bases = [_base_values(boundary, sizing, regimes, rng) for _ in range(_draws(sizing, regimes))]
+    types = [numpy_type(fact.dtype or FLOAT) for fact in boundary.inputs.values()]
+    for regime in regimes:
+        draws = [
+            [
+                np.asarray(make(regime)).astype(dtype)
+                for make, dtype in zip(base, types, strict=True)
+            ]
+            for base in bases
+        ]
+        yield Case(regime, sizing, draws)
+
+
+def _draws(sizing: Sizing, regimes: Sequence[str]) -> int:
+    if len(regimes) == 1 or not sizing.shapes or not (size := math.prod(sizing.shapes[0])):
+        return 1
+    in_thinnest_channel = size // max(sizing.shapes[0], default=1)
+    affordable = max(1, _MOST_DRAWN // sizing.elements)
+    return min(math.ceil(ENOUGH_VALUES / in_thinnest_channel), affordable)
+
+
+def _base_values(
+    boundary: Boundary, sizing: Sizing, regimes: Sequence[str], rng: np.random.Generator
+) -> list[Callable[[str], Array]]:
+    """For each input, a function from a regime to its values."""
     makers: list[Callable[[str], Array]] = []
-    types = [fact.dtype or FLOAT for fact in boundary.inputs.values()]
-    for fact, dtype, shape in zip(boundary.inputs.values(), types, sizing.shapes, strict=True):
-        stressed = False
+    for fact, shape in zip(boundary.inputs.values(), sizing.shapes, strict=True):
+        dtype, stressed = fact.dtype or FLOAT, False
         if fact.value is not None and None not in fact.value.ravel().tolist():
             values = sizing.values(fact)
         elif dtype == TensorProto.STRING:
             values = rng.integers(0, 100, shape).astype(str)
         elif dtype not in FLOATS:
-            values, stressed = (
-                rng.integers(0, 2, shape),
-                dtype != TensorProto.BOOL and len(regimes) > 1,
-            )
+            values = rng.integers(0, 2, shape)
+            stressed = dtype != TensorProto.BOOL and len(regimes) > 1
         elif stressed := len(makers) < boundary.data:
             values = rng.standard_normal(shape)
         else:
             values = rng.uniform(1, 2, shape)
         makers.append(partial(_in_regime, np.asarray(values), dtype, rng if stressed else None))
-    for regime in regimes:
-        pairs = zip(makers, types, strict=True)
-        yield regime, [np.asarray(make(regime)).astype(numpy_type(dtype)) for make, dtype in pairs]
+    return makers
 
 
 def _in_regime(values: Array, dtype: int, rng: np.random.Generator | None, regime: str) -> Array:

@@ -1,4 +1,7 @@
-"""The model check: both whole models on the same inputs."""
+"""The model check: both whole models on the same inputs.
+
+The reference is always the original in onnxruntime's CPU provider.
+"""
 
 from __future__ import annotations
 
@@ -7,205 +10,146 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import onnx
 
 from ..dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, FLOATS, narrowest
 from ..graph.model import Model
-from ..limits import MAX_RUN_SECONDS, RUN_SECONDS, RUN_SECONDS_PER_MB
-from ..options import Options
+from ..limits import RESULT_PATIENCE
+from ..runtimes.protocol import Feeds, Unrunnable
 from ..sites import Boundary
-from .compare import (
-    FAILED,
-    INCONCLUSIVE,
-    MARGIN,
-    PASSED,
-    SKIPPED,
-    Outcome,
-    describe,
-    error,
-    numbers,
-)
-from .feeds import Feeds
+from . import placement
+from .compare import MARGIN, describe, error, is_finite, numbers
 from .noise import NUDGES, nudged_inputs, nudged_model
-from .runnable import Runnable, refuse_huge_tensors
-from .runtime import TooSlow, Unrunnable
+from .outcome import FAILED, INCONCLUSIVE, PASSED, SKIPPED, Outcome, worst
+from .pair import Pair
+from .runnable import Runnable
+from .samples import Sample
 
 TOLERANCE = {DOUBLE: 1e-6, FLOAT: 1e-4, FLOAT16: 1e-2, BFLOAT16: 5e-2}
-_WELL_CONDITIONED = 4
-"""Fewer random elements are often nearly equal, and a one-pass kernel then loses its precision."""
 _QUIET = 10
 """A model whose noise raises the limit by more than this factor cannot show a fusion right."""
 
-Inputs = dict[str, Any]
-
 
 class ModelChecker:
-    def __init__(
-        self, before: Model, after: Model, sites: Sequence[Boundary], feeds: Feeds, options: Options
-    ) -> None:
-        self.before, self.after, self.sites = before, after, sites
-        self.feeds, self.options = feeds, options
-        self.names = before.main.outputs
-        types = {fact.dtype for graph in before.graphs for fact in graph.facts.values()}
-        self.dtype = narrowest(*types & FLOATS or [FLOAT])
+    def __init__(self, pair: Pair, sites: Sequence[Boundary]) -> None:
+        self.pair, self.sites, self.options = pair, sites, pair.options
+        self.dtype = _narrowest_computed(pair.before)
+        given = self.options.tolerance
+        self.limit = TOLERANCE[self.dtype] if given is None else given
+        self._noises: dict[tuple[int, float], list[float]] = {}
 
-    def runnable(self, proto: onnx.ModelProto, watched: Sequence[str] = ()) -> Runnable:
-        return Runnable(proto, self.before.weights, self.options.seed, watched)
+    def check(self, samples: Sequence[Sample], provider: str) -> Outcome:
+        return worst(self._check(sample, provider) for sample in samples)
 
-    def check(self, provider: str) -> Outcome:
+    def _check(self, sample: Sample, provider: str) -> Outcome:
+        fused, on_cpu = self._run(self.pair.fused, "fused model", sample, provider)
+        if provider == "cpu":
+            return fused
+        original, on_cpu_before = self._run(self.pair.original, "original", sample, provider)
+        if fused.status == FAILED and original.status == FAILED:
+            reason = f"the original fails on {provider} too: {original.reason}"
+            return Outcome(INCONCLUSIVE, reason, details=fused.details)
+        if original.status == FAILED:
+            fused.details["cured"] = fused.status == PASSED
+        elif fused.status != FAILED and (moved := on_cpu - on_cpu_before):
+            reason = f"in the fused model, {placement.moved_off(moved, provider)}"
+            return Outcome(FAILED, reason, math.inf, details=fused.details)
+        return fused
+
+    def _run(
+        self, model: Runnable, called: str, sample: Sample, provider: str
+    ) -> tuple[Outcome, set[str]]:
+        """How one model does on a back end, and which of its operators fell back to the CPU."""
+        details = {"provider": provider, "inputs": shapes_of(sample.inputs)}
+        traced = provider != "cpu"
         try:
-            inputs, expected = self.reference(provider)
-        except Unrunnable as cause:
-            return Outcome(SKIPPED, str(cause))
-        details = {"provider": provider, "inputs": _shapes(inputs)}
-        try:
-            fused = self.runnable(self.after.proto)
-            result = fused.session(provider).run(inputs, 2 * MAX_RUN_SECONDS)
+            session = model.session(provider, traced=traced)
+            result = session.run(sample.inputs, model.patience(sample.inputs))
+            on_cpu = placement.off_device(session.steps()) if traced else set()
         except Unrunnable as cause:
             if cause.for_memory:
-                return Outcome(
-                    SKIPPED, f"there is too little memory to run the fused model ({cause})"
-                )
-            reason = f"the original runs on {provider}, and the fused model does not: {cause}"
-            return Outcome(FAILED, reason, math.inf, details=details)
-        outcome = self._judge(inputs, expected, result, provider)
+                reason = f"there is too little memory to run the {called} ({cause})"
+                return Outcome(SKIPPED, reason), set()
+            reason = f"the {called} does not run on {provider}: {cause}"
+            return Outcome(FAILED, reason, math.inf, details=details), set()
+        del session  # measuring the noise may need its memory
+        outcome = self._judge(sample, result, provider)
         outcome.details |= details
-        if outcome.status == PASSED:
-            assert outcome.limit is not None
-            outcome.warnings += self._as_shipped(fused, inputs, expected, provider, outcome.limit)
-        return outcome
+        return outcome, on_cpu
 
-    def reference(self, provider: str) -> tuple[Inputs, list[Any]]:
-        """The first inputs on which the original runs and gives finite numbers, and its results."""
-        helps = "--verify sites leaves this check out"
-        try:
-            refuse_huge_tensors(self.before)
-            dynamic = (site for site in self.sites if site.dynamic and not site.scope)
-            watched = {next(iter(site.inputs)): list(site.dynamic) for site in dynamic}
-            original = self.runnable(self.before.proto, list(watched))
-            session = original.session(provider)
-        except Unrunnable as cause:
-            raise Unrunnable(f"the original cannot be loaded ({cause}); {helps}") from None
-        fallback, first = None, None
-        try:
-            for attempt, inputs in enumerate(self.feeds.attempts(self.options.seed)):
-                if attempt and original.random:  # each run moves the generators on
-                    session = original.session(provider)
-                try:
-                    expected = session.run(inputs, self._patience(original, inputs))
-                except TooSlow as cause:
-                    raise TooSlow(
-                        f"the original is slow: {cause}; --verify model waits longer"
-                    ) from None
-                except Unrunnable as cause:
-                    first = first or cause
-                    continue
-                expected, shapes = expected[: len(self.names)], expected[len(self.names) :]
-                # Over one element a norm is all rounding, and over none onnxruntime may crash.
-                counts = (s[a].prod() for s, a in zip(shapes, watched.values(), strict=True))
-                if (fewest := min(counts, default=_WELL_CONDITIONED)) < 2:
-                    first = first or Unrunnable("a normalised axis is empty or has one element")
-                    continue
-                if _is_sound(expected) and fewest >= _WELL_CONDITIONED:
-                    return inputs, expected
-                fallback = fallback or (inputs, expected)
-        except TooSlow:
-            raise
-        except Unrunnable as cause:
-            first = cause
-        if fallback:
-            return fallback
-        raise Unrunnable(f"the original does not run ({first}); give it --inputs or --shape")
-
-    def _patience(self, original: Runnable, inputs: Inputs) -> float:
-        if self.options.verify == "model":
-            return MAX_RUN_SECONDS
-        size = original.size + sum(array.nbytes for array in numbers(list(inputs.values())))
-        return min(MAX_RUN_SECONDS, RUN_SECONDS + RUN_SECONDS_PER_MB * size / 1e6)
-
-    def _judge(
-        self, inputs: Inputs, expected: list[Any], result: list[Any], provider: str
-    ) -> Outcome:
-        given = self.options.tolerance
-        base = TOLERANCE[self.dtype] if given is None else given
-        errors = np.array([*map(error, result, expected)])
+    def _judge(self, sample: Sample, result: list[Any], provider: str) -> Outcome:
+        names = self.pair.before.main.outputs
+        if not names:
+            return Outcome(INCONCLUSIVE, "the model has no output")
+        errors = np.array([*map(error, result, sample.expected)])
         noise = np.zeros_like(errors)
-        for nudge in NUDGES[self.dtype] if given is None else ():
-            if (errors <= np.maximum(base, MARGIN * noise)).all():
+        for nudge in NUDGES[self.dtype] if self.options.tolerance is None else ():
+            if (errors <= np.maximum(self.limit, MARGIN * noise)).all():
                 break
-            noise = np.maximum(noise, self._noise(inputs, expected, provider, nudge))
-        outcomes = [Outcome(INCONCLUSIVE, "the model has no output")] if not self.names else []
-        for name, got, wanted, found, own in zip(
-            self.names, result, expected, errors, noise, strict=True
-        ):
-            limit = base if found <= base else max(base, MARGIN * own)
-            outcome = Outcome(PASSED, None, float(found), float(limit), {"output": name})
-            where = f"output '{name}' on {_shown(inputs)}, {provider}"
-            if found > limit and not _is_sound([wanted]) and _is_sound([got]):
-                outcome.status = INCONCLUSIVE
-                outcome.reason = (
-                    f"{where}: only the original gives NaN or infinity; give it --inputs"
-                )
-            elif found > limit:
-                outcome.status, outcome.reason = FAILED, f"{where}: {describe(got, wanted, limit)}"
-            elif limit > _QUIET * base:
-                outcome.status, outcome.details["noise"] = INCONCLUSIVE, float(own)
-                outcome.reason = (
-                    f"output '{name}' {_moves(found)}, and in the original it {_moves(own)} from "
-                    "rounding alone"
-                )
-            outcomes.append(outcome)
-        worst = max(outcomes, key=lambda outcome: outcome.severity)
-        if worst.status == PASSED and not any(np.isfinite(a).any() for a in numbers(expected)):
+            noise = np.maximum(noise, self._noise(sample, nudge))
+        inputs = f"{shown(sample.inputs)}, {provider}"
+        outcome = worst(
+            self._judge_output(*each, inputs)
+            for each in zip(names, result, sample.expected, errors, noise, strict=True)
+        )
+        has_numbers = any(np.isfinite(array).any() for array in numbers(sample.expected))
+        if outcome.status == PASSED and not has_numbers:
             reason = "the original gives no finite number on these inputs; give it --inputs"
             return Outcome(INCONCLUSIVE, reason)
-        return worst
+        return outcome
 
-    def _noise(
-        self, inputs: Inputs, expected: list[Any], provider: str, nudge: float
-    ) -> list[float]:
+    def _judge_output(
+        self, name: str, got: Any, wanted: Any, found: float, noise: float, inputs: str
+    ) -> Outcome:
+        limit = self.limit if found <= self.limit else max(self.limit, MARGIN * noise)
+        outcome = Outcome(PASSED, None, float(found), float(limit), {"output": name})
+        where = f"output '{name}' on {inputs}"
+        if found > limit and not is_finite(wanted) and is_finite(got):
+            outcome.status = INCONCLUSIVE
+            outcome.reason = f"{where}: only the original gives NaN or infinity; give it --inputs"
+        elif found > limit:
+            outcome.status = FAILED
+            outcome.reason = f"{where}: {describe(got, wanted, found, limit)}"
+        elif limit > _QUIET * self.limit:
+            outcome.status, outcome.details["noise"] = INCONCLUSIVE, float(noise)
+            outcome.reason = (
+                f"output '{name}' {_moves(found)}, and in the original it {_moves(noise)} from "
+                "rounding alone"
+            )
+        return outcome
+
+    def _noise(self, sample: Sample, nudge: float) -> list[float]:
         """How far the original's outputs move when the ends of each site are rounded otherwise."""
-        try:
-            session = self.runnable(nudged_model(self.before, self.sites, nudge)).session(provider)
-            result = session.run(nudged_inputs(inputs, int(nudge)), MAX_RUN_SECONDS)
-        except Unrunnable:
-            return [0.0] * len(expected)
-        return list(map(error, result, expected))
-
-    def _as_shipped(
-        self, fused: Runnable, inputs: Inputs, expected: list[Any], provider: str, limit: float
-    ) -> list[str]:
-        """Users run with the optimiser on. Say so if it spoils the fused model."""
-
-        def optimised(model: Runnable) -> tuple[float, str]:
+        key = (id(sample), nudge)
+        if key not in self._noises:
+            before, inputs = self.pair.before, nudged_inputs(sample.inputs, int(nudge))
             try:
-                found = error(
-                    model.session(provider, optimise=True).run(inputs, MAX_RUN_SECONDS), expected
-                )
-            except Unrunnable as cause:
-                return math.inf, f"does not run ({cause})"
-            return found, f"differs by {found:.1e}"
-
-        found, how = optimised(fused)
-        if found <= limit:
-            return []
-        own = optimised(self.runnable(self.before.proto))[1]
-        return [f"with onnxruntime's optimiser on, the fused model {how}; the original {own}"]
+                proto = nudged_model(before, self.sites, nudge)
+                nudged = Runnable(proto, before.weights, self.options, RESULT_PATIENCE)
+                result = nudged.session("cpu").run(inputs, nudged.patience(inputs))
+            except Unrunnable:
+                result = sample.expected
+            self._noises[key] = list(map(error, result, sample.expected))
+        return self._noises[key]
 
 
-def _is_sound(results: list[Any]) -> bool:
-    arrays = numbers(results)
-    return any(array.size for array in arrays) and all(np.isfinite(a).all() for a in arrays)
+def _narrowest_computed(original: Model) -> int:
+    """The least precise type that the original computes in. A stored weight rounds nothing."""
+    types = set()
+    for graph in original.graphs:
+        for name, node in graph.producers.items():
+            if node.op != "Constant":
+                types.add(graph.fact(name).dtype)
+    return narrowest(*types & FLOATS or [FLOAT])
 
 
 def _moves(share: float) -> str:
     return f"moves by {share:.1e}" if share < math.inf else "changes its shape"
 
 
-def _shapes(inputs: Inputs) -> dict[str, list[int] | None]:
+def shapes_of(inputs: Feeds) -> dict[str, list[int] | None]:
     return {n: list(v.shape) if isinstance(v, np.ndarray) else None for n, v in inputs.items()}
 
 
-def _shown(inputs: Inputs) -> str:
-    shown = [f"{name}{shape or ''}" for name, shape in _shapes(inputs).items()]
-    return "inputs " + ", ".join(shown[:3]) + (", ..." if len(shown) > 3 else "")
+def shown(inputs: Feeds) -> str:
+    names = [f"{name}{shape or ''}" for name, shape in shapes_of(inputs).items()]
+    return "inputs " + ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")

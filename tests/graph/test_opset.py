@@ -9,7 +9,7 @@ from lnfuse_onnx.files.weights import Weights
 from lnfuse_onnx.graph import opset as raising
 from lnfuse_onnx.graph.adapters import ADAPTERS
 from lnfuse_onnx.graph.model import Model
-from lnfuse_onnx.verify.runtime import newest_opset
+from lnfuse_onnx.verify.support import newest_opset
 from tests.support import CHAIN, assert_same, attributes, feeds, fused, model, ops, session, weights
 
 CHANNELS = {"c": weights(4)}

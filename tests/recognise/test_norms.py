@@ -249,7 +249,14 @@ def test_stale_value_info_is_not_believed():
     body = "x = Relu (u)\n" + CORE
     before = model(body, "float[2,5,T] u", "float[2,5,T] n")
     before.graph.value_info.extend(model().graph.input)  # says that x is [2,5,8]
-    assert_same(before, lnfuse_onnx.fuse(before).model, length=6)
+    result = lnfuse_onnx.fuse(before)
+    assert_same(before, result.model, length=6)
+    assert result.report["warnings"] == []  # nor does onnxruntime's optimiser get to believe it
+    assert [d.dim_value for d in result.model.graph.value_info[0].type.tensor_type.shape.dim] == [
+        2,
+        5,
+        0,
+    ]
 
 
 def test_a_custom_operator_hides_the_type_and_the_rank():

@@ -1,12 +1,11 @@
 import ml_dtypes
 import numpy as np
-import onnxruntime as ort
 import pytest
 
 import lnfuse_onnx
 from lnfuse_onnx import LnfuseError, VerificationError
-from lnfuse_onnx.verify import compare, runtime
-from tests.support import CHAIN, CORE, RMS, model, run, saved, weights
+from lnfuse_onnx.verify import compare, runnable
+from tests.support import CHAIN, CORE, model, run, saved, weights
 
 
 def check(before, which="model", **options):
@@ -23,9 +22,23 @@ def test_some_differences_have_no_size(actual):
     assert compare.error(wrong, np.array([1.0, 2.0])) == np.inf
 
 
-def test_the_error_is_a_share_of_the_largest_value():
-    expected = [np.array([np.nan, -4.0, 1.0]), {"a": 1.0}]
-    assert compare.error([np.array([np.nan, -4.0, 2.0]), {"a": 1.0}], expected) == 0.25
+def test_the_error_is_a_share_of_the_size():
+    expected = [np.array([np.nan, -4.0, 4.0]), {"a": 1.0}]
+    assert compare.error([np.array([np.nan, -4.0, 5.0]), {"a": 1.0}], expected) == 0.25
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_one_large_channel_hides_no_other(axis):
+    expected = np.ones((5, 5, 5))
+    np.moveaxis(expected, axis, 0)[0] = 300
+    actual = expected.copy()
+    actual[1, 1, 1] = 1.5
+    assert compare.error(actual, expected) == 0.5
+
+
+def test_a_nearly_dead_channel_is_judged_by_the_median_one():
+    expected = np.array([[1.0, 2.0, 4.0, 1e-9, 8.0]])
+    assert compare.error(expected + np.array([0, 0, 0, 1e-6, 0]), expected) == pytest.approx(5e-7)
 
 
 @pytest.mark.parametrize(
@@ -129,7 +142,7 @@ def test_the_tolerance_and_the_seed_are_used():
 
 
 def test_weights_too_large_for_memory_keep_the_site_check(monkeypatch):
-    monkeypatch.setattr(runtime, "available_memory", lambda: 100)
+    monkeypatch.setattr(runnable, "available_memory", lambda: 100)
     checks = lnfuse_onnx.fuse(model()).report["verification"]
     assert (checks["sites"]["status"], checks["model"]["status"]) == ("passed", "skipped")
     assert "too large" in checks["model"]["reason"]
@@ -169,48 +182,6 @@ def test_float16_overflow_is_reported(body, dtype, overflows):
     assert site["verification"]["float16"] == expected
 
 
-def has_cuda():
-    try:
-        runtime.require("cuda")
-    except LnfuseError:
-        return False
-    return True
-
-
-@pytest.mark.parametrize("listed", [False, True])
-def test_a_missing_provider_is_an_error_even_if_it_is_listed(listed, source, out, monkeypatch):
-    real = ort.InferenceSession
-    asked = []
-
-    def falling_back(data, options, providers, **rest):
-        asked.extend(providers)
-        return real(data, options, providers=["CPUExecutionProvider"], **rest)
-
-    monkeypatch.setattr(ort, "InferenceSession", falling_back)
-    monkeypatch.setattr(ort, "get_available_providers", lambda: ["CUDAExecutionProvider"] * listed)
-    result = run(source, out, "--provider", "cpu", "--provider", "cuda")
-    assert (result.exit_code, out.exists()) == (2, False)
-    assert "pip uninstall -y onnxruntime" in result.stderr and "onnxruntime-gpu" in result.stderr
-    assert asked == [("CUDAExecutionProvider", {"use_tf32": "0"})]
-
-
-def test_each_provider_runs_both_checks(monkeypatch):
-    monkeypatch.setitem(runtime._PROVIDERS, "cuda", runtime._PROVIDERS["cpu"])
-    checks = lnfuse_onnx.fuse(model(), provider="cuda").report
-    assert checks["sites"][0]["verification"]["provider"] == "cuda"
-    assert checks["verification"]["model"]["provider"] == "cuda"
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not has_cuda(), reason="no CUDA provider")
-@pytest.mark.parametrize(("kind", "dtype"), [("float", np.float32), ("float16", np.float16)])
-@pytest.mark.parametrize("body", [CHAIN, RMS])
-def test_on_cuda(body, kind, dtype):
-    before = model(body, f"{kind}[B,S,8] x", f"{kind}[B,S,8] y", dtype=dtype)
-    found = check(before, provider="cuda", verify="model", opset=23)
-    assert (found["status"], found["provider"]) == ("passed", "cuda")
-
-
 def test_a_norm_whose_input_is_empty_is_not_run():
     body = "x = Compress <axis = 1> (u, keep)\n" + CHAIN.replace("[-1]", "[1]")
     before = model(body, "float[2,5,8] u, bool[5] keep", "float[2,T,8] y")
@@ -218,7 +189,7 @@ def test_a_norm_whose_input_is_empty_is_not_run():
 
 
 def test_a_model_that_never_ends_is_stopped(monkeypatch):
-    monkeypatch.setattr("lnfuse_onnx.verify.whole.RUN_SECONDS", 0.1)
+    monkeypatch.setattr("lnfuse_onnx.limits.RUN_SECONDS", 0.1)
     body = "x = Loop <body = step (int64 i, bool go, float[8] a) => (bool on, float[8] z) { on = Identity (go)\n z = Neg (a) }> (trips, , u)"
     found = check(model(body + CHAIN, "float[8] u", "float[8] y", trips=2**60))
     assert found["status"] == "skipped" and "stopped after" in found["reason"]

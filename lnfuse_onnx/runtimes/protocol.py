@@ -1,0 +1,58 @@
+"""What the parent and the worker say to each other, and what a back end must offer."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Protocol
+
+BACK_ENDS = {name: f"{__package__}.{name}" for name in ("cpu", "cuda")}
+"""The module behind each `--provider`. It has `load(model: bytes, settings) -> Loaded`."""
+
+Feeds = dict[str, Any]
+"""A value for each of a model's inputs."""
+
+
+class Settings(NamedTuple):
+    folder: str | None = None
+    """Where the model's external data lies."""
+    optimise: bool = False
+    """The optimiser is off unless asked for, as it would fuse the reference too."""
+    small: bool = False
+    """Whether the model is too small to be worth threads or a memory pool."""
+    load_only: bool = False
+    """Whether the model will not run, so that its weights need not be read."""
+    traced: bool = False
+    """Whether `steps` will be asked for."""
+
+
+class Step(NamedTuple):
+    """A node that ran."""
+
+    name: str
+    op: str
+    on_device: bool
+    """False if the back end handed it to the CPU."""
+    dtype: str
+    shape: tuple[int, ...]
+    """The type and the shape of its first result."""
+
+
+class Loaded(Protocol):
+    """A model that a back end has loaded. Whatever it raises counts as a refusal."""
+
+    def run(self, feeds: Feeds) -> list[Any]: ...
+
+    def steps(self, named: str) -> list[Step]:
+        """The distinct steps of the last run whose names hold this text. It can be asked once."""
+
+
+class Unrunnable(Exception):
+    """A back end does not load or run a model: it refuses, crashes or hangs."""
+
+    @property
+    def for_memory(self) -> bool:
+        signs = ("Failed to allocate", "bad_alloc", "out of memory", "MemoryError")
+        return any(sign in str(self) for sign in signs)
+
+
+class TooSlow(Unrunnable):
+    """The worker was stopped, as a model may loop for ever."""

@@ -1,0 +1,95 @@
+"""The worker's side: take calls from standard input, and answer on standard output."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import pickle
+import queue
+import signal
+import sys
+import tempfile
+import threading
+import time
+from importlib import import_module
+from typing import Any
+
+from ..errors import LnfuseError, first_line
+from .protocol import BACK_ENDS, Feeds, Loaded, Settings, Step, Unrunnable
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Server:
+    """The calls that the parent can make. It numbers the models."""
+
+    def __init__(self) -> None:
+        self.models: dict[int, Loaded] = {}
+
+    def version(self) -> str:
+        return str(import_module(BACK_ENDS["cpu"]).VERSION)
+
+    def load(self, number: int, back_end: str, model: bytes, settings: Settings) -> None:
+        self.models[number] = import_module(back_end).load(model, settings)
+
+    def run_each(self, number: int, batch: list[Feeds]) -> list[list[Any] | Unrunnable]:
+        results: list[list[Any] | Unrunnable] = []
+        for feeds in batch:
+            try:
+                results.append(self.models[number].run(feeds))
+            except Exception as error:  # the runtimes' errors share no other base
+                results.append(Unrunnable(first_line(error)))
+        return results
+
+    def time(self, number: int, feeds: Feeds) -> float:
+        start = time.perf_counter()
+        self.models[number].run(feeds)
+        return time.perf_counter() - start
+
+    def steps(self, number: int, named: str) -> list[Step]:
+        return self.models[number].steps(named)
+
+    def answer(self, released: list[int], name: str, arguments: tuple[Any, ...]) -> bytes:
+        """The result of a call and its error, one of which is None."""
+        for number in released:
+            self.models.pop(number, None)
+        try:
+            return pickle.dumps((getattr(self, name)(*arguments), None), pickle.HIGHEST_PROTOCOL)
+        except LnfuseError as error:  # the back end itself is missing
+            return pickle.dumps((None, error))
+        except Exception as error:
+            return pickle.dumps((None, Unrunnable(first_line(error))))
+
+
+def main() -> None:
+    parent, tempfile.tempdir = int(sys.argv[1]), sys.argv[2]
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
+    _end_with(parent)
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # what a runtime prints goes to the log, and not into the replies
+    requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(requests,), daemon=True).start()
+    server = Server()
+    with contextlib.suppress(LnfuseError):  # the first call reports it
+        server.version()  # imports onnxruntime while the parent reads the model
+    while True:
+        replies.write(server.answer(*requests.get()))
+        replies.flush()
+
+
+def _listen(requests: queue.SimpleQueue[Any]) -> None:
+    """Pass requests on. The pipe closes when the parent ends, and that ends a running call too."""
+    try:
+        while True:
+            requests.put(pickle.load(sys.stdin.buffer))
+    finally:
+        os._exit(1)
+
+
+def _end_with(parent: int) -> None:
+    """Have Linux kill us with the parent: a runtime that hangs can keep `_listen` from running."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent:  # it has ended already
+            os._exit(1)

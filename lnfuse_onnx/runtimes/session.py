@@ -1,0 +1,75 @@
+"""A model that is loaded in the worker, as the parent sees it."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from functools import lru_cache
+from typing import Any
+
+from ..errors import LnfuseError
+from ..limits import START_SECONDS
+from . import worker
+from .protocol import BACK_ENDS, Feeds, Settings, Step, Unrunnable
+
+_numbers = itertools.count()
+
+
+class Session:
+    """Every method raises Unrunnable if the back end refuses, crashes or takes over `seconds`."""
+
+    def __init__(self, model: bytes, provider: str, settings: Settings, seconds: float) -> None:
+        self._number = next(_numbers)
+        self._loading = (seconds, "load", self._number, BACK_ENDS[provider], model, settings)
+        self._home: worker.Worker | None = None
+        with worker.turn:
+            self._loaded()
+
+    def run(self, feeds: Feeds, seconds: float) -> list[Any]:
+        [result] = self.run_each([feeds], seconds)
+        if isinstance(result, Unrunnable):
+            raise result
+        return result
+
+    def run_each(self, batch: list[Feeds], seconds: float) -> list[list[Any] | Unrunnable]:
+        """Several runs for the price of one call. A run that is refused gives its error."""
+        return list(self._call(seconds, "run_each", batch))
+
+    def time(self, feeds: Feeds, seconds: float) -> float:
+        """The seconds that one run takes, without the way to the worker and back."""
+        return float(self._call(seconds, "time", feeds))
+
+    def steps(self, named: str = "") -> list[Step]:
+        """What the last run did. The session must be traced, and is of no more use afterwards."""
+        return list(self._call(START_SECONDS, "steps", named))
+
+    def _call(self, seconds: float, name: str, *arguments: Any) -> Any:
+        with worker.turn:
+            return self._loaded().call(seconds, name, self._number, *arguments)
+
+    def _loaded(self) -> worker.Worker:
+        """The worker, with this model in it. Another model's crash means loading it again."""
+        home = worker.current()
+        if home is not self._home:
+            _version(home)  # the time that it takes to start does not count against the model
+            home.call(*self._loading)
+            self._home = home
+            weakref.finalize(self, home.released.append, self._number)
+        return home
+
+
+def version() -> str:
+    """That of onnxruntime."""
+    with worker.turn:
+        return _version(worker.current())
+
+
+@lru_cache(maxsize=1)
+def _version(home: worker.Worker) -> str:
+    try:
+        return str(home.call(START_SECONDS, "version"))
+    except Unrunnable as cause:
+        raise LnfuseError(
+            f"onnxruntime does not start: {cause}. Check that `python -c 'import onnxruntime'` "
+            "works, and otherwise install it again"
+        ) from None

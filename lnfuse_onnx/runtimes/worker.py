@@ -1,0 +1,155 @@
+"""The parent's handle on the worker process: start it, call it, and stop it when it hangs."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import math
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import Future
+from pathlib import Path
+from typing import IO, Any
+
+from ..errors import LnfuseError
+from .protocol import TooSlow, Unrunnable
+
+# A library cannot count on a `__main__` guard, so multiprocessing is of no use here. The child
+# takes our module path, and so finds the same lnfuse and the same runtimes as we would.
+_START = f"import sys; sys.path[:] = sys.argv[3:]; from {__package__}.serve import main; main()"
+_NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1"}
+_TICK_SECONDS = 0.1
+
+
+class Worker:
+    """One child process, from its start to its end. It takes one call at a time."""
+
+    def __init__(self) -> None:
+        self.released: list[int] = []
+        """Models that are no longer needed. The next call tells the child."""
+        self._scratch = Path(tempfile.mkdtemp(prefix="lnfuse-"))
+        self._deadline = math.inf
+        self._overdue = False
+        started: Future[subprocess.Popen[bytes]] = Future()
+        threading.Thread(target=self._supervise, args=(started,), daemon=True).start()
+        try:
+            self._process = started.result()
+        except OSError as error:
+            shutil.rmtree(self._scratch, ignore_errors=True)
+            raise LnfuseError(
+                f"the worker process does not start ({sys.executable}: {error.strerror}). "
+                "Check that this Python may be run"
+            ) from None
+
+    def _supervise(self, started: Future[subprocess.Popen[bytes]]) -> None:
+        """Start the child, and kill it when a call is overdue.
+
+        Linux ends the child along with the thread that started it, so this thread does that.
+        """
+        arguments = [os.getpid(), self._scratch, *sys.path]
+        try:
+            with (self._scratch / "log").open("wb") as log:
+                process = subprocess.Popen(
+                    [sys.executable, "-c", _START, *map(str, arguments)],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=log,
+                    env=os.environ | _NO_TELEMETRY,
+                )
+        except OSError as error:
+            started.set_exception(error)
+            return
+        started.set_result(process)
+        while process.poll() is None:
+            time.sleep(_TICK_SECONDS)
+            if time.monotonic() > self._deadline:
+                self._overdue = True
+                process.kill()
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def call(self, seconds: float, name: str, *arguments: Any) -> Any:
+        """Call a method of `serve.Server`, and raise what it raises."""
+        requests, replies = self._pipes()
+        released = [self.released.pop() for _ in range(len(self.released))]
+        self._deadline = time.monotonic() + seconds
+        try:
+            pickle.dump((released, name, arguments), requests, pickle.HIGHEST_PROTOCOL)
+            requests.flush()
+            result, error = pickle.load(replies)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            raise self._cause_of_death(seconds) from None
+        except BaseException:  # after Ctrl-C, the child is busy with a call that nobody awaits
+            self.stop()
+            raise
+        finally:
+            self._deadline = math.inf
+        if error:
+            raise error
+        return result
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        for pipe in self._pipes():
+            with contextlib.suppress(OSError):
+                pipe.close()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _pipes(self) -> tuple[IO[bytes], IO[bytes]]:
+        assert self._process.stdin and self._process.stdout
+        return self._process.stdin, self._process.stdout
+
+    def _cause_of_death(self, seconds: float) -> Unrunnable:
+        status = self._process.wait()  # at the latest, the deadline ends it
+        log = (self._scratch / "log").read_text(encoding="utf-8", errors="replace")
+        self.stop()
+        if self._overdue:
+            return TooSlow(f"it was stopped after {seconds:.0f} seconds")
+        if status < 0 and -status == signal.SIGKILL:
+            return Unrunnable("the runtime was killed, as happens when it is out of memory")
+        how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        last_words = "".join(f": {line.strip()[:200]}" for line in log.strip().splitlines()[-1:])
+        return Unrunnable(f"the runtime crashed ({how}{last_words})")
+
+
+_current: Worker | None = None
+turn = threading.RLock()
+"""Held by the thread that is talking to the worker."""
+
+
+def current() -> Worker:
+    """The worker, which is started anew if it has ended. Starting does not wait for it."""
+    global _current
+    with turn:
+        if _current is None or not _current.alive:
+            stop()
+            _current = Worker()
+        return _current
+
+
+@atexit.register
+def stop() -> None:
+    global _current
+    if _current:
+        _current.stop()
+    _current = None
+
+
+def _forget() -> None:
+    """A forked process must leave its parent's worker alone."""
+    global _current, turn
+    _current, turn = None, threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget)

@@ -1,0 +1,250 @@
+"""Judge one replacement on inputs of given sizes. The limit comes from the original alone."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, FLOATS, ULP, Array, narrowest, numpy_type
+from ..options import Options
+from ..runtimes.protocol import Unrunnable
+from ..sites import Boundary
+from . import assertions, placement, stress
+from .compare import MARGIN, describe, numbers, pooled_error, typical_error
+from .cut import Cut
+from .definitions import is_norm
+from .outcome import FAILED, PASSED, SKIPPED, Outcome, worst
+from .overflow import first_overflow
+from .precision import EXACT_NORMS, OWN, Precision
+from .runner import Results, Runner, Sessions
+from .stress import LARGE_MEAN, ORDINARY, OUTLIERS, Case, Sizing
+
+# float64 is held to float32's rounding of epsilon, which is an attribute of that type.
+TOLERANCE = {DOUBLE: 2e-7, FLOAT: 1e-5, FLOAT16: 4 * ULP[FLOAT16], BFLOAT16: 2 * ULP[BFLOAT16]}
+_WEAK_KERNEL = 100
+"""How far beyond the limit a norm's kernel may be, other than at a large mean."""
+_DELIBERATE = 30
+"""An original whose rounding moves most elements by this many limits rounds on purpose."""
+_BATCHED_ELEMENTS = 1 << 16
+"""Cases of smaller inputs go to the worker together."""
+
+
+class Comparison:
+    def __init__(
+        self,
+        boundary: Boundary,
+        before: Cut,
+        after: Cut,
+        options: Options,
+        sessions: Sessions,
+        stressed: bool,
+    ) -> None:
+        self.boundary, self.options, self.stressed = boundary, options, stressed
+        types = [fact.dtype or FLOAT for fact in boundary.inputs.values()]
+        self.before, self.after = Runner(before, types, sessions), Runner(after, types, sessions)
+        self.output_types = [before.graph.fact(name).dtype for name in boundary.outputs]
+        rounded_to = assertions.rounding_types(before) | (set(self.output_types) & FLOATS)
+        self.dtype = narrowest(*rounded_to or types)
+        """The least precise type that the original computes in."""
+        self.exact = self._widest() if stressed else OWN
+        """The precision of the reference."""
+
+    def _widest(self) -> Precision:
+        for width in (DOUBLE, FLOAT) if self.dtype != DOUBLE else (DOUBLE,):
+            if self.before.loads(Precision(width)):
+                return Precision(width)
+        return OWN
+
+    def run(self, sizings: Sequence[Sizing]) -> Outcome:
+        """Raises Unrunnable if the original does not run on ordinary inputs of these sizes."""
+        outcomes, details = [], {}
+        meaningful = False
+        for batch in self._batches(sizings):
+            references = self._references(batch)
+            for outcome in self._outcomes(references):
+                if outcome.status == FAILED:
+                    return outcome
+                outcomes.append(outcome)
+            for case, reference in references:
+                meaningful |= any(np.isfinite(array).any() for array in numbers(reference))
+                if case.regime == OUTLIERS and self.dtype == FLOAT16 and self.exact.width:
+                    details["float16"] = self._overflow(case)
+        if self.stressed and not meaningful:
+            return Outcome(SKIPPED, "its original nodes give no finite value on the stress inputs")
+        outcome = worst(outcomes)
+        outcome.details |= details
+        return outcome
+
+    def _batches(self, sizings: Sequence[Sizing]) -> Iterator[list[Case]]:
+        rng = np.random.default_rng(self.options.seed)
+        regimes = stress.REGIMES if self.stressed else [ORDINARY]
+        if sizings[0].shapes == sizings[-1].shapes:
+            sizings = sizings[:1]
+        cases = (c for size in sizings for c in stress.cases(self.boundary, size, regimes, rng))
+        if all(sizing.elements <= _BATCHED_ELEMENTS for sizing in sizings):
+            yield list(cases)
+        else:
+            yield from ([case] for case in cases)
+
+    def _references(self, batch: list[Case]) -> list[tuple[Case, Results]]:
+        """Stress may be more than the original takes, as when an index is out of range."""
+        found = []
+        for case, reference in zip(batch, self.before.run_each(batch, self.exact), strict=True):
+            if not isinstance(reference, Unrunnable):
+                found.append((case, reference))
+            elif case.regime == ORDINARY:
+                raise reference
+        return found
+
+    def _outcomes(self, references: list[tuple[Case, Results]]) -> Iterator[Outcome]:
+        cases = [case for case, _ in references]
+        for provider in self.options.provider:
+            results = self.after.run_each(cases, OWN, provider)
+            for (case, reference), result in zip(references, results, strict=True):
+                yield self._judge(case, reference, result, provider)
+                if self.stressed and case.regime == ORDINARY:
+                    if fault := self._fault(case, result, provider):
+                        yield Outcome(FAILED, fault, math.inf, details={"provider": provider})
+
+    def _fault(self, case: Case, result: Any, provider: str) -> str | None:
+        """What is wrong with a fusion, other than its distance from the reference."""
+        if self.options.tolerance is None:
+            if fault := assertions.narrowing(self.before.cut, self.after.cut):
+                return fault
+            if fault := self._lost_rounding(case, result):
+                return fault
+        if provider != "cpu":
+            if moved := placement.off_device(self.after.steps(case, OWN, provider)):
+                return f"in the replacement, {placement.moved_off(moved, provider)}"
+        return assertions.unportable(self.before, self.after, case)
+
+    def _lost_rounding(self, case: Case, result: Results) -> str | None:
+        """The wide reference cannot show what an original does by rounding, as in x + c − c."""
+        if self.dtype == FLOAT16:  # its original may overflow, which is what the fusion cures
+            return None
+        [as_it_runs] = self.before.run_each([case], OWN)
+        if isinstance(as_it_runs, Unrunnable):
+            return None
+        found, limit = typical_error(result, as_it_runs), _DELIBERATE * TOLERANCE[self.dtype]
+        if found <= limit:
+            return None
+        return (
+            f"on {case}, the original's own rounding changes its results, and the replacement "
+            f"does not round so: error {found:.1e}, limit {limit:.1e}"
+        )
+
+    def _judge(
+        self, case: Case, reference: Results, result: Results | Unrunnable, provider: str
+    ) -> Outcome:
+        where, details = f"on {case}, {provider}", {"regime": case.regime, "provider": provider}
+        limit = self._limit(case)
+        if isinstance(result, Unrunnable):
+            reason = f"the replacement does not run (error inf, limit {limit:.1e}): {result}"
+            return Outcome(FAILED, f"{where}: {reason}", math.inf, limit, details)
+        pair = self._comparable(case, result, reference, OWN)
+        found = self._error(*pair)
+        if limit < found < math.inf and self.options.tolerance is None and self.stressed:
+            limit = self._raised_limit(case, reference, provider)
+        if found <= limit:
+            return Outcome(PASSED, None, found, limit, details)
+        text = describe(*pair, found, limit)
+        if self._kernel_is_to_blame(case, reference, found, limit):
+            warning = f"the fusion is right, but the runtime's kernel is imprecise {where}: {text}"
+            return Outcome(PASSED, warnings=[warning])
+        return Outcome(FAILED, f"{where}: {text}", found, limit, details)
+
+    def _limit(self, case: Case) -> float:
+        if self.options.tolerance is not None:
+            return self.options.tolerance
+        if case.regime == LARGE_MEAN and self.dtype == FLOAT:
+            return 10 * TOLERANCE[FLOAT]  # the rounding of a mean of 100 is left in data of size 1
+        return TOLERANCE[self.dtype]
+
+    def _raised_limit(self, case: Case, reference: Results, provider: str) -> float:
+        """A replacement that agrees when nothing is rounded may round as the original does."""
+        nudged = case.nudged(ULP[DOUBLE if self.dtype == DOUBLE else FLOAT])
+        noise = self._distance(self.before, nudged, reference, self.exact)
+        limit = max(self._limit(case), MARGIN * _or_zero(noise))
+        for width in dict.fromkeys([self.exact, Precision(FLOAT)]):
+            if self.after.loads(width):
+                if self._distance(self.after, case, reference, width) > limit:
+                    return self._limit(case)
+                break
+        own = self._distance(self.before, case, reference, OWN, provider)
+        return max(limit, MARGIN * _or_zero(own))
+
+    def _kernel_is_to_blame(
+        self, case: Case, reference: Results, found: float, limit: float
+    ) -> bool:
+        """Whether the replacement is within the limit once its norm operator alone is exact."""
+        if self.options.tolerance is not None or not self.stressed:
+            return False
+        if case.regime != LARGE_MEAN and found > _WEAK_KERNEL * limit:
+            return False
+        if not any(map(is_norm, self.after.cut.nodes)):
+            return False
+        if not self.after.loads(EXACT_NORMS):  # the other regimes must decide
+            return case.regime == LARGE_MEAN
+        return self._distance(self.after, case, reference, EXACT_NORMS) <= limit
+
+    def _distance(
+        self,
+        runner: Runner,
+        case: Case,
+        reference: Results,
+        precision: Precision,
+        provider: str = "cpu",
+    ) -> float:
+        [result] = runner.run_each([case], precision, provider)
+        if isinstance(result, Unrunnable):
+            return math.inf
+        return self._error(*self._comparable(case, result, reference, precision))
+
+    def _error(self, result: Results, reference: Results) -> float:
+        smallest_normal = 2.0**-14 if self.dtype == FLOAT16 else 2.0**-126
+        return pooled_error(result, reference, smallest_normal)
+
+    def _comparable(
+        self, case: Case, result: Results, reference: Results, precision: Precision
+    ) -> tuple[Results, Results]:
+        """The two in one type, unless the result does not have the type that it should."""
+        if not self.exact.width:
+            return result, reference
+        types = [precision.of(dtype or FLOAT) for dtype in self.output_types]
+        results, references = [], []
+        for got, wanted in zip(result, reference, strict=True):
+            pairs = [_in_one_type(*each, case) for each in zip(got, wanted, types, strict=True)]
+            results.append([pair[0] for pair in pairs])
+            references.append([pair[1] for pair in pairs])
+        return results, references
+
+    def _overflow(self, case: Case) -> dict[str, object]:
+        node = first_overflow(self.before, case, self.exact)
+        return {
+            "decomposed_overflows": node is not None,
+            "node": node,
+            "fused_overflows": first_overflow(self.after, case, self.exact) is not None,
+        }
+
+
+def _in_one_type(got: Any, wanted: Any, dtype: int, case: Case) -> tuple[Array, Array]:
+    if dtype not in FLOATS or not isinstance(wanted, np.ndarray) or wanted.dtype.kind != "f":
+        return got, wanted
+    with np.errstate(over="ignore"):
+        stored = wanted.astype(numpy_type(dtype))
+    if not isinstance(got, np.ndarray) or (got.dtype, got.shape) != (stored.dtype, stored.shape):
+        return got, stored
+    got = got.astype(wanted.dtype)
+    if np.isfinite(stored).all():
+        return got, wanted
+    if case.regime != ORDINARY:  # stress may leave the original's domain, as with 0/0
+        got = np.where(np.isfinite(wanted), got, wanted)
+    return got, np.where(np.isinf(stored), stored, wanted)
+
+
+def _or_zero(error: float) -> float:
+    """An error without a size raises no limit."""
+    return error if error < math.inf else 0.0

@@ -1,0 +1,135 @@
+"""Run a cut in the worker."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from ..dtypes import FLOATS, Array, numpy_type
+from ..graph.sizes import unrounded
+from ..limits import SITE_SECONDS
+from ..runtimes.protocol import Feeds, Settings, Step, Unrunnable
+from ..runtimes.session import Session
+from .cut import Cut
+from .precision import ROUNDED, Precision, as_model
+from .stress import Case, Sizing
+
+_FLOAT_TYPES = {numpy_type(dtype): dtype for dtype in FLOATS}
+
+Results = list[list[Any]]
+"""The outputs of each draw of a case."""
+
+Sessions = Callable[[bytes, str], Session | Unrunnable]
+
+
+def shared_sessions() -> Sessions:
+    """A cache for one model's check, in which the sites of one spelling share their sessions."""
+
+    @lru_cache(maxsize=64)
+    def session(model: bytes, provider: str) -> Session | Unrunnable:
+        try:
+            return Session(model, provider, Settings(small=True), SITE_SECONDS)
+        except Unrunnable as cause:
+            return cause
+
+    return session
+
+
+class Runner:
+    """Runs one cut, whose inputs have these types, in any precision."""
+
+    def __init__(self, cut: Cut, types: Sequence[int], sessions: Sessions) -> None:
+        self.cut, self.types = cut, types
+        self._sessions = sessions
+        self._models: dict[tuple[Precision, tuple[str, ...]], bytes] = {}
+        self._computed: dict[str, Array] = {}
+
+    def loads(self, precision: Precision) -> bool:
+        return isinstance(self._sessions(self._model(precision), "cpu"), Session)
+
+    def run(
+        self, case: Case, precision: Precision, provider: str = "cpu", outputs: Sequence[str] = ()
+    ) -> Results:
+        """`outputs` are tensors of the cut, to be given in place of its own results."""
+        [results] = self.run_each([case], precision, provider, outputs)
+        if isinstance(results, Unrunnable):
+            raise results
+        return results
+
+    def run_each(
+        self,
+        cases: Sequence[Case],
+        precision: Precision,
+        provider: str = "cpu",
+        outputs: Sequence[str] = (),
+    ) -> list[Results | Unrunnable]:
+        """Several cases in one call. One that does not run gives its error."""
+        session = self._sessions(self._model(precision, outputs), provider)
+        if isinstance(session, Unrunnable):
+            return [session] * len(cases)
+        try:
+            flat = iter(session.run_each(self._feeds(cases, precision), SITE_SECONDS))
+        except Unrunnable as cause:
+            return [cause] * len(cases)
+        found: list[Any] = []
+        for case in cases:
+            draws = [next(flat) for _ in case.draws]
+            found.append(next((draw for draw in draws if isinstance(draw, Unrunnable)), draws))
+        return found
+
+    def steps(self, case: Case, precision: Precision, provider: str) -> list[Step]:
+        """The nodes that a back end runs for the cut, and where it runs them."""
+        settings = Settings(small=True, traced=True)
+        session = Session(self._model(precision), provider, settings, SITE_SECONDS)
+        session.run(self._feeds([case], precision)[0], SITE_SECONDS)
+        return session.steps()
+
+    def _model(self, precision: Precision, outputs: Sequence[str] = ()) -> bytes:
+        key = (precision, tuple(outputs))
+        if key not in self._models:
+            outputs = outputs or self.cut.outputs
+            self._models[key] = as_model(self.cut, self.types, precision, outputs)
+        return self._models[key]
+
+    def _feeds(self, cases: Sequence[Case], precision: Precision) -> list[Feeds]:
+        feeds = []
+        sizing, fixed = None, {}
+        for case in cases:
+            if case.sizing is not sizing:
+                sizing, fixed = case.sizing, _typed(self._fixed(case.sizing, precision), precision)
+            for draw in case.draws:
+                feeds.append(
+                    fixed | _typed(dict(zip(self.cut.inputs, draw, strict=True)), precision)
+                )
+        return feeds
+
+    def _fixed(self, sizing: Sizing, precision: Precision) -> Feeds:
+        """The values of the lengths and of the float constants."""
+        feeds = {name: sizing.values(fact) for name, fact in self.cut.measures.items()}
+        for name, (value, dtype) in self.cut.constants.items():
+            array = self._compute(name, value, dtype) if isinstance(value, Cut) else value
+            if array.dtype not in _FLOAT_TYPES:
+                continue
+            if precision.width and sizing.shapes and array.size and (array == array.flat[0]).all():
+                # A stored 1/N is rounded, and a large mean magnifies that without bound.
+                exact = unrounded(float(array.flat[0]), _FLOAT_TYPES[array.dtype], sizing.shapes[0])
+                array = np.full(array.shape, exact)
+            feeds[name] = array
+        return feeds
+
+    def _compute(self, name: str, constant: Cut, dtype: int) -> Array:
+        if name not in self._computed:
+            once = Case("", Sizing([], {}), [[]])
+            [[value]] = Runner(constant, [], self._sessions).run(once, ROUNDED)
+            self._computed[name] = value.astype(numpy_type(dtype))
+        return self._computed[name]
+
+
+def _typed(feeds: Feeds, precision: Precision) -> Feeds:
+    for name, array in feeds.items():
+        if dtype := _FLOAT_TYPES.get(array.dtype):
+            feeds[name] = array.astype(numpy_type(precision.of(dtype)), copy=False)
+    return feeds

@@ -1,0 +1,145 @@
+"""Find inputs that the original runs on, and that take it through every site."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ..graph.model import Model
+from ..limits import MAX_VARIED_RUNS, VARYING_SECONDS
+from ..options import Options
+from ..runtimes.protocol import Feeds, TooSlow, Unrunnable
+from ..runtimes.session import Session
+from ..sites import Site
+from .compare import is_finite
+from .feeds import InputMaker
+from .runnable import Runnable, refuse_huge_tensors
+from .steering import Steering
+from .watch import PROBE, Sighting, Watch
+
+_WELL_CONDITIONED = 4
+"""Fewer random elements are often nearly equal, and a one-pass kernel then loses its precision."""
+
+
+class Sample(NamedTuple):
+    inputs: Feeds
+    expected: list[Any]
+    """The original's outputs, in onnxruntime's CPU provider."""
+    seen: Sighting
+
+    @property
+    def is_good(self) -> bool:
+        return is_finite(self.expected) and self.seen.fewest >= _WELL_CONDITIONED
+
+
+class Contradicted(Exception):
+    """A real shape is not what a fusion took it to be."""
+
+    def __init__(self, reason: str, inputs: Feeds) -> None:
+        super().__init__(reason)
+        self.inputs = inputs
+
+
+class SlowToLoad(Unrunnable):
+    """The original was stopped as it loaded, so no other check need wait for that."""
+
+
+class Sampler:
+    def __init__(
+        self, original: Model, sites: Sequence[Site], maker: InputMaker, options: Options
+    ) -> None:
+        self.original, self.sites, self.maker, self.options = original, sites, maker, options
+        self._watch = Watch(original, sites)
+        self._runnable: Runnable | None = None
+        self._session: Session | None = None
+
+    def samples(self) -> list[Sample]:
+        """One sample, and one more for each branch with sites that it misses."""
+        found = [self.first()]
+        missed = set(self.sites) - found[0].seen.reached
+        if missed:
+            found += self._varied(missed)
+        return found
+
+    def first(self) -> Sample:
+        """The first inputs on which the original runs and gives finite numbers."""
+        self._load()
+        fallback: Sample | None = None
+        first_cause = None
+        try:
+            for inputs in self.maker.attempts(self.options.seed):
+                sample = self._attempt(inputs)
+                if isinstance(sample, Unrunnable):
+                    first_cause = first_cause or sample
+                elif sample.is_good:
+                    return sample
+                else:
+                    fallback = fallback or sample
+        except TooSlow as cause:
+            raise TooSlow(f"the original is slow: {cause}; --verify model waits longer") from None
+        except Unrunnable as cause:
+            first_cause = cause
+        if fallback is None:
+            raise Unrunnable(
+                f"the original does not run ({first_cause}); give it --inputs or --shape"
+            )
+        return fallback
+
+    def _varied(self, missed: set[Site]) -> list[Sample]:
+        """Change what the conditions depend on, until those sites have run or the budget ends."""
+        found: list[Sample] = []
+        steering = Steering(self.original, self.maker)
+        deadline, runs = time.monotonic() + VARYING_SECONDS, 0
+        for attempts in steering.variations(self.options.seed):
+            for inputs in attempts:
+                runs += 1
+                if not missed or runs > MAX_VARIED_RUNS or time.monotonic() > deadline:
+                    return found
+                try:
+                    sample = self._attempt(inputs)
+                except TooSlow:
+                    break
+                if isinstance(sample, Unrunnable) or not sample.is_good:
+                    continue
+                if missed & sample.seen.reached:
+                    found.append(sample)
+                    missed -= sample.seen.reached
+                elif not steering.by_shape:
+                    break  # other sizes would take the same branches
+        return found
+
+    def _attempt(self, inputs: Feeds) -> Sample | Unrunnable:
+        """A sample, or why these inputs give none. Raises TooSlow and Contradicted."""
+        runnable, session = self._load()
+        try:
+            expected = session.run(inputs, runnable.patience(inputs))
+            self._session = None  # a profile is read once
+            seen = self._watch.read(session.steps(PROBE))
+        except TooSlow:
+            raise
+        except Unrunnable as cause:
+            if runnable.random:  # each run moves the generators on
+                self._session = None
+            return cause
+        if seen.false_fact:
+            raise Contradicted(seen.false_fact, inputs)
+        if seen.false_assumption and not self.maker.guesses_lengths:
+            raise Contradicted(seen.false_assumption, inputs)
+        # Over one element a norm is all rounding, and over none onnxruntime may crash.
+        if seen.fewest < 2 or seen.false_assumption:
+            return Unrunnable("a normalised axis is empty or has one element")
+        return Sample(inputs, expected, seen)
+
+    def _load(self) -> tuple[Runnable, Session]:
+        try:
+            if self._runnable is None:
+                refuse_huge_tensors(self.original)
+                self._runnable = Runnable(self._watch.probed(), self.original.weights, self.options)
+            if self._session is None:
+                self._session = self._runnable.session("cpu", traced=True)
+        except Unrunnable as cause:
+            kind = SlowToLoad if isinstance(cause, TooSlow) else Unrunnable
+            helps = "--verify sites leaves this check out"
+            raise kind(f"the original cannot be loaded ({cause}); {helps}") from None
+        return self._runnable, self._session

@@ -1,0 +1,111 @@
+"""Wrong replacements, put in as a user's rule, must be stopped by the site check alone."""
+
+import numpy as np
+import pytest
+from onnx import TensorProto
+
+import lnfuse_onnx
+from lnfuse_onnx import Rule, VerificationError, op
+from tests.support import model, weights
+
+NORM = op("LayerNormalization", "x", "g", "b")
+SHAPES = ["B,S,64", "1,1,64", "64"]
+
+
+def lopsided(kind, shape):
+    scale = weights(64)
+    scale[0] = 300
+    dtype = {"float": np.float32, "float16": np.float16}[kind]
+    ends = (f"{kind}[{shape}] x", f"{kind}[{shape}] y")
+    body = "y = LayerNormalization (x, g, b)"
+    return model(body, *ends, opset=17, dtype=dtype, g=scale, b=weights(64, seed=1) - 1)
+
+
+def norm(build, match, x=None, scale=None, **attributes):
+    g = match["g"] if scale is None else build.constant(scale)
+    return build.op("LayerNormalization", x or match["x"], g, match["b"], **attributes)
+
+
+def through(dtype, *between):
+    def replace(build, match):
+        x = build.op("Cast", match["x"], to=dtype)
+        for kind in between:
+            x = build.op(kind, x)
+        return norm(build, match, build.op("Cast", x, to=TensorProto.FLOAT))
+
+    return replace
+
+
+def one_channel_times(factor):
+    def replace(build, match):
+        scale = match.value("g").copy()
+        scale[7] *= factor
+        return norm(build, match, scale=scale)
+
+    return replace
+
+
+def rounded_by_addition(build, match):
+    large = build.constant(256, np.float32)
+    return build.op("Sub", build.op("Add", norm(build, match), large), large)
+
+
+def scalar_scale(build, match):
+    plain = build.op("LayerNormalization", match["x"], build.constant([1], np.float32))
+    return build.op("Add", build.op("Mul", plain, match["g"]), match["b"])
+
+
+def checked(replace, kind, shape, **options):
+    rules = [Rule("mine", NORM, replace)]
+    result = lnfuse_onnx.fuse(lopsided(kind, shape), rules=rules, verify="sites", **options)
+    return result.report["verification"]["sites"]
+
+
+WRONG = {
+    "through float16": ("float", through(TensorProto.FLOAT16), "error"),
+    "through bfloat16": ("float", through(TensorProto.BFLOAT16), "error"),
+    "casts that the CPU skips": (
+        "float",
+        through(TensorProto.FLOAT16, "Neg", "Neg"),
+        "float16|error",
+    ),
+    "a scale 0.1% off": ("float", one_channel_times(1.001), "error"),
+    "a scale 50% off in float16": ("float16", one_channel_times(1.5), "error"),
+    "rounding by addition": ("float", rounded_by_addition, "error"),
+    "statistics in float16": ("float16", lambda *given: norm(*given, stash_type=10), "stash_type"),
+    "a scale that broadcasts": ("float", scalar_scale, r"shape \[1\]"),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("name", WRONG)
+def test_a_wrong_replacement_fails(name, shape):
+    kind, replace, said = WRONG[name]
+    with pytest.raises(VerificationError, match=said):
+        checked(replace, kind, shape)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(
+    ("kind", "replace"),
+    [
+        ("float", norm),
+        ("float16", norm),
+        ("float", one_channel_times(1)),
+        ("float", through(TensorProto.DOUBLE)),
+    ],
+)
+def test_a_right_one_passes(kind, replace, shape):
+    assert checked(replace, kind, shape)["status"] == "passed"
+
+
+def test_a_tolerance_allows_a_narrower_type_and_still_measures_it():
+    assert checked(through(TensorProto.BFLOAT16), "float", "B,S,64", tolerance=2)["error"] > 1e-3
+
+
+def test_rounding_that_the_original_means_cannot_be_dropped():
+    before = model("u = Add (x, big)\n y = Sub (u, big)", big=1.5 * 2**23)
+    pattern = op("Sub", op("Add", "x", "c"), "c")
+    rule = Rule("cancel", pattern, lambda build, match: match["x"], check=lambda m: m["x"] == "x")
+    with pytest.raises(VerificationError, match="own rounding"):
+        lnfuse_onnx.fuse(before, rules=[rule], verify="sites")
