@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .errors import LnfuseError, StrictError, VerificationError
+from .base.errors import LnfuseError, StrictError, VerificationError
 
 if TYPE_CHECKING:
     from .api import Result, explain, find, fuse, fuse_file

@@ -1,6 +1,6 @@
 """The command as a process. Signals are noted from here on, while the rest is being imported."""
 
-from . import signals
+from .base import signals
 
 
 def start() -> None:

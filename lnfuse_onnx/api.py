@@ -11,14 +11,14 @@ from typing import Any
 import onnx
 
 from . import batch
-from .errors import LnfuseError
-from .files.load import Source, clone
-from .files.weights import Weights, tensors
-from .graph.graph import STANDARD, Node
+from .base.errors import LnfuseError
+from .base.protos import STANDARD, clone, runnable_ir, tensors
+from .files.load import Source
+from .files.weights import Weights
+from .graph.graph import Node
 from .graph.inference import infer
 from .graph.model import Model
-from .graph.opset import runnable_ir
-from .match.pattern import Match, Matcher, Miss, Pattern
+from .match.pattern import Attempt, Match, Matcher, Pattern
 from .options import Options
 from .pipeline import process
 from .report.record import Report
@@ -85,7 +85,7 @@ def find(model: Any, pattern: Pattern) -> list[Match]:
     return [match for node in _nodes(model) for match in matcher.at(node)]
 
 
-def explain(model: Any, pattern: Pattern) -> Miss | None:
+def explain(model: Any, pattern: Pattern) -> Attempt | None:
     """The furthest attempt of a pattern that fits nowhere; None if it fits."""
     matcher = Matcher(pattern)
     fits = any(True for node in _nodes(model) for _ in matcher.at(node))

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 
 from . import __version__
-from .errors import LnfuseError, first_line
+from .base.errors import LnfuseError, first_line
 from .files import folder, reports
 from .files.load import Source, is_model, load
 from .files.loaded import LoadedFile, Stamp, changed

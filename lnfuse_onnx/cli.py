@@ -16,8 +16,9 @@ from typing import Any, TextIO
 
 import click
 
-from . import __version__, signals
-from .errors import LnfuseError
+from . import __version__
+from .base import signals
+from .base.errors import LnfuseError
 from .report import formats, record, terminal
 from .report.record import Report
 from .report.wording import printable

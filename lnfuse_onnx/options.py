@@ -4,34 +4,27 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 import onnx
 
+from .base.errors import LnfuseError
 from .emit.targets import TARGETS
-from .errors import LnfuseError
 from .rules import RULES
 from .rules.custom import Rule
+from .verify.options import CheckOptions
 
 
 @dataclass
-class Options:
+class Options(CheckOptions):
     strict: bool = False
     opset: int | None = None
     target: str = "onnx"
     enable: Sequence[str] = ()
     disable: Sequence[str] = ()
     exclude: Sequence[str] = ()
-    verify: str = "auto"
-    provider: Sequence[str] = ("cpu",)
-    inputs: Mapping[str, Any] | str | os.PathLike[str] | None = None
-    shape: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    seed: int = 0
-    tolerance: float | None = None
     report: Sequence[str | os.PathLike[str]] = ()
-    bench: bool = False
     rules: Sequence[Rule] = ()
 
     def __post_init__(self) -> None:

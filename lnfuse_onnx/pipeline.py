@@ -7,18 +7,19 @@ from typing import NamedTuple
 
 import onnx
 
+from .base.errors import LnfuseError, StrictError
+from .base.protos import clone
 from .emit.targets import TARGETS
-from .errors import LnfuseError, StrictError
-from .files.load import Source, clone
+from .files.load import Source
+from .findings import findings
 from .graph.inference import infer
 from .graph.model import Model, count_nodes
-from .graph.opset import raise_opset
+from .opset.raising import raise_opset
 from .options import Options
-from .report import record
 from .report.record import Report
 from .report.wording import counted
-from .rewrite import Rewriter
 from .rules import RULES
+from .rules.driver import Rewriter
 from .runtimes.session import version
 from .verify import support
 from .verify.checks import Verification, verify
@@ -61,7 +62,7 @@ def process(
         "target": options.target,
         "opset": {"before": model.opset, "after": rewriter.opset},
         "nodes": {"before": model.size, "after": count_nodes(model.proto.graph, model.functions)},
-        **record.findings(sites, verification),
+        **findings(sites, verification),
     }
     report["warnings"][:0] = _idle_rules(options)
     return Processed(model.proto if changed else source.model, report, verification.objection)

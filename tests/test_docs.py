@@ -10,8 +10,8 @@ import sys
 import onnx
 import pytest
 
+from lnfuse_onnx.base.codes import REMEDIES
 from lnfuse_onnx.cli import main
-from lnfuse_onnx.codes import REMEDIES
 from lnfuse_onnx.rules import RULES
 from tests.support import ROOT, run
 

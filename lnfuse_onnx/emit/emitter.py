@@ -8,9 +8,9 @@ from functools import cached_property
 import numpy as np
 from onnx import numpy_helper
 
-from ..codes import Declined
-from ..dtypes import numpy_type, type_name
+from ..base.dtypes import numpy_type, type_name
 from ..graph.build import Builder
+from ..graph.site import Declined
 from ..graph.sizes import Shape, product, static
 from ..recognise.operand import ONE, ROOMY, ZERO, Operand
 from ..rules.fusion import Fusion

@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING
 
 import onnx
 
-from ..codes import Declined
-from ..dtypes import DOUBLE, FLOAT
-from ..graph.model import opset_of
+from ..base.dtypes import DOUBLE, FLOAT
+from ..graph.site import Declined
 
 if TYPE_CHECKING:
     from .emitter import Emitter
@@ -26,26 +25,6 @@ LayerNormSigmoidMul <axis, epsilon> (X, Scale, B) => (Y) {{
     Gate = Sigmoid (Normalised)
     Y = Mul (X, Gate)
 }}"""
-
-_MMDEPLOY_LAYER_NORM = """
-<domain: "mmdeploy", opset_import: ["": {opset}]>
-LayerNorm <affine, epsilon> (input, weight, bias) => (output) {{
-    output = LayerNormalization
-        <axis = -1, epsilon: float = @epsilon, stash_type = 1> (input, weight, bias)
-}}"""
-
-
-def stand_ins(model: onnx.ModelProto) -> list[onnx.FunctionProto]:
-    """Bodies for the operators that onnxruntime lacks. Only the copies that are run get them.
-
-    onnxruntime has a LayerNormalization of its own in the opsets before 17. Inside a function it
-    crashes unless `stash_type` is given.
-    """
-    imported = any(entry.domain == "mmdeploy" for entry in model.opset_import)
-    if not imported or any(function.domain == "mmdeploy" for function in model.functions):
-        return []
-    text = _MMDEPLOY_LAYER_NORM.format(opset=opset_of(model.opset_import))
-    return [onnx.parser.parse_function(text)]
 
 
 def layer(emit: Emitter, name: str, x: str) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from ..dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, FLOATS
+from ..base.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, FLOATS
 from . import operators
 from .operators import Maker
 

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..errors import LnfuseError
+from ..base.errors import LnfuseError
 
 _LOCK_SECONDS = 5
 

@@ -6,7 +6,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from ..errors import LnfuseError
+from ..base.errors import LnfuseError
 from .load import data_files, is_model
 from .loaded import LoadedFile, Stamp
 from .staging import Staging

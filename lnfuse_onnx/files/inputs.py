@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ..dtypes import Array
-from ..errors import LnfuseError
+from ..base.dtypes import Array
+from ..base.errors import LnfuseError
 
 
 def read_inputs(path: Path) -> dict[str, Array]:

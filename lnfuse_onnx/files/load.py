@@ -10,10 +10,11 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
-from ..errors import LnfuseError, damaged, first_line
+from ..base.errors import LnfuseError, damaged, first_line
+from ..base.protos import clone, tensors
 from . import wire
 from .loaded import Window, changed
-from .weights import Weights, tensors
+from .weights import Weights
 
 _EXPORT = "Export it to ONNX first"
 _SIGNATURES = (
@@ -42,12 +43,6 @@ class Source:
         model = clone(self.model)
         self.weights.embed(model)
         return model
-
-
-def clone(model: onnx.ModelProto) -> onnx.ModelProto:
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)
-    return copy
 
 
 def text_format(path: Path) -> str | None:

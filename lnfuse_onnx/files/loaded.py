@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, overload
 
-from ..errors import LnfuseError
+from ..base.errors import LnfuseError
 
 _CHUNK = 1 << 20
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from ..errors import LnfuseError
+from ..base.errors import LnfuseError
 from .load import named_data
 from .loaded import Stamp
 

@@ -11,12 +11,13 @@ from pathlib import Path, PurePosixPath
 
 import onnx
 
-from ..errors import LnfuseError
+from ..base.errors import LnfuseError
+from ..base.protos import tensors
 from . import wire
 from .load import Source, data_files, is_model, parse_text, text_format
 from .loaded import LoadedFile, Span, Stamp
 from .staging import Staging, same_entry
-from .weights import Weights, tensors
+from .weights import Weights
 
 _PROTOBUF_LIMIT = 2**31 - 1
 

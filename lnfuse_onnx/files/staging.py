@@ -9,8 +9,8 @@ import stat
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
-from .. import signals
-from ..errors import LnfuseError
+from ..base import signals
+from ..base.errors import LnfuseError
 from .commit import Renames, locked, temporary_beside
 from .loaded import Stamp, changed
 

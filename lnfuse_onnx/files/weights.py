@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 import os
 import secrets
-from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 import onnx
 from onnx import TensorProto, numpy_helper
 
-from ..dtypes import Array, numpy_type
-from ..errors import LnfuseError, damaged
+from ..base.dtypes import Array, numpy_type
+from ..base.errors import LnfuseError, damaged
+from ..base.protos import tensors
 from . import wire
 from .loaded import LoadedFile, Span
 
@@ -151,48 +151,3 @@ def _byte_size(tensor: TensorProto) -> int:
     except KeyError:
         return 0
     return math.prod(tensor.dims) * dtype.itemsize if dtype.kind in "fiubc" else 0
-
-
-def nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    """Every node: those of subgraphs, functions and training graphs too."""
-    for body in _bodies(model):
-        yield from body.node
-
-
-def tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
-    """Every tensor, wherever the model stores it."""
-    sparse: list[onnx.SparseTensorProto] = []
-    attributes = [default for function in model.functions for default in function.attribute_proto]
-    for body in _bodies(model):
-        attributes += (attribute for node in body.node for attribute in node.attribute)
-        if isinstance(body, onnx.GraphProto):
-            yield from body.initializer
-            sparse += body.sparse_initializer
-    for attribute in attributes:
-        if attribute.HasField("t"):
-            yield attribute.t
-        elif attribute.HasField("sparse_tensor"):
-            sparse.append(attribute.sparse_tensor)
-        else:
-            yield from attribute.tensors
-            sparse += attribute.sparse_tensors
-    for tensor in sparse:
-        yield from (tensor.values, tensor.indices)
-
-
-def subgraphs(attributes: Iterable[onnx.AttributeProto]) -> Iterator[tuple[str, onnx.GraphProto]]:
-    """The graphs among a node's attributes, each with a name that is unique in the node."""
-    for attribute in attributes:
-        if attribute.HasField("g"):
-            yield attribute.name, attribute.g
-        elif attribute.graphs:
-            yield from ((f"{attribute.name}.{i}", g) for i, g in enumerate(attribute.graphs))
-
-
-def _bodies(model: onnx.ModelProto) -> list[onnx.GraphProto | onnx.FunctionProto]:
-    found: list[onnx.GraphProto | onnx.FunctionProto] = [model.graph, *model.functions]
-    found += (g for info in model.training_info for g in (info.initialization, info.algorithm))
-    for body in found:  # grows as it is walked
-        attributes = (attribute for node in body.node for attribute in node.attribute)
-        found += (graph for _, graph in subgraphs(attributes))
-    return found

@@ -1,1 +1,1 @@
-"""The searchable graph, what is known of its tensors, edits, and raising the opset."""
+"""The searchable graph, what is known of its tensors, and its edits."""

@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from .graph import STANDARD, Graph, Node
+from ..base.protos import STANDARD, function_key
+from .graph import Graph, Node
 from .inference import results, tensor_fact
-from .model import function_key
 from .sizes import symbols
 
 

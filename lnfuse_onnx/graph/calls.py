@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import onnx
 
+from ..base.protos import function_key
 from .facts import Fact
 from .graph import Graph, Node
-from .model import Model, function_key
+from .model import Model
 from .sizes import Size, substitute, symbols, unknown
 
 Attributes = dict[str, onnx.AttributeProto]

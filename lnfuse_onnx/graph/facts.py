@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from ..dtypes import TYPES, Array
-from ..limits import MAX_RANK
+from ..base.dtypes import TYPES, Array
+from ..base.limits import MAX_RANK
 from .sizes import Dim, Shape, Size, unknown
 
 SMALL = 32

@@ -15,15 +15,15 @@ from typing import Any
 import numpy as np
 import onnx
 
-from ..dtypes import BOOL, FLOAT, FLOATS, INT64, Array, narrowest, numpy_type, rounded
-from ..limits import MAX_FOLDED
-from .graph import Graph, Node, Varies, data_inputs
+from ..base.dtypes import BOOL, FLOAT, FLOATS, INT64, Array, narrowest, numpy_type, rounded
+from ..base.limits import MAX_FOLDED
+from .graph import Graph, Node, Unreadable, Varies, data_inputs
 from .sizes import Size, is_whole, quotient, static
 
 RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze"})
 CASTS = frozenset({"Cast", "CastLike"})
 
-MALFORMED = (Varies, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+MALFORMED = (Unreadable, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 """What a node with unknown or senseless operands raises. Nothing is then known of its result."""
 
 _DEEPEST = 32

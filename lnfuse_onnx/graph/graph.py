@@ -10,19 +10,25 @@ from typing import TYPE_CHECKING, Any
 import onnx
 from onnx import helper
 
-from ..errors import damaged
-from ..files.weights import subgraphs
+from ..base.errors import damaged
+from ..base.protos import STANDARD, subgraphs
 from .facts import UNKNOWN, Fact
 from .sizes import Dim, Size, unknown
 
 if TYPE_CHECKING:
     from .model import Model
 
-STANDARD = ("", "ai.onnx")
+
+class Unreadable(Exception):
+    """Nothing can be known of what a node computes, and the model is the cause."""
 
 
-class Varies(Exception):
-    """An attribute refers to one of its function's, which differs between calls."""
+class Varies(Unreadable):
+    """An attribute or an operand is not the same in every run or at every call."""
+
+
+class Malformed(Unreadable):
+    """A node's operands or attributes make no sense for its operator."""
 
 
 class Node:

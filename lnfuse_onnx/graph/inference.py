@@ -9,8 +9,8 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 import onnx
 
-from ..dtypes import BOOL, FLOATS, INT64, TYPES
-from ..limits import MAX_RANK
+from ..base.dtypes import BOOL, FLOATS, INT64, TYPES
+from ..base.limits import MAX_RANK
 from . import calls, folding, shapes
 from .facts import SMALL, UNKNOWN, Fact, common, declared, signature
 from .graph import Graph, Node

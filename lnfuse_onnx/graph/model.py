@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
 from functools import cached_property
 
 import onnx
 
-from ..errors import LnfuseError, damaged
-from ..files.weights import Weights, subgraphs
-from ..limits import MAX_NESTING, MAX_NODES
-from .graph import STANDARD, Graph
+from ..base.errors import LnfuseError, damaged
+from ..base.limits import MAX_NESTING, MAX_NODES
+from ..base.protos import FunctionKey, TensorReader, function_key, opset_of, subgraphs
+from .graph import Graph
 from .sizes import symbols
-
-FunctionKey = tuple[str, str, str]
 
 
 class Model:
     """An index over a ModelProto, which it edits in place."""
 
-    def __init__(self, proto: onnx.ModelProto, weights: Weights) -> None:
+    def __init__(self, proto: onnx.ModelProto, weights: TensorReader) -> None:
         self.proto = proto
         self.weights = weights
         self.functions = {function_key(function): function for function in proto.functions}
@@ -93,14 +90,6 @@ class Model:
             for stored, length in zip(value.type.tensor_type.shape.dim, lengths, strict=False):
                 if not self.measured.isdisjoint(symbols([length])):
                     stored.ClearField("dim_value")
-
-
-def function_key(function: onnx.FunctionProto) -> FunctionKey:
-    return function.domain, function.name, function.overload
-
-
-def opset_of(imports: Iterable[onnx.OperatorSetIdProto]) -> int:
-    return max((entry.version for entry in imports if entry.domain in STANDARD), default=0)
 
 
 def _check_versions(proto: onnx.ModelProto, opset: int) -> None:

@@ -16,8 +16,8 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from ..dtypes import BOOL, FLOAT, INT64
-from ..limits import MAX_RANK
+from ..base.dtypes import BOOL, FLOAT, INT64
+from ..base.limits import MAX_RANK
 from .facts import Fact
 from .folding import filler, integers, slices
 from .graph import Node, Varies

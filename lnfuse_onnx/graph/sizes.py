@@ -10,7 +10,7 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import Any
 
-from ..dtypes import DOUBLE, FLOAT, ULP, rounded
+from ..base.dtypes import DOUBLE, FLOAT, ULP, rounded
 
 _serial = itertools.count()
 

@@ -1,1 +1,1 @@
-"""The subgraph matcher and the algebra. Neither knows any rule."""
+"""The subgraph matcher. It finds structure, and knows no arithmetic."""

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ..dtypes import Array, rounded
+from ..base.dtypes import Array, rounded
+from ..base.protos import STANDARD
 from ..graph import folding
-from ..graph.graph import STANDARD, Graph, Node
+from ..graph.graph import Graph, Node
 
 _COMMUTATIVE = frozenset({"Add", "Mul", "Sum", "Mean", "Max", "Min", "And", "Or", "Xor", "Equal"})
 _MOST_PERMUTED = 4
@@ -50,7 +51,7 @@ class Match:
 
 
 @dataclass(frozen=True)
-class Miss:
+class Attempt:
     """How far an attempt got, and what stopped it."""
 
     matched: tuple[Node, ...]
@@ -80,23 +81,36 @@ class Matcher:
 
     def __init__(self, pattern: Pattern) -> None:
         self.pattern = pattern
-        self.furthest = Miss((), None, f"the model has no {pattern}")
+        self.furthest = Attempt((), None, f"the model has no {pattern}")
         self._best: tuple[float, int] = (0, 0)
 
-    def at(self, node: Node) -> Iterator[Match]:
-        """Every match whose last node is this one."""
+    def at(self, node: Node, **given: str) -> Iterator[Match]:
+        """Every match whose last node is this one. `given` binds names to tensors beforehand."""
         for tensor in filter(None, node.outputs[:1]):
-            found = self.pattern.fit(_Edge(tensor), Match(node.graph), self)
+            found = self.pattern.fit(_Edge(tensor), Match(node.graph, given), self)
             yield from (match for match in found if match.nodes)
+
+    def making(self, graph: Graph, tensor: str, **given: str) -> Match | None:
+        """The first match whose last node makes this tensor."""
+        node = graph.producers.get(tensor)
+        return next(self.at(node, **given), None) if node else None
+
+    def reading(self, graph: Graph, tensor: str, **given: str) -> Match | None:
+        """The first match whose last node reads this tensor, which the pattern calls "value"."""
+        for node in graph.readers(tensor):
+            if node.graph is graph:
+                for match in self.at(node, value=tensor, **given):
+                    return match
+        return None
 
     def reject(self, match: Match, reason: str) -> None:
         """Note that a whole match was turned down, which is further than any other attempt."""
-        self._best, self.furthest = (math.inf, 0), Miss(match.nodes, match.nodes[0], reason)
+        self._best, self.furthest = (math.inf, 0), Attempt(match.nodes, match.nodes[0], reason)
 
     def fail(self, match: Match, node: Node | None, reason: Callable[[], str]) -> None:
         progress = (len(match.nodes), len(match.tensors))
         if progress > self._best:
-            self._best, self.furthest = progress, Miss(match.nodes, node, reason())
+            self._best, self.furthest = progress, Attempt(match.nodes, node, reason())
 
 
 class Pattern:

@@ -10,15 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..codes import Refusal
-from ..dtypes import FLOATS
+from ..algebra import layout as layouts
+from ..algebra import polynomial as poly
+from ..algebra.evaluate import Algebra
+from ..algebra.meanings import reduces, understands
+from ..algebra.value import Value
+from ..base.dtypes import FLOATS
 from ..graph.graph import Graph, Node, data_inputs
+from ..graph.site import Refusal
 from ..graph.sizes import Dim
-from ..match import layout as layouts
-from ..match import polynomial as poly
-from ..match.algebra import Algebra
-from ..match.meanings import reduces, understands
-from ..match.value import Value
 from .form import Form, classify
 from .norm import Norm
 from .operand import ONE, ZERO, Operand, combine, read

@@ -10,15 +10,15 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from ..codes import Refusal
-from ..dtypes import FLOAT, rounded
+from ..algebra import polynomial as poly
+from ..algebra.evaluate import Algebra
+from ..algebra.meanings import reduces
+from ..algebra.polynomial import Input, Length, Mean, Parameter, Polynomial, Power
+from ..algebra.value import Flaw, Value
+from ..base.dtypes import FLOAT, rounded
 from ..graph import folding
 from ..graph.graph import Node
-from ..match import polynomial as poly
-from ..match.algebra import Algebra
-from ..match.meanings import reduces
-from ..match.polynomial import Input, Length, Mean, Parameter, Polynomial, Power
-from ..match.value import Flaw, Value
+from ..graph.site import Refusal
 
 
 class Form(NamedTuple):

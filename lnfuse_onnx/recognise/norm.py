@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ..dtypes import FLOAT, holding
+from ..base.dtypes import FLOAT, holding
 from ..graph import folding
 from ..graph.graph import Graph, Node
 from ..graph.sizes import Dim, Shape, substitute

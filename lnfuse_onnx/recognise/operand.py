@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..dtypes import DOUBLE, FLOATS, ULP, Array, holding, rounded
+from ..base.dtypes import DOUBLE, FLOATS, ULP, Array, holding, rounded
 from ..graph import folding
 from ..graph.graph import Graph
 from ..graph.shapes import broadcast

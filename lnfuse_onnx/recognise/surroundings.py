@@ -10,11 +10,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..dtypes import DOUBLE, FLOAT, FLOATS, Array, holding, rounded
+from ..algebra import domain
+from ..base.dtypes import DOUBLE, FLOAT, FLOATS, Array, holding, rounded
 from ..graph import folding
 from ..graph.graph import Node
 from ..graph.sizes import Shape, product, refine
-from ..match import domain
 from .norm import Norm
 from .operand import ONE, ZERO, Operand, combine, read
 

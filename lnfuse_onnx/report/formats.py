@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
-from ..errors import LnfuseError
+from ..base.errors import LnfuseError
 from . import markdown, page
 from .record import Report
 

@@ -7,7 +7,7 @@ import sys
 from functools import cache
 from pathlib import Path
 
-from ..errors import LnfuseError, first_line
+from ..base.errors import LnfuseError, first_line
 from .ort import OrtModel, onnxruntime, session_options
 from .protocol import Settings
 

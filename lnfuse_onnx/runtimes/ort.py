@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from ..errors import LnfuseError, first_line
+from ..base.errors import LnfuseError, first_line
 from .protocol import Feeds, Settings, Step, Unrunnable
 
 try:

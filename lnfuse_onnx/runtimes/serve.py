@@ -15,7 +15,7 @@ import time
 from importlib import import_module
 from typing import Any
 
-from ..errors import LnfuseError, first_line
+from ..base.errors import LnfuseError, first_line
 from .protocol import BACK_ENDS, Feeds, Loaded, Settings, Step, Unrunnable
 
 _PR_SET_PDEATHSIG = 1

@@ -7,8 +7,8 @@ import weakref
 from functools import lru_cache
 from typing import Any
 
-from ..errors import LnfuseError
-from ..limits import START_SECONDS
+from ..base.errors import LnfuseError
+from ..base.limits import START_SECONDS
 from . import worker
 from .protocol import BACK_ENDS, Feeds, Settings, Step, Unrunnable
 

@@ -18,7 +18,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import IO, Any
 
-from ..errors import LnfuseError
+from ..base.errors import LnfuseError
 from .protocol import TooSlow, Unrunnable
 
 # A library cannot count on a `__main__` guard, so multiprocessing is of no use here. The child

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import dropwhile
 
-from ..dtypes import DOUBLE, FLOAT, FLOATS, holding, narrowest, type_name
+from ..base.dtypes import DOUBLE, FLOAT, FLOATS, holding, narrowest, type_name
 from ..graph import folding
 from ..graph.graph import Node
 from .cut import Cut

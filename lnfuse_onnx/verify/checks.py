@@ -11,16 +11,16 @@ from typing import Any
 
 import onnx
 
-from ..errors import LnfuseError, VerificationError
+from ..base.errors import LnfuseError, VerificationError
 from ..files.inputs import read_inputs
 from ..files.load import Source
 from ..graph.graph import Node
 from ..graph.model import Model
-from ..options import Options
+from ..graph.site import Boundary, Site, free_inputs
 from ..runtimes.protocol import Unrunnable
-from ..sites import Boundary, Site, free_inputs
 from .bench import bench
 from .feeds import InputMaker
+from .options import CheckOptions
 from .outcome import FAILED, INCONCLUSIVE, PASSED, SKIPPED, Outcome, worst
 from .pair import Pair
 from .samples import Contradicted, Sample, Sampler, SlowToLoad
@@ -53,7 +53,7 @@ def verify(
     edited: Model,
     sites: Sequence[Site],
     raised: Sequence[Node],
-    options: Options,
+    options: CheckOptions,
     progress: Progress,
     *,
     one_of_many: bool,
@@ -63,14 +63,14 @@ def verify(
         return result
     before = _indexed(source.model, edited)
     try:
-        pair = Pair(before, _indexed(edited.proto, edited), options)
+        pair = Pair(before, _indexed(edited.proto, edited), source.weights, options)
     except LnfuseError as error:
         result.sites = Outcome(FAILED, f"the edited graph is unsound: {error}", math.inf)
         result.objection = VerificationError(f"verification failed: {result.sites.reason}")
         return result
     fused = [site for site in sites if site.boundary]
     maker = _input_maker(before, fused, options, one_of_many)
-    sampler = Sampler(before, fused, maker, options)
+    sampler = Sampler(pair, fused, maker)
     if options.verify != "none":
         _check_sites(result, SiteChecker(before, pair.after, options), fused, raised, progress)
         _check_models(result, pair, sampler, progress)
@@ -100,7 +100,7 @@ def _indexed(proto: onnx.ModelProto, edited: Model) -> Model:
 
 
 def _input_maker(
-    model: Model, sites: Sequence[Site], options: Options, one_of_many: bool
+    model: Model, sites: Sequence[Site], options: CheckOptions, one_of_many: bool
 ) -> InputMaker:
     given = options.inputs or {}
     arrays = read_inputs(Path(given)) if isinstance(given, str | os.PathLike) else given
@@ -193,7 +193,7 @@ def _note_coverage(result: Verification, sites: Sequence[Site], samples: list[Sa
         outcome.reason = "no inputs were found that reach a site; give it --inputs that do"
 
 
-def _objection(result: Verification, options: Options) -> LnfuseError | None:
+def _objection(result: Verification, options: CheckOptions) -> LnfuseError | None:
     for outcome in (result.sites, result.model, result.load):
         if outcome.status == FAILED:
             remedy = "--exclude leaves a site as it is"

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ..dtypes import Array
+from ..base.dtypes import Array
 
 MARGIN = 4
 """A result may be this many times further off than the original's own rounding moves it."""

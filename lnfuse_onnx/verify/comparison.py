@@ -8,14 +8,24 @@ from typing import Any
 
 import numpy as np
 
-from ..dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, FLOATS, ULP, Array, narrowest, numpy_type
-from ..options import Options
+from ..base.dtypes import (
+    BFLOAT16,
+    DOUBLE,
+    FLOAT,
+    FLOAT16,
+    FLOATS,
+    ULP,
+    Array,
+    narrowest,
+    numpy_type,
+)
+from ..graph.site import Boundary
 from ..runtimes.protocol import Unrunnable
-from ..sites import Boundary
 from . import assertions, placement, stress
 from .compare import MARGIN, describe, numbers, pooled_error, typical_error
 from .cut import Cut
 from .definitions import is_norm
+from .options import CheckOptions
 from .outcome import FAILED, PASSED, SKIPPED, Outcome, worst
 from .overflow import first_overflow
 from .precision import EXACT_NORMS, OWN, Precision
@@ -38,7 +48,7 @@ class Comparison:
         boundary: Boundary,
         before: Cut,
         after: Cut,
-        options: Options,
+        options: CheckOptions,
         sessions: Sessions,
         stressed: bool,
     ) -> None:

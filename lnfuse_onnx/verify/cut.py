@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from ..dtypes import FLOATS, Array
+from ..base.dtypes import FLOATS, Array
 from ..graph import folding
 from ..graph.facts import Fact
 from ..graph.graph import Graph, Node, data_inputs

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from ..dtypes import DOUBLE, FLOAT
+from ..base.dtypes import DOUBLE, FLOAT
 from ..graph.graph import Node
 
 _SKIPS = {

@@ -11,15 +11,15 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
-from ..dtypes import BOOL, FLOATS, Array, numpy_type
-from ..errors import LnfuseError
+from ..base.dtypes import BOOL, FLOATS, Array, numpy_type
+from ..base.errors import LnfuseError
+from ..base.limits import MAX_GENERATED, MAX_RANK
 from ..graph.folding import CASTS, RESHAPES
 from ..graph.graph import Node
 from ..graph.model import Model
+from ..graph.site import Boundary
 from ..graph.sizes import substitute
-from ..limits import MAX_GENERATED, MAX_RANK
 from ..runtimes.protocol import Feeds, Unrunnable
-from ..sites import Boundary
 
 
 class _Guess(NamedTuple):

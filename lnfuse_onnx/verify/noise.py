@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import onnx
 
-from ..dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, FLOATS, ULP
-from ..files.load import clone
+from ..base.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, FLOATS, ULP
+from ..base.protos import clone
 from ..graph.build import Builder
 from ..graph.model import Model
-from ..sites import Boundary
+from ..graph.site import Boundary
 
 NUDGES = {DOUBLE: (1e7, 1e8, 1e9), FLOAT: (1, 4, 16, 64), FLOAT16: (1, 2, 4), BFLOAT16: (1, 2)}
 """In units of the last place, up to about what the site check allows."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..dtypes import FLOAT16
+from ..base.dtypes import FLOAT16
 from .precision import OWN, Precision
 from .runner import Runner
 from .stress import Case

@@ -9,14 +9,13 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from ..dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, FLOATS, numpy_type
-from ..emit.operators import stand_ins
+from ..base.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, FLOATS, numpy_type
+from ..base.protos import STANDARD, FunctionKey, function_key, runnable_ir
 from ..graph import folding
-from ..graph.graph import STANDARD, Node
-from ..graph.model import FunctionKey, function_key
-from ..graph.opset import runnable_ir
+from ..graph.graph import Node
 from .cut import Cut
 from .definitions import in_float64, is_norm
+from .stand_ins import stand_ins
 
 
 class Precision(NamedTuple):

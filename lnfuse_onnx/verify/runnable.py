@@ -12,16 +12,15 @@ import onnx
 from google.protobuf.message import EncodeError
 from onnx import helper
 
-from .. import limits
-from ..emit.operators import stand_ins
-from ..files import weights as files
-from ..files.load import clone
-from ..graph.graph import STANDARD
+from ..base import limits, protos
+from ..base.protos import STANDARD, clone
+from ..files.weights import Weights
 from ..graph.model import Model
-from ..options import Options
 from ..runtimes.protocol import Feeds, Settings, Unrunnable
 from ..runtimes.session import Session
 from .compare import numbers
+from .options import CheckOptions
+from .stand_ins import stand_ins
 
 _RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 _RANDOM |= {"Multinomial", "Bernoulli"}
@@ -32,7 +31,7 @@ class Runnable:
     """A copy of a model that onnxruntime can load: seeded, and pointed at its weights."""
 
     def __init__(
-        self, proto: onnx.ModelProto, weights: files.Weights, options: Options, slack: float = 1
+        self, proto: onnx.ModelProto, weights: Weights, options: CheckOptions, slack: float = 1
     ) -> None:
         """`slack` multiplies the time that it is given."""
         self._patient, self._slack = options.verify == "model", slack
@@ -41,10 +40,10 @@ class Runnable:
         if copy.functions:
             copy.ir_version = max(copy.ir_version, 8)
         self.random = _seed(copy, options.seed)
-        self._nodes = sum(1 for _ in files.nodes(copy))
-        spans = [weights.span(tensor) for tensor in files.tensors(copy)]
+        self._nodes = sum(1 for _ in protos.nodes(copy))
+        spans = [weights.span(tensor) for tensor in protos.tensors(copy)]
         self._folder = weights.refer(copy)
-        if any(t.data_location == t.EXTERNAL for t in files.tensors(copy)) and not self._folder:
+        if any(t.data_location == t.EXTERNAL for t in protos.tensors(copy)) and not self._folder:
             raise Unrunnable("its external data is not loaded; use fuse_file")
         try:
             self._bytes = copy.SerializeToString()
@@ -78,7 +77,7 @@ class Runnable:
 def _seed(model: onnx.ModelProto, seed: int) -> bool:
     """Seed each random operator by its result's name, and say whether there is one."""
     random = False
-    for node in files.nodes(model):
+    for node in protos.nodes(model):
         dropout = node.op_type == "Dropout" and len(node.input) > 2
         if (dropout or node.op_type in _RANDOM) and node.domain in STANDARD and node.output:
             random = True

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ..dtypes import FLOATS, Array, numpy_type
+from ..base.dtypes import FLOATS, Array, numpy_type
+from ..base.limits import SITE_SECONDS
 from ..graph.sizes import unrounded
-from ..limits import SITE_SECONDS
 from ..runtimes.protocol import Feeds, Settings, Step, Unrunnable
 from ..runtimes.session import Session
 from .cut import Cut

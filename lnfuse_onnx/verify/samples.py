@@ -6,14 +6,13 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..graph.model import Model
-from ..limits import MAX_VARIED_RUNS, VARYING_SECONDS
-from ..options import Options
+from ..base.limits import MAX_VARIED_RUNS, VARYING_SECONDS
+from ..graph.site import Site
 from ..runtimes.protocol import Feeds, TooSlow, Unrunnable
 from ..runtimes.session import Session
-from ..sites import Site
 from .compare import is_finite
 from .feeds import InputMaker
+from .pair import Pair
 from .runnable import Runnable, refuse_huge_tensors
 from .steering import Steering
 from .watch import PROBE, Sighting, Watch
@@ -46,11 +45,10 @@ class SlowToLoad(Unrunnable):
 
 
 class Sampler:
-    def __init__(
-        self, original: Model, sites: Sequence[Site], maker: InputMaker, options: Options
-    ) -> None:
-        self.original, self.sites, self.maker, self.options = original, sites, maker, options
-        self._watch = Watch(original, sites)
+    def __init__(self, pair: Pair, sites: Sequence[Site], maker: InputMaker) -> None:
+        self.original, self.weights, self.options = pair.before, pair.weights, pair.options
+        self.sites, self.maker = sites, maker
+        self._watch = Watch(self.original, sites)
         self._runnable: Runnable | None = None
         self._session: Session | None = None
 
@@ -135,7 +133,7 @@ class Sampler:
         try:
             if self._runnable is None:
                 refuse_huge_tensors(self.original)
-                self._runnable = Runnable(self._watch.probed(), self.original.weights, self.options)
+                self._runnable = Runnable(self._watch.probed(), self.weights, self.options)
             if self._session is None:
                 self._session = self._runnable.session("cpu", traced=True)
         except Unrunnable as cause:

@@ -7,21 +7,21 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from ..base.limits import MAX_GENERATED
 from ..graph import folding
 from ..graph.model import Model
-from ..limits import MAX_GENERATED
-from ..options import Options
+from ..graph.site import Boundary
 from ..runtimes.protocol import Unrunnable
-from ..sites import Boundary
 from . import stress
 from .comparison import Comparison
 from .cut import Cut, Loose, Tensor
+from .options import CheckOptions
 from .outcome import FAILED, PASSED, SKIPPED, Outcome
 from .runner import shared_sessions
 
 
 class SiteChecker:
-    def __init__(self, before: Model, after: Model, options: Options) -> None:
+    def __init__(self, before: Model, after: Model, options: CheckOptions) -> None:
         self.options = options
         self.old, self.new = ({graph.key: graph for graph in m.graphs} for m in (before, after))
         self._sessions = shared_sessions()

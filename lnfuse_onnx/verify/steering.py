@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ..dtypes import Array
+from ..base.dtypes import Array
+from ..base.protos import function_key
 from ..graph.graph import Graph, Node
-from ..graph.model import Model, function_key
+from ..graph.model import Model
 from ..runtimes.protocol import Feeds
 from .feeds import InputMaker
 

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import TensorProto
 
-from ..dtypes import BFLOAT16, FLOAT, FLOAT16, FLOATS, Array, numpy_type
+from ..base.dtypes import BFLOAT16, FLOAT, FLOAT16, FLOATS, Array, numpy_type
 from ..graph.facts import Fact
+from ..graph.site import Boundary
 from ..graph.sizes import Shape, Size, substitute, symbols, unknown
-from ..sites import Boundary
 from .compare import ENOUGH_VALUES
 
 ORDINARY, LARGE_MEAN, OUTLIERS = "ordinary", "large mean", "outliers"

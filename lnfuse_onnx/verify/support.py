@@ -10,8 +10,8 @@ from functools import lru_cache
 
 import onnx
 
-from ..errors import LnfuseError
-from ..limits import SITE_SECONDS, START_SECONDS
+from ..base.errors import LnfuseError
+from ..base.limits import SITE_SECONDS, START_SECONDS
 from ..runtimes.protocol import Settings, Unrunnable
 from ..runtimes.session import Session
 

@@ -19,13 +19,13 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from ..files.load import clone
+from ..base.limits import MAX_RANK
+from ..base.protos import clone
 from ..graph.graph import Graph
 from ..graph.model import Model
+from ..graph.site import Site
 from ..graph.sizes import Dim, Size, substitute
-from ..limits import MAX_RANK
 from ..runtimes.protocol import Step
-from ..sites import Site
 
 PROBE = "lnfuse.probe."
 _OFFSET = 2

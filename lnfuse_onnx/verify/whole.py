@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from ..dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, FLOATS, narrowest
+from ..base.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, FLOATS, narrowest
+from ..base.limits import RESULT_PATIENCE
 from ..graph.model import Model
-from ..limits import RESULT_PATIENCE
+from ..graph.site import Boundary
 from ..runtimes.protocol import Feeds, Unrunnable
-from ..sites import Boundary
 from . import placement
 from .compare import MARGIN, describe, error, is_finite, numbers
 from .noise import NUDGES, nudged_inputs, nudged_model
@@ -124,7 +124,7 @@ class ModelChecker:
             before, inputs = self.pair.before, nudged_inputs(sample.inputs, int(nudge))
             try:
                 proto = nudged_model(before, self.sites, nudge)
-                nudged = Runnable(proto, before.weights, self.options, RESULT_PATIENCE)
+                nudged = Runnable(proto, self.pair.weights, self.options, RESULT_PATIENCE)
                 result = nudged.session("cpu").run(inputs, nudged.patience(inputs))
             except Unrunnable:
                 result = sample.expected

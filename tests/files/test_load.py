@@ -7,7 +7,7 @@ import pytest
 from onnx import helper
 
 import lnfuse_onnx
-from lnfuse_onnx import limits
+from lnfuse_onnx.base import limits
 from tests.support import CHAIN, CORE, assert_same, model, ops, run, saved
 
 WHOLE = model().SerializeToString()

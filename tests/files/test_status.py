@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 import lnfuse_onnx
-from lnfuse_onnx import batch, signals
+from lnfuse_onnx import batch
+from lnfuse_onnx.base import signals
 from tests.support import listing, run
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs signals and a shell")

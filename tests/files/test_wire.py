@@ -6,8 +6,8 @@ import onnx
 import pytest
 from google.protobuf.message import DecodeError
 
+from lnfuse_onnx.base.protos import tensors
 from lnfuse_onnx.files import wire
-from lnfuse_onnx.files.weights import tensors
 from tests.files.corrupt import corrupt_bytes
 from tests.files.models import heavy, laden
 

@@ -23,7 +23,11 @@ SAID = {
 
 @pytest.fixture
 def impatient(monkeypatch):
-    for name in ("limits.LOAD_SECONDS", "limits.RUN_SECONDS", "verify.runner.SITE_SECONDS"):
+    for name in (
+        "base.limits.LOAD_SECONDS",
+        "base.limits.RUN_SECONDS",
+        "verify.runner.SITE_SECONDS",
+    ):
         monkeypatch.setattr(f"lnfuse_onnx.{name}", 2)
 
 

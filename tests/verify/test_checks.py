@@ -189,7 +189,7 @@ def test_a_norm_whose_input_is_empty_is_not_run():
 
 
 def test_a_model_that_never_ends_is_stopped(monkeypatch):
-    monkeypatch.setattr("lnfuse_onnx.limits.RUN_SECONDS", 0.1)
+    monkeypatch.setattr("lnfuse_onnx.base.limits.RUN_SECONDS", 0.1)
     body = "x = Loop <body = step (int64 i, bool go, float[8] a) => (bool on, float[8] z) { on = Identity (go)\n z = Neg (a) }> (trips, , u)"
     found = check(model(body + CHAIN, "float[8] u", "float[8] y", trips=2**60))
     assert found["status"] == "skipped" and "stopped after" in found["reason"]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lnfuse_onnx.emit.emitter import Emitter
-from lnfuse_onnx.graph.adapters import ADAPTERS
+from lnfuse_onnx.opset.adapters import ADAPTERS
 from tests.support import CHAIN, attributes, model, run, saved, weights
 
 CUBE = ("float[8,8,8] x", "float[8,8,8] y")

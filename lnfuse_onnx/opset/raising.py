@@ -9,16 +9,15 @@ from typing import Any
 import onnx
 from onnx import helper
 
-from ..dtypes import FLOAT, INT64
-from ..errors import LnfuseError
+from ..base.dtypes import FLOAT, INT64
+from ..base.errors import LnfuseError
+from ..base.limits import OLDEST_OPSET
+from ..base.protos import STANDARD, function_key, runnable_ir
+from ..graph.folding import MALFORMED
+from ..graph.graph import Node, drop
+from ..graph.model import Model
+from ..graph.shapes import schema_of
 from .adapters import ADAPTERS, Draft, Stuck
-from .folding import MALFORMED
-from .graph import STANDARD, Node, drop
-from .model import Model, function_key
-from .shapes import schema_of
-
-OLDEST = 7
-"""Earlier opsets broadcast differently, and onnxruntime does not run them."""
 
 # Standard-domain operators that onnxruntime runs in opsets that onnx does not list them for.
 _UNLISTED = {"LayerNormalization", "SimplifiedLayerNormalization", "ThresholdedRelu"}
@@ -50,12 +49,6 @@ def raise_opset(model: Model, opset: int, loads: Loads) -> list[Node]:
     _set_imports(model.proto, opset)
     _follow_with_ir(model, opset)
     return changed
-
-
-def runnable_ir(model: onnx.ModelProto) -> int:
-    """The lowest IR version for a model that is made only to be run."""
-    standard = [entry for entry in model.opset_import if entry.domain in STANDARD]
-    return max(8, helper.find_min_ir_version_for(standard, ignore_unknown=True))
 
 
 def _set_imports(model: onnx.ModelProto, opset: int) -> None:
@@ -105,8 +98,8 @@ def _likely_type(op: str, opset: int, index: int) -> int:
 
 def _raise_node(node: Node, start: int, end: int) -> Node:
     """Gives the node as it is in the later opset."""
-    if start < OLDEST:
-        raise Stuck(f"lnfuse reads opsets from {OLDEST} on")
+    if start < OLDEST_OPSET:
+        raise Stuck(f"lnfuse reads opsets from {OLDEST_OPSET} on")
     if schema_of(node.op, start) is None and node.op not in _UNLISTED:
         raise Stuck("onnx does not know this operator")
     raised = node

@@ -12,10 +12,10 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from ..dtypes import BOOL, DOUBLE, FLOAT, Array, holding, numpy_type
-from . import folding
-from .build import Builder
-from .graph import Node, Varies
+from ..base.dtypes import BOOL, DOUBLE, FLOAT, Array, holding, numpy_type
+from ..graph import folding
+from ..graph.build import Builder
+from ..graph.graph import Node, Varies
 
 
 class Stuck(Exception):

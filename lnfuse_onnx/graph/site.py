@@ -5,13 +5,32 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
+from typing import NamedTuple
 
-from .codes import BY_REQUEST, Refusal
-from .graph import folding
-from .graph.facts import Fact
-from .graph.graph import Node
-from .graph.sizes import Dim
-from .limits import MAX_RANK
+from ..base.codes import BY_REQUEST
+from ..base.limits import MAX_RANK
+from . import folding
+from .facts import Fact
+from .graph import Node
+from .sizes import Dim
+
+
+class Refusal(NamedTuple):
+    code: str
+    found: str
+    needed: str
+    node: Node | None = None
+    """The node that stopped the fusion, where one did."""
+    remedy: str = ""
+    """One that is more exact than the code's own."""
+
+
+class Declined(Exception):
+    """A norm was recognised, and cannot be emitted."""
+
+    def __init__(self, code: str, found: str, needed: str, remedy: str = "") -> None:
+        super().__init__(found)
+        self.refusal = Refusal(code, found, needed, remedy=remedy)
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ import pytest
 
 import lnfuse_onnx
 from lnfuse_onnx.files.weights import Weights
-from lnfuse_onnx.graph import opset as raising
-from lnfuse_onnx.graph.adapters import ADAPTERS
 from lnfuse_onnx.graph.model import Model
+from lnfuse_onnx.opset import raising as raising
+from lnfuse_onnx.opset.adapters import ADAPTERS
 from lnfuse_onnx.verify.support import newest_opset
 from tests.support import CHAIN, assert_same, attributes, feeds, fused, model, ops, session, weights
 

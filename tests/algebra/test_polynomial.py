@@ -2,7 +2,7 @@
 
 import pytest
 
-from lnfuse_onnx.match import polynomial as poly
+from lnfuse_onnx.algebra import polynomial as poly
 
 LAST = frozenset({-1})
 X = poly.atom(poly.Input(LAST))

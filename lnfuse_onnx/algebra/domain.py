@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, Array
+from ..base.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, Array
 from . import polynomial as poly
 from .polynomial import Input, Length, Mean, Monomial, Parameter, Polynomial
 

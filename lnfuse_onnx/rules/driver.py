@@ -5,24 +5,23 @@ from __future__ import annotations
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
-from .codes import Declined, Refusal
-from .emit.emitter import Emitter
-from .emit.operators import DOMAIN
-from .errors import LnfuseError, first_line
-from .graph.build import Builder
-from .graph.facts import Fact
-from .graph.graph import Graph, Node
-from .graph.model import Model
-from .graph.opset import OLDEST
-from .graph.sizes import Dim, Size, static, unknown
-from .match.pattern import Match, Matcher
-from .options import Options
-from .recognise import core, surroundings
-from .recognise.norm import FUSED, Norm, of_fused
-from .rules import RULES
-from .rules.custom import Rule
-from .rules.fusion import Fusion
-from .sites import Boundary, Site, free_inputs, locate, prefix
+from ..base.errors import LnfuseError, first_line
+from ..base.limits import OLDEST_OPSET
+from ..emit.emitter import Emitter
+from ..emit.operators import DOMAIN
+from ..graph.build import Builder
+from ..graph.facts import Fact
+from ..graph.graph import Graph, Node
+from ..graph.model import Model
+from ..graph.site import Boundary, Declined, Refusal, Site, free_inputs, locate, prefix
+from ..graph.sizes import Dim, Size, static, unknown
+from ..match.pattern import Match, Matcher
+from ..options import Options
+from ..recognise import core, surroundings
+from ..recognise.norm import FUSED, Norm, of_fused
+from . import RULES
+from .custom import Rule
+from .fusion import Fusion
 
 
 class Rewriter:
@@ -52,9 +51,9 @@ class Rewriter:
             if anchor in claimed:
                 continue
             norms, miss = core.examine(anchor)
-            if (norms or miss) and graph.opset < OLDEST:
+            if (norms or miss) and graph.opset < OLDEST_OPSET:
                 raise LnfuseError(
-                    f"its opset is {graph.opset}, and lnfuse reads opsets from {OLDEST} on. "
+                    f"its opset is {graph.opset}, and lnfuse reads opsets from {OLDEST_OPSET} on. "
                     "Convert it with onnx.version_converter first"
                 )
             sites = [site for norm in norms if (site := self._fuse(norm))]

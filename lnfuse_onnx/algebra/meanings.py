@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import TYPE_CHECKING
 
-from ..dtypes import FLOATS
+from ..base.dtypes import FLOATS
 from ..graph import folding
 from ..graph.graph import Node, Varies
 from ..graph.shapes import reduced_axes
@@ -19,7 +19,7 @@ from .polynomial import Polynomial
 from .value import Unsupported, Value, doubted, flawed
 
 if TYPE_CHECKING:
-    from .algebra import Algebra
+    from .evaluate import Algebra
 
 _REDUCTIONS = frozenset(
     {"ReduceMean", "ReduceSum", "ReduceSumSquare", "ReduceL1", "ReduceL2"}

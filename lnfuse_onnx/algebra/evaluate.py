@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..dtypes import FLOATS
+from ..base.dtypes import FLOATS
 from ..graph import folding
 from ..graph.graph import Graph, Node, data_inputs
 from ..graph.sizes import Dim, Size, product, substitute, unrounded

@@ -35,3 +35,6 @@ SITE_SECONDS = 60
 
 START_SECONDS = 120
 """Starting the worker, or a back end in it."""
+
+OLDEST_OPSET = 7
+"""Earlier opsets broadcast differently, and onnxruntime does not run them."""

@@ -2,11 +2,6 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
-
-if TYPE_CHECKING:
-    from .graph.graph import Node
-
 _ACCEPT = "No operator computes this; accept it with --exclude"
 _DECLARE = "Declare the shapes of the model's inputs, or add value_info for that tensor"
 
@@ -41,21 +36,3 @@ REMEDIES = {
 
 BY_REQUEST = frozenset({"rule-disabled", "excluded", "rule-not-matched"})
 """What the user asked for, or what is no norm: --strict does not object to these."""
-
-
-class Refusal(NamedTuple):
-    code: str
-    found: str
-    needed: str
-    node: Node | None = None
-    """The node that stopped the fusion, where one did."""
-    remedy: str = ""
-    """One that is more exact than the code's own."""
-
-
-class Declined(Exception):
-    """A norm was recognised, and cannot be emitted."""
-
-    def __init__(self, code: str, found: str, needed: str, remedy: str = "") -> None:
-        super().__init__(found)
-        self.refusal = Refusal(code, found, needed, remedy=remedy)

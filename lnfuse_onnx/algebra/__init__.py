@@ -1,0 +1,1 @@
+"""What nodes compute, as polynomials. It knows no norm and no rule."""

@@ -1,0 +1,1 @@
+"""What every other package may use: errors, limits, element types and walks over protobufs."""

@@ -1,0 +1,87 @@
+"""Walk, copy and name the parts of ONNX's protobufs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Protocol
+
+import onnx
+from onnx import TensorProto, helper
+
+from .dtypes import Array
+
+STANDARD = ("", "ai.onnx")
+"""The two names of the domain of ONNX's own operators."""
+
+FunctionKey = tuple[str, str, str]
+
+
+class TensorReader(Protocol):
+    """Large tensors are placeholders in a loaded model, and this finds their values."""
+
+    def read(self, tensor: TensorProto) -> Array | None: ...
+
+
+def clone(model: onnx.ModelProto) -> onnx.ModelProto:
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    return copy
+
+
+def function_key(function: onnx.FunctionProto) -> FunctionKey:
+    return function.domain, function.name, function.overload
+
+
+def opset_of(imports: Iterable[onnx.OperatorSetIdProto]) -> int:
+    return max((entry.version for entry in imports if entry.domain in STANDARD), default=0)
+
+
+def runnable_ir(model: onnx.ModelProto) -> int:
+    """The lowest IR version for a model that is made only to be run."""
+    standard = [entry for entry in model.opset_import if entry.domain in STANDARD]
+    return max(8, helper.find_min_ir_version_for(standard, ignore_unknown=True))
+
+
+def nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    """Every node: those of subgraphs, functions and training graphs too."""
+    for body in _bodies(model):
+        yield from body.node
+
+
+def tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
+    """Every tensor, wherever the model stores it."""
+    sparse: list[onnx.SparseTensorProto] = []
+    attributes = [default for function in model.functions for default in function.attribute_proto]
+    for body in _bodies(model):
+        attributes += (attribute for node in body.node for attribute in node.attribute)
+        if isinstance(body, onnx.GraphProto):
+            yield from body.initializer
+            sparse += body.sparse_initializer
+    for attribute in attributes:
+        if attribute.HasField("t"):
+            yield attribute.t
+        elif attribute.HasField("sparse_tensor"):
+            sparse.append(attribute.sparse_tensor)
+        else:
+            yield from attribute.tensors
+            sparse += attribute.sparse_tensors
+    for tensor in sparse:
+        yield from (tensor.values, tensor.indices)
+
+
+def subgraphs(attributes: Iterable[onnx.AttributeProto]) -> Iterator[tuple[str, onnx.GraphProto]]:
+    """The graphs among a node's attributes, each with a name that is unique in the node."""
+    for attribute in attributes:
+        if attribute.HasField("g"):
+            yield attribute.name, attribute.g
+        elif attribute.graphs:
+            yield from ((f"{attribute.name}.{i}", g) for i, g in enumerate(attribute.graphs))
+
+
+def _bodies(model: onnx.ModelProto) -> list[onnx.GraphProto | onnx.FunctionProto]:
+    found: list[onnx.GraphProto | onnx.FunctionProto] = [model.graph, *model.functions]
+    found += (g for info in model.training_info for g in (info.initialization, info.algorithm))
+    for body in found:  # grows as it is walked
+        attributes = (attribute for node in body.node for attribute in node.attribute)
+        found += (graph for _, graph in subgraphs(attributes))
+    return found

@@ -1,0 +1,1 @@
+"""Change a model's opset, with no node changing its meaning."""
