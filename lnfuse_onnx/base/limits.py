@@ -27,6 +27,9 @@ LOAD_SECONDS, LOAD_SECONDS_PER_NODE = 10, 0.005
 RESULT_PATIENCE = 4
 """The fused model may take this many times as long as the original is given."""
 
+TRACING_PATIENCE = 30
+"""A loop that ends in time may take this many times as long while its shapes are watched."""
+
 MAX_VARIED_RUNS, VARYING_SECONDS = 64, 60
 """The search for inputs that take the branches with sites in them."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +43,7 @@ def session_options(settings: Settings) -> Any:
         options.add_session_config_entry(key, settings.folder)
     if settings.traced:
         options.enable_profiling = True
-        options.profile_file_prefix = str(Path(tempfile.mkdtemp(), "profile"))
+        options.profile_file_prefix = str(Path(settings.scratch, "profile"))
     return options
 
 
@@ -60,6 +59,9 @@ class OrtModel:
         except Exception as error:
             raise _refusal(error) from None
         self.session.disable_fallback()
+        if options.enable_profiling:  # open on both sides, the file outlasts its folder
+            [path] = Path(options.profile_file_prefix).parent.iterdir()
+            self._profile = path.open(encoding="utf-8", errors="replace")
 
     def run(self, feeds: Feeds) -> list[Any]:
         try:
@@ -69,17 +71,16 @@ class OrtModel:
 
     def steps(self, named: str) -> list[Step]:
         """Read from the profile, which shows the nodes of subgraphs and functions too."""
-        path = Path(self.session.end_profiling())
+        self.session.end_profiling()
         last_seen: dict[Step, int] = {}
         last_run = 0
-        with path.open(encoding="utf-8", errors="replace") as lines:
+        with self._profile as lines:
             for event in filter(None, map(_EVENT.search, lines)):
                 start, name, is_node = int(event[1]), event[2], event[3]
                 if is_node and named in name:
                     last_seen[self._step(name, event.string)] = start
                 elif name == "model_run" and not is_node:
                     last_run = start
-        path.unlink()
         return [step for step, start in last_seen.items() if start >= last_run]
 
     def _step(self, name: str, line: str) -> Step:

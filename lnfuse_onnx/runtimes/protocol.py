@@ -7,6 +7,9 @@ from typing import Any, NamedTuple, Protocol
 BACK_ENDS = {name: f"{__package__}.{name}" for name in ("cpu", "cuda")}
 """The module behind each `--provider`. It has `load(model: bytes, settings) -> Loaded`."""
 
+GREETING = b"lnfuse worker ready\n"
+"""What the worker writes before its first reply."""
+
 Feeds = dict[str, Any]
 """A value for each of a model's inputs."""
 
@@ -22,6 +25,8 @@ class Settings(NamedTuple):
     """Whether the model will not run, so that its weights need not be read."""
     traced: bool = False
     """Whether `steps` will be asked for."""
+    scratch: str = ""
+    """A folder that exists while a traced model loads. The session sets it."""
 
 
 class Step(NamedTuple):

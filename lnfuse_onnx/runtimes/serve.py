@@ -9,14 +9,13 @@ import pickle
 import queue
 import signal
 import sys
-import tempfile
 import threading
 import time
 from importlib import import_module
 from typing import Any
 
 from ..base.errors import LnfuseError, first_line
-from .protocol import BACK_ENDS, Feeds, Loaded, Settings, Step, Unrunnable
+from .protocol import BACK_ENDS, GREETING, Feeds, Loaded, Settings, Step, Unrunnable
 
 _PR_SET_PDEATHSIG = 1
 
@@ -63,11 +62,11 @@ class Server:
 
 
 def main() -> None:
-    parent, tempfile.tempdir = int(sys.argv[1]), sys.argv[2]
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
-    _end_with(parent)
+    _end_with(parent=int(sys.argv[1]))
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what a runtime prints goes to the log, and not into the replies
+    replies.write(GREETING)
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests,), daemon=True).start()
     server = Server()

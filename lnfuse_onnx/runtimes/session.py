@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import weakref
 from functools import lru_cache
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from ..base.errors import LnfuseError
@@ -20,7 +22,8 @@ class Session:
 
     def __init__(self, model: bytes, provider: str, settings: Settings, seconds: float) -> None:
         self._number = next(_numbers)
-        self._loading = (seconds, "load", self._number, BACK_ENDS[provider], model, settings)
+        self._model, self._back_end = model, BACK_ENDS[provider]
+        self._settings, self._seconds = settings, seconds
         self._home: worker.Worker | None = None
         with worker.turn:
             self._loaded()
@@ -52,7 +55,14 @@ class Session:
         home = worker.current()
         if home is not self._home:
             _version(home)  # the time that it takes to start does not count against the model
-            home.call(*self._loading)
+            with contextlib.ExitStack() as stack:
+                settings = self._settings
+                if settings.traced:  # made here, as a worker that is killed cannot remove it
+                    folder = TemporaryDirectory(prefix="lnfuse-", ignore_cleanup_errors=True)
+                    settings = settings._replace(scratch=stack.enter_context(folder))
+                home.call(
+                    self._seconds, "load", self._number, self._back_end, self._model, settings
+                )
             self._home = home
             weakref.finalize(self, home.released.append, self._number)
         return home

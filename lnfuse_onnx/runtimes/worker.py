@@ -7,7 +7,6 @@ import contextlib
 import math
 import os
 import pickle
-import shutil
 import signal
 import subprocess
 import sys
@@ -15,15 +14,14 @@ import tempfile
 import threading
 import time
 from concurrent.futures import Future
-from pathlib import Path
 from typing import IO, Any
 
 from ..base.errors import LnfuseError
-from .protocol import TooSlow, Unrunnable
+from .protocol import GREETING, TooSlow, Unrunnable
 
 # A library cannot count on a `__main__` guard, so multiprocessing is of no use here. The child
 # takes our module path, and so finds the same lnfuse and the same runtimes as we would.
-_START = f"import sys; sys.path[:] = sys.argv[3:]; from {__package__}.serve import main; main()"
+_START = f"import sys; sys.path[:] = sys.argv[2:]; from {__package__}.serve import main; main()"
 _NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1"}
 _TICK_SECONDS = 0.1
 
@@ -34,15 +32,15 @@ class Worker:
     def __init__(self) -> None:
         self.released: list[int] = []
         """Models that are no longer needed. The next call tells the child."""
-        self._scratch = Path(tempfile.mkdtemp(prefix="lnfuse-"))
-        self._deadline = math.inf
-        self._overdue = False
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the child)
+        self._seconds_left = math.inf
+        self._greeted = self._overdue = False
         started: Future[subprocess.Popen[bytes]] = Future()
         threading.Thread(target=self._supervise, args=(started,), daemon=True).start()
         try:
             self._process = started.result()
         except OSError as error:
-            shutil.rmtree(self._scratch, ignore_errors=True)
+            self._log.close()
             raise LnfuseError(
                 f"the worker process does not start ({sys.executable}: {error.strerror}). "
                 "Check that this Python may be run"
@@ -53,23 +51,22 @@ class Worker:
 
         Linux ends the child along with the thread that started it, so this thread does that.
         """
-        arguments = [os.getpid(), self._scratch, *sys.path]
         try:
-            with (self._scratch / "log").open("wb") as log:
-                process = subprocess.Popen(
-                    [sys.executable, "-c", _START, *map(str, arguments)],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=log,
-                    env=os.environ | _NO_TELEMETRY,
-                )
+            process = subprocess.Popen(
+                [sys.executable, "-c", _START, str(os.getpid()), *map(str, sys.path)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                env=os.environ | _NO_TELEMETRY,
+            )
         except OSError as error:
             started.set_exception(error)
             return
         started.set_result(process)
         while process.poll() is None:
             time.sleep(_TICK_SECONDS)
-            if time.monotonic() > self._deadline:
+            self._seconds_left -= _TICK_SECONDS  # so the time under Ctrl-Z does not count
+            if self._seconds_left < 0:
                 self._overdue = True
                 process.kill()
 
@@ -81,10 +78,12 @@ class Worker:
         """Call a method of `serve.Server`, and raise what it raises."""
         requests, replies = self._pipes()
         released = [self.released.pop() for _ in range(len(self.released))]
-        self._deadline = time.monotonic() + seconds
+        self._seconds_left = seconds
         try:
             pickle.dump((released, name, arguments), requests, pickle.HIGHEST_PROTOCOL)
             requests.flush()
+            if not self._greeted:  # Python's own start-up may have printed something
+                self._greeted = any(line.endswith(GREETING) for line in replies)
             result, error = pickle.load(replies)
         except (OSError, EOFError, pickle.UnpicklingError):
             raise self._cause_of_death(seconds) from None
@@ -92,7 +91,7 @@ class Worker:
             self.stop()
             raise
         finally:
-            self._deadline = math.inf
+            self._seconds_left = math.inf
         if error:
             raise error
         return result
@@ -103,7 +102,7 @@ class Worker:
         for pipe in self._pipes():
             with contextlib.suppress(OSError):
                 pipe.close()
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        self._log.close()
 
     def _pipes(self) -> tuple[IO[bytes], IO[bytes]]:
         assert self._process.stdin and self._process.stdout
@@ -111,7 +110,8 @@ class Worker:
 
     def _cause_of_death(self, seconds: float) -> Unrunnable:
         status = self._process.wait()  # at the latest, the deadline ends it
-        log = (self._scratch / "log").read_text(encoding="utf-8", errors="replace")
+        self._log.seek(0)
+        log = self._log.read().decode(errors="replace")
         self.stop()
         if self._overdue:
             return TooSlow(f"it was stopped after {seconds:.0f} seconds")

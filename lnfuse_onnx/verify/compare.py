@@ -87,6 +87,8 @@ def _by_channel(got: Array, wanted: Array, floor: float, enough: float) -> float
     if not sizes.any():
         return min(1.0, float(gaps.max()) / floor) if floor else 1.0
     worst = float(gaps.max()) / max(float(sizes.max()), floor)
+    if wanted.dtype.kind != "f":  # a token id that is off by 1 is wrong, however large it is
+        worst = max(worst, np.count_nonzero(gaps) / gaps.size)
     for axis in range(1, wanted.ndim):
         others = tuple(other for other in range(wanted.ndim) if other != axis)
         peaks = sizes.max(others)
@@ -96,6 +98,14 @@ def _by_channel(got: Array, wanted: Array, floor: float, enough: float) -> float
             peaks[peaks == 0] = np.median(peaks[peaks > 0])
         worst = max(worst, float((gaps.max(others) / np.maximum(peaks, floor)).max()))
     return worst
+
+
+def overall_error(actual: Any, expected: Any) -> float:
+    """The error with each tensor taken as one channel."""
+    if mismatch(actual, expected):
+        return math.inf
+    pairs = zip(numbers(actual), numbers(expected), strict=True)
+    return max((_by_channel(got.ravel(), wanted.ravel(), 0, 0) for got, wanted in pairs), default=0)
 
 
 def typical_error(actual: Any, expected: Any) -> float:

@@ -19,6 +19,7 @@ from ..base.dtypes import (
     narrowest,
     numpy_type,
 )
+from ..graph.graph import Node
 from ..graph.site import Boundary
 from ..runtimes.protocol import Unrunnable
 from . import assertions, placement, stress
@@ -90,7 +91,9 @@ class Comparison:
 
     def _batches(self, sizings: Sequence[Sizing]) -> Iterator[list[Case]]:
         rng = np.random.default_rng(self.options.seed)
-        regimes = stress.REGIMES if self.stressed else [ORDINARY]
+        regimes = list(stress.REGIMES) if self.stressed else [ORDINARY]
+        if self.stressed and any(map(_divides_integers, self.before.cut.nodes)):
+            regimes.remove(stress.ZEROS)  # which would crash the runtime
         if sizings[0].shapes == sizings[-1].shapes:
             sizings = sizings[:1]
         cases = (c for size in sizings for c in stress.cases(self.boundary, size, regimes, rng))
@@ -238,6 +241,10 @@ class Comparison:
             "node": node,
             "fused_overflows": first_overflow(self.after, case, self.exact) is not None,
         }
+
+
+def _divides_integers(node: Node) -> bool:
+    return node.op in ("Div", "Mod") and node.graph.fact(node.input(0)).dtype not in FLOATS
 
 
 def _in_one_type(got: Any, wanted: Any, dtype: int, case: Case) -> tuple[Array, Array]:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..base.limits import MAX_VARIED_RUNS, VARYING_SECONDS
+from ..base.limits import MAX_VARIED_RUNS, TRACING_PATIENCE, VARYING_SECONDS
 from ..graph.site import Site
 from ..runtimes.protocol import Feeds, TooSlow, Unrunnable
 from ..runtimes.session import Session
@@ -111,7 +111,7 @@ class Sampler:
         """A sample, or why these inputs give none. Raises TooSlow and Contradicted."""
         runnable, session = self._load()
         try:
-            expected = session.run(inputs, runnable.patience(inputs))
+            expected = self._run(runnable, session, inputs)
             self._session = None  # a profile is read once
             seen = self._watch.read(session.steps(PROBE))
         except TooSlow:
@@ -128,6 +128,20 @@ class Sampler:
         if seen.fewest < 2 or seen.false_assumption:
             return Unrunnable("a normalised axis is empty or has one element")
         return Sample(inputs, expected, seen)
+
+    def _run(self, runnable: Runnable, session: Session, inputs: Feeds) -> list[Any]:
+        """Tracing slows a loop of small nodes down, which must not count against the model."""
+        seconds = runnable.patience(inputs)
+        try:
+            return session.run(inputs, seconds)
+        except TooSlow:
+            nodes = (node for graph in self.original.graphs for node in graph.nodes)
+            if not any(node.op in ("Loop", "Scan") for node in nodes):
+                raise
+        Runnable(self.original.proto, self.weights, self.options).session("cpu").run(
+            inputs, seconds
+        )
+        return session.run(inputs, seconds * TRACING_PATIENCE)
 
     def _load(self) -> tuple[Runnable, Session]:
         try:

@@ -18,13 +18,13 @@ from ..graph.site import Boundary
 from ..graph.sizes import Shape, Size, substitute, symbols, unknown
 from .compare import ENOUGH_VALUES
 
-ORDINARY, LARGE_MEAN, OUTLIERS = "ordinary", "large mean", "outliers"
-REGIMES = (ORDINARY, "tiny variance", "vanishing variance", LARGE_MEAN, OUTLIERS)
+ORDINARY, LARGE_MEAN, OUTLIERS, ZEROS = "ordinary", "large mean", "outliers", "zero"
+REGIMES = (ORDINARY, "tiny variance", "vanishing variance", LARGE_MEAN, OUTLIERS, ZEROS)
 
 _WORTH_SHORTENING = 4096
 _MOST_DRAWN = 1 << 19
 """Elements in all the draws of one case, unless a single draw has more."""
-_LENGTHS = ((3, 5, 4, 6, 2, 7), (4, 9, 11, 3, 5, 2))
+_LENGTHS = ((3, 5, 4, 6, 2, 7), (4, 3, 7, 5, 6, 2))
 """Two sizes for each dynamic axis. Neighbours differ, or a wrong Transpose could pass."""
 
 
@@ -136,7 +136,14 @@ def cases(
             ]
             for base in bases
         ]
+        if regime == ZEROS:
+            data, parameters = draws[0][: boundary.data], draws[0][boundary.data :]
+            draws.append([*map(_all_zero, data), *parameters])
         yield Case(regime, sizing, draws)
+
+
+def _all_zero(array: Array) -> Array:
+    return np.zeros_like(array) if array.dtype in map(numpy_type, FLOATS) else array
 
 
 def _draws(sizing: Sizing, regimes: Sequence[str]) -> int:
@@ -173,7 +180,9 @@ def _in_regime(values: Array, dtype: int, rng: np.random.Generator | None, regim
     """`rng` is None for an input that is no data, and is the same in every regime."""
     if rng is None or not values.size:
         return values
-    if dtype not in FLOATS:  # 1 suits most nodes; 0 would crash an integer division
+    if regime == ZEROS:
+        return np.where(rng.random(values.shape) < 0.1, 0, values)
+    if dtype not in FLOATS:  # 1 suits most nodes
         signs = rng.choice([-1, 1], values.shape) if regime == OUTLIERS else 1
         return (
             np.ones_like(values)

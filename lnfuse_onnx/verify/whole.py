@@ -17,7 +17,7 @@ from ..graph.model import Model
 from ..graph.site import Boundary
 from ..runtimes.protocol import Feeds, Unrunnable
 from . import placement
-from .compare import MARGIN, describe, error, is_finite, numbers
+from .compare import MARGIN, describe, error, is_finite, numbers, overall_error
 from .noise import NUDGES, nudged_inputs, nudged_model
 from .outcome import FAILED, INCONCLUSIVE, PASSED, SKIPPED, Outcome, worst
 from .pair import Pair
@@ -26,7 +26,8 @@ from .samples import Sample
 
 TOLERANCE = {DOUBLE: 1e-6, FLOAT: 1e-4, FLOAT16: 1e-2, BFLOAT16: 5e-2}
 _QUIET = 10
-"""A model whose noise raises the limit by more than this factor cannot show a fusion right."""
+"""A model whose noise raises the limit by more than this factor cannot show a fusion right,
+unless only its small channels are noisy, as after a Sigmoid."""
 
 
 class ModelChecker:
@@ -109,7 +110,7 @@ class ModelChecker:
         elif found > limit:
             outcome.status = FAILED
             outcome.reason = f"{where}: {describe(got, wanted, found, limit)}"
-        elif limit > _QUIET * self.limit:
+        elif limit > _QUIET * self.limit and overall_error(got, wanted) > self.limit:
             outcome.status, outcome.details["noise"] = INCONCLUSIVE, float(noise)
             outcome.reason = (
                 f"output '{name}' {_moves(found)}, and in the original it {_moves(noise)} from "

@@ -116,3 +116,9 @@ def test_an_onnxruntime_that_does_not_import_is_exit_2(fake, source, tmp_path, m
     monkeypatch.syspath_prepend(tmp_path)
     result = run(source)
     assert result.exit_code == 2 and "half of it is gone" in result.stderr
+
+
+def test_a_python_that_prints_as_it_starts(fake, source, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("print('welcome', end='', flush=True)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert run(source, "--verify", "model").exit_code == 0

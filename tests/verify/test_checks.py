@@ -193,3 +193,9 @@ def test_a_model_that_never_ends_is_stopped(monkeypatch):
     body = "x = Loop <body = step (int64 i, bool go, float[8] a) => (bool on, float[8] z) { on = Identity (go)\n z = Neg (a) }> (trips, , u)"
     found = check(model(body + CHAIN, "float[8] u", "float[8] y", trips=2**60))
     assert found["status"] == "skipped" and "stopped after" in found["reason"]
+
+
+def test_small_noisy_channels_do_not_spoil_a_pass():
+    body = CHAIN + "k = MatMul (y, w)\n low = Sub (k, far)\n z = Sigmoid (low)"
+    before = model(body, "float[B,S,8] x", "float[B,S,40] z", w=4 * weights(8, 40) - 4, far=12.0)
+    assert check(before)["status"] == "passed"

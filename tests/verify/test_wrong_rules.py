@@ -109,3 +109,40 @@ def test_rounding_that_the_original_means_cannot_be_dropped():
     rule = Rule("cancel", pattern, lambda build, match: match["x"], check=lambda m: m["x"] == "x")
     with pytest.raises(VerificationError, match="own rounding"):
         lnfuse_onnx.fuse(before, rules=[rule], verify="sites")
+
+
+@pytest.mark.parametrize(
+    ("before", "pattern", "replace"),
+    [
+        (
+            model(
+                "y = LayerNormalization <epsilon = 1e-12> (x, g, b)",
+                "float16[2,8] x",
+                "float16[2,8] y",
+                opset=17,
+                dtype=np.float16,
+            ),
+            NORM,
+            lambda *given: norm(*given, epsilon=0.0),
+        ),
+        (
+            model(
+                "c = Cast <to = 9> (mask)\n y = Where (c, x, two)",
+                "float[2,5,8] x, int64[2,5,8] mask",
+            ),
+            op("Where", op("Cast", "mask"), "x", "_"),
+            lambda build, match: match["x"],
+        ),
+        (
+            model("i = ArgMax (x)\n y = Add (i, first)", outputs="int64[1,5,8] y", first=151000),
+            op("Add", op("ArgMax", "x"), "_"),
+            lambda build, match: build.op(
+                "Add", build.op("ArgMax", match["x"]), build.constant(151001)
+            ),
+        ),
+    ],
+    ids=["epsilon on a row of zeros", "a mask", "token ids off by one"],
+)
+def test_faults_that_random_floats_do_not_show(before, pattern, replace):
+    with pytest.raises(VerificationError):
+        lnfuse_onnx.fuse(before, rules=[Rule("mine", pattern, replace)], verify="sites")
