@@ -1,12 +1,18 @@
-"""The subgraph matcher. It yields every binding, and remembers its furthest failed attempt."""
+"""The subgraph matcher. It yields every binding, and remembers its furthest failed attempt.
+
+A *pattern* describes how a tensor is made, so it is fitted backwards: from its *root*, the last
+node of the computation, through each operand. An *edge* is a tensor together with the node that
+reads it, and a *binding* gives a tensor to each name in the pattern.
+"""
 
 from __future__ import annotations
 
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +25,8 @@ _COMMUTATIVE = frozenset({"Add", "Mul", "Sum", "Mean", "Max", "Min", "And", "Or"
 _MOST_PERMUTED = 4
 
 Predicate = Callable[[Node], bool]
+Reason = Callable[[], str]
+"""Why an attempt failed. Most attempts do, so the words are made only when someone asks."""
 
 
 @dataclass(frozen=True)
@@ -64,77 +72,108 @@ class Attempt:
         return f"matched {', '.join(map(str, self.matched))}; then {self.reason}"
 
 
-@dataclass(frozen=True)
-class _Edge:
+class _Edge(NamedTuple):
     """The place that a pattern is tried in: a tensor, and the operand that it is."""
 
     tensor: str
     reader: Node | None = None
-    index: int = 0
+    operand: int = 0
 
     def __str__(self) -> str:
-        return f"operand {self.index} of {self.reader}" if self.reader else f"'{self.tensor}'"
+        return f"operand {self.operand} of {self.reader}" if self.reader else f"'{self.tensor}'"
 
 
 class Matcher:
-    """Tries one pattern on nodes."""
+    """Tries one pattern on nodes. In each method, `given` binds names to tensors beforehand."""
 
     def __init__(self, pattern: Pattern) -> None:
         self.pattern = pattern
-        self.furthest = Attempt((), None, f"the model has no {pattern}")
-        self._best: tuple[float, int] = (0, 0)
+        self._roots = pattern.roots()
+        self._progress: tuple[float, int] = (0, 0)
+        self._stopped: tuple[Match, Node | None, Reason] | None = None
+
+    @property
+    def furthest(self) -> Attempt:
+        """The failed attempt that matched the most nodes, and then bound the most names."""
+        if self._stopped is None:
+            return Attempt((), None, f"the model has no {self.pattern}")
+        match, node, reason = self._stopped
+        return Attempt(match.nodes, node, reason())
 
     def at(self, node: Node, **given: str) -> Iterator[Match]:
-        """Every match whose last node is this one. `given` binds names to tensors beforehand."""
-        for tensor in filter(None, node.outputs[:1]):
-            found = self.pattern.fit(_Edge(tensor), Match(node.graph, given), self)
-            yield from (match for match in found if match.nodes)
+        """Every match whose last node is this one."""
+        if self._may_end_in(node) and node.outputs and node.outputs[0]:
+            for match in self.pattern.fit(_Edge(node.outputs[0]), Match(node.graph, given), self):
+                if match.nodes:
+                    yield match
 
     def making(self, graph: Graph, tensor: str, **given: str) -> Match | None:
-        """The first match whose last node makes this tensor."""
+        """The first match whose last node has this tensor as its first result."""
         node = graph.producers.get(tensor)
-        return next(self.at(node, **given), None) if node else None
+        if node is None or not self._may_end_in(node) or node.outputs[0] != tensor:
+            return None
+        return next(self.at(node, **given), None)
 
     def reading(self, graph: Graph, tensor: str, **given: str) -> Match | None:
         """The first match whose last node reads this tensor, which the pattern calls "value"."""
         for node in graph.readers(tensor):
-            if node.graph is graph:
+            if node.graph is graph and self._may_end_in(node):
                 for match in self.at(node, value=tensor, **given):
                     return match
         return None
 
     def reject(self, match: Match, reason: str) -> None:
         """Note that a whole match was turned down, which is further than any other attempt."""
-        self._best, self.furthest = (math.inf, 0), Attempt(match.nodes, match.nodes[0], reason)
+        self._progress = (math.inf, 0)
+        self._stopped = (match, match.nodes[0], lambda: reason)
 
-    def fail(self, match: Match, node: Node | None, reason: Callable[[], str]) -> None:
+    def fail(self, match: Match, node: Node | None, reason: Reason) -> None:
+        """Note that an attempt got as far as `match`, and was stopped at `node`."""
         progress = (len(match.nodes), len(match.tensors))
-        if progress > self._best:
-            self._best, self.furthest = progress, Attempt(match.nodes, node, reason())
+        if progress > self._progress:
+            self._progress = progress
+            self._stopped = (match, node, reason)
+
+    def _may_end_in(self, node: Node) -> bool:
+        return self._roots is None or node.op in self._roots
 
 
 class Pattern:
     """A description of how a tensor is made. Build one with `op`, `const`, `only` and the rest."""
 
     def fit(self, edge: _Edge, match: Match, matcher: Matcher) -> Iterator[Match]:
+        """Each way to extend `match` so that this pattern describes the edge's tensor."""
         raise NotImplementedError
+
+    def roots(self) -> frozenset[str] | None:
+        """The operator types that the last node of a match can have; None for any."""
+        return frozenset()  # a tensor or a constant alone covers no node
+
+
+def _bind(name: str | None, edge: _Edge, match: Match, matcher: Matcher) -> Match | None:
+    """The match with `name` for the edge's tensor, unless that name is another tensor's."""
+    if name is None or name == "_":
+        return match
+    bound = match.tensors.get(name)
+    if bound is None:
+        return Match(match.graph, {**match.tensors, name: edge.tensor}, match.nodes)
+    if bound == edge.tensor:
+        return match
+    wanted = f"'{bound}', which is {name} elsewhere in the pattern"
+    matcher.fail(match, edge.reader, lambda: f"{edge} is '{edge.tensor}', not {wanted}")
+    return None
 
 
 @dataclass(frozen=True)
 class _Tensor(Pattern):
-    name: str | None
+    name: str
 
     def __str__(self) -> str:
         return "node"
 
     def fit(self, edge: _Edge, match: Match, matcher: Matcher) -> Iterator[Match]:
-        if self.name in (None, "_") or match.tensors.get(self.name) == edge.tensor:
-            yield match
-        elif self.name not in match.tensors:
-            yield replace(match, tensors={**match.tensors, self.name: edge.tensor})
-        else:
-            bound = f"'{match[self.name]}', which is {self.name} elsewhere in the pattern"
-            matcher.fail(match, edge.reader, lambda: f"{edge} is '{edge.tensor}', not {bound}")
+        if named := _bind(self.name, edge, match, matcher):
+            yield named
 
 
 @dataclass(frozen=True)
@@ -149,8 +188,8 @@ class _Constant(Pattern):
         elif self.value is not None and not self._is(found, match.graph, edge.tensor):
             shown = np.array2string(found, threshold=6)
             matcher.fail(match, edge.reader, lambda: f"{edge} is {shown}, not {self.value}")
-        else:
-            yield from _Tensor(self.name).fit(edge, match, matcher)
+        elif named := _bind(self.name, edge, match, matcher):
+            yield named
 
     def _is(self, found: Array, graph: Graph, tensor: str) -> bool:
         wanted = rounded(self.value, folding.stored_type(graph, tensor))
@@ -160,6 +199,7 @@ class _Constant(Pattern):
 @dataclass(frozen=True)
 class _Op(Pattern):
     types: tuple[str, ...]
+    """Empty where the predicate alone chooses the node."""
     operands: tuple[Pattern, ...]
     name: str | None
     where: Predicate | None
@@ -167,33 +207,46 @@ class _Op(Pattern):
     def __str__(self) -> str:
         return " or ".join(self.types) or "node that the predicate accepts"
 
+    def roots(self) -> frozenset[str] | None:
+        return self._roots
+
+    @cached_property
+    def _roots(self) -> frozenset[str] | None:
+        return frozenset(self.types) or None
+
     def fit(self, edge: _Edge, match: Match, matcher: Matcher) -> Iterator[Match]:
         node = match.graph.producers.get(edge.tensor)
         if node is None or node.fresh or (self.types and node.op not in self.types):
-            source = f"comes from {node}" if node else "is an input or a constant of this graph"
-            matcher.fail(match, node or edge.reader, lambda: f"{edge} {source}, not from a {self}")
+            matcher.fail(match, node or edge.reader, lambda: self._wrong_origin(edge, node))
             return
         accepted = self.where is None or self.where(node)
+        # A node of the right type counts as progress, even if the predicate then rejects it.
         if node not in match.nodes and (accepted or self.types):
-            match = replace(match, nodes=(*match.nodes, node))
-        given = [(index, name) for index, name in enumerate(node.inputs) if name]
+            match = Match(match.graph, match.tensors, (*match.nodes, node))
         if not accepted:
             matcher.fail(match, node, lambda: f"the predicate rejects {node}")
-        elif self.operands and len(given) != len(self.operands):
-            counts = f"{len(given)} operands, not {len(self.operands)}"
+            return
+        edges = [_Edge(name, node, index) for index, name in enumerate(node.inputs) if name]
+        if self.operands and len(edges) != len(self.operands):
+            counts = f"{len(edges)} operands, not {len(self.operands)}"
             matcher.fail(match, node, lambda: f"{node} has {counts}")
-        else:
-            edges = [_Edge(name, node, index) for index, name in given]
-            for named in _Tensor(self.name).fit(edge, match, matcher):
-                for order in self._orders(node, edges):
-                    yield from _fit_all(self.operands, order, named, matcher)
+        elif named := _bind(self.name, edge, match, matcher):
+            for order in self._orders(node, edges):
+                yield from _fit_all(self.operands, order, named, matcher)
 
     def _orders(self, node: Node, edges: list[_Edge]) -> Iterator[Sequence[_Edge]]:
+        """The orders to try the operands in. Two that give the same tensors are one."""
         if node.op not in _COMMUTATIVE or not 1 < len(self.operands) <= _MOST_PERMUTED:
             yield edges
             return
-        orders = itertools.permutations(edges)
-        yield from {tuple(edge.tensor for edge in order): order for order in orders}.values()
+        distinct = {}
+        for order in itertools.permutations(edges):
+            distinct[tuple(edge.tensor for edge in order)] = order
+        yield from distinct.values()
+
+    def _wrong_origin(self, edge: _Edge, node: Node | None) -> str:
+        origin = f"comes from {node}" if node else "is an input or a constant of this graph"
+        return f"{edge} {origin}, not from a {self}"
 
 
 @dataclass(frozen=True)
@@ -203,17 +256,23 @@ class _Only(Pattern):
     def __str__(self) -> str:
         return str(self.inner)
 
+    def roots(self) -> frozenset[str] | None:
+        return self.inner.roots()
+
     def fit(self, edge: _Edge, match: Match, matcher: Matcher) -> Iterator[Match]:
         graph = match.graph
-        alone = edge.reader is None or graph.sole_reader(edge.tensor) is edge.reader
+        exclusive = edge.reader is None or graph.sole_reader(edge.tensor) is edge.reader
         for found in self.inner.fit(edge, match, matcher):
-            if alone:
+            if exclusive:
                 yield found
                 continue
             other = next((n for n in graph.readers(edge.tensor) if n is not edge.reader), None)
-            also = f"{other} reads it too" if other else "it is an output of the graph too"
-            why = f"the edge '{edge.tensor}' into {edge.reader} is not exclusive: {also}"
-            matcher.fail(found, other or edge.reader, why.__str__)
+            matcher.fail(found, other or edge.reader, partial(_not_exclusive, edge, other))
+
+
+def _not_exclusive(edge: _Edge, other: Node | None) -> str:
+    also = f"{other} reads it too" if other else "it is an output of the graph too"
+    return f"the edge '{edge.tensor}' into {edge.reader} is not exclusive: {also}"
 
 
 @dataclass(frozen=True)
@@ -222,6 +281,19 @@ class _Either(Pattern):
 
     def __str__(self) -> str:
         return " or ".join(map(str, self.choices))
+
+    def roots(self) -> frozenset[str] | None:
+        return self._roots
+
+    @cached_property
+    def _roots(self) -> frozenset[str] | None:
+        types: set[str] = set()
+        for choice in self.choices:
+            roots = choice.roots()
+            if roots is None:
+                return None
+            types |= roots
+        return frozenset(types)
 
     def fit(self, edge: _Edge, match: Match, matcher: Matcher) -> Iterator[Match]:
         for choice in self.choices:

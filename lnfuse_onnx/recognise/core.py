@@ -13,15 +13,19 @@ import numpy as np
 from ..algebra import layout as layouts
 from ..algebra import polynomial as poly
 from ..algebra.evaluate import Algebra
-from ..algebra.meanings import reduces, understands
+from ..algebra.meanings import MEANING, reduces, understands
 from ..algebra.value import Value
 from ..base.dtypes import FLOATS
 from ..graph.graph import Graph, Node, data_inputs
 from ..graph.site import Refusal
 from ..graph.sizes import Dim
+from ..match.pattern import op
 from .form import Form, classify
 from .norm import Norm
 from .operand import ONE, ZERO, Operand, combine, read
+
+REDUCTION = op(tuple(MEANING), where=reduces)
+"""The anchor of every norm: a node that takes a sum or a mean."""
 
 _MOST_INPUTS = 24
 _MOST_NODES = 64
@@ -34,7 +38,7 @@ _NEAR_LAYER_NORM = frozenset(
 )
 
 
-class Miss(NamedTuple):
+class LookAlike(NamedTuple):
     """Something that looks like a norm, between two tensors, and is none."""
 
     source: str
@@ -45,14 +49,14 @@ class Miss(NamedTuple):
 class Finding(NamedTuple):
     norms: list[Norm]
     """One for each value that the moment normalises, each with as little around it as can be."""
-    miss: Miss | None
+    look_alike: LookAlike | None
     """Beside an RMSNorm, why it is not a LayerNorm."""
 
 
 def examine(anchor: Node) -> Finding:
     """Try the tensors before a reduction as x. A LayerNorm wins over the RMSNorm inside it."""
     uncentred: list[Norm] = []
-    misses: list[tuple[bool, Miss]] = []
+    misses: list[tuple[bool, LookAlike]] = []
     for x in _inputs(anchor):
         algebra = Algebra(anchor.graph, x)
         moment = algebra.value(anchor.outputs[0])
@@ -80,7 +84,7 @@ def examine(anchor: Node) -> Finding:
     return Finding(uncentred, next(iter(ranked), None))
 
 
-def _feeds(miss: Miss, difference: Node | None) -> bool:
+def _feeds(miss: LookAlike, difference: Node | None) -> bool:
     """Whether the miss is about x in `x − statistic`, and not about something further back."""
     assert difference
     others = [name for name in difference.inputs if name != miss.source]
@@ -137,7 +141,7 @@ def _is_own_moment(value: Value) -> bool:
     return not nested and any(poly.degree(mean.of) >= 2 for mean in means)
 
 
-def _flood(algebra: Algebra, anchor: Node) -> tuple[list[Norm], Miss | None]:
+def _flood(algebra: Algebra, anchor: Node) -> tuple[list[Norm], LookAlike | None]:
     """Follow the moment forward, to each first value that is a norm."""
     graph = algebra.graph
     pending, seen = [(anchor.position, anchor)], {anchor}
@@ -157,7 +161,7 @@ def _flood(algebra: Algebra, anchor: Node) -> tuple[list[Norm], Miss | None]:
             continue
         if outcome:
             if miss is None or (miss.refusal.code == _UNCENTRED and outcome.code != _UNCENTRED):
-                miss = Miss(algebra.x, output, outcome)
+                miss = LookAlike(algebra.x, output, outcome)
             if outcome.code != _UNCENTRED:
                 continue
         spent = any(map(poly.degree, value.polynomial))

@@ -67,7 +67,7 @@ class Rewriter:
                 if norm and (site := self._fuse(norm)):
                     yield site
 
-    def _missed(self, graph: Graph, miss: core.Miss, as_rms: list[Site]) -> Site:
+    def _missed(self, graph: Graph, miss: core.LookAlike, as_rms: list[Site]) -> Site:
         nodes = graph.between([miss.source], [miss.output])
         location, refusal = locate(nodes), miss.refusal
         for other in (site.refusal for site in as_rms):

@@ -71,3 +71,18 @@ def test_a_graph_output_is_not_exclusive():
     pattern = op("Sqrt", only("e"))
     assert find(model(), pattern)
     assert "output of the graph" in str(explain(model(outputs="float[] y, float[] e"), pattern))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "roots"),
+    [
+        (SQUARE, {"Pow"}),
+        (only(op(["Add", "Sub"])), {"Add", "Sub"}),
+        (op("Mul", domain="other"), {"other::Mul"}),
+        (optional("Cast", op("Sqrt")), {"Cast", "Sqrt"}),
+        (optional("Cast", "x"), {"Cast"}),
+        (either(op("Sqrt"), op(lambda node: True)), None),
+    ],
+)
+def test_a_pattern_knows_the_types_of_its_last_node(pattern, roots):
+    assert pattern.roots() == roots
