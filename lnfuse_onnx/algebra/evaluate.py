@@ -17,7 +17,7 @@ from . import domain
 from . import layout as layouts
 from . import polynomial as poly
 from .layout import Layout, Slot
-from .meanings import MEANING, understands
+from .meanings import MEANING, POINTWISE_MEANING, understands
 from .polynomial import Polynomial
 from .value import Flaw, Unsupported, Value, doubted, flawed
 
@@ -39,7 +39,15 @@ _ON_LENGTHS = {
 class Algebra:
     """The values of a graph's tensors in terms of x. `lengths` are assumed for its symbols."""
 
-    def __init__(self, graph: Graph, x: str, lengths: Mapping[str, Dim] | None = None) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        x: str,
+        lengths: Mapping[str, Dim] | None = None,
+        *,
+        pointwise: bool = False,
+    ) -> None:
+        self.pointwise = pointwise
         self.graph = graph
         self.x = x
         self.lengths = dict(lengths or {})
@@ -71,11 +79,12 @@ class Algebra:
             return self._values[name]
         node, result = self.graph.producers.get(name), None
         near = depth < _DEEPEST and len(self._values) < _MOST_TENSORS
-        if near and node and node.position > self._start and understands(node):
+        if near and node and node.position > self._start and understands(node, self.pointwise):
             values = [self.value(operand, depth + 1) for operand in data_inputs(node)]
             if any(values):
                 try:
-                    result = MEANING[node.op](self, node, values)
+                    meanings = POINTWISE_MEANING if self.pointwise else MEANING
+                    result = meanings[node.op](self, node, values)
                 except folding.MALFORMED:
                     result = None
             if result and node.op in _RESCALING:

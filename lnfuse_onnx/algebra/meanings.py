@@ -31,10 +31,10 @@ Values = list[Value | None]
 Meaning = Callable[["Algebra", Node, Values], Value | None]
 
 
-def understands(node: Node) -> bool:
+def understands(node: Node, pointwise: bool = False) -> bool:
     if node.op in ("MatMul", "Einsum") and not reduces(node):
         return False
-    return node.op in MEANING and not node.fresh
+    return node.op in (POINTWISE_MEANING if pointwise else MEANING) and not node.fresh
 
 
 def reduces(node: Node) -> bool:
@@ -119,6 +119,11 @@ def _log(algebra: Algebra, node: Node, values: Values) -> Value | None:
     if not poly.is_non_negative(value.polynomial):
         value = doubted(value, "sign", node)
     return value._replace(polynomial=poly.function("Log", value.polynomial))
+
+
+def _function(algebra: Algebra, node: Node, values: Values) -> Value:
+    value = _only(values)
+    return value._replace(polynomial=poly.function(node.op, value.polynomial))
 
 
 def _cast(algebra: Algebra, node: Node, values: Values) -> Value:
@@ -369,3 +374,5 @@ MEANING: dict[str, Meaning] = {
         lambda algebra, node, values: flawed(_only(values), "quantised", node),
     ),
 }
+
+POINTWISE_MEANING = MEANING | dict.fromkeys(("Erf", "Tanh", "Exp", "Log"), _function)

@@ -12,6 +12,7 @@ from ..graph.sizes import Size
 
 _MOST_TERMS = 64
 _CANCELLED = 1e-11
+_ODD_FUNCTIONS = frozenset({"Erf", "Tanh"})
 
 Axes = frozenset[int]
 Monomial = frozenset[tuple[Any, float]]
@@ -132,7 +133,16 @@ def _distributes(monomial: Monomial, factor: float, exponent: float) -> bool:
 
 
 def function(op: str, argument: Polynomial) -> Polynomial:
+    """Erf, Tanh, Exp or Log of a polynomial. The sign moves out of an odd function."""
+    if op in _ODD_FUNCTIONS and _leads_with_minus(argument):
+        return scaled(atom(Function(op, _frozen(scaled(argument, -1)))), -1)
     return atom(Function(op, _frozen(argument)))
+
+
+def _leads_with_minus(polynomial: Polynomial) -> bool:
+    """Whether the largest of the terms of the lowest degree is negative."""
+    ranked = [(degree(monomial), -abs(value), value) for monomial, value in polynomial.items()]
+    return bool(ranked) and min(ranked)[-1] < 0
 
 
 def _frozen(polynomial: Polynomial) -> frozenset[tuple[Monomial, float]]:
