@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import TYPE_CHECKING, Any
 
 import onnx
@@ -13,6 +13,7 @@ from onnx import helper
 from ..base.errors import damaged
 from ..base.protos import STANDARD, subgraphs
 from .facts import UNKNOWN, Fact
+from .schemas import interface_of
 from .sizes import Dim, Size, unknown
 
 if TYPE_CHECKING:
@@ -29,6 +30,9 @@ class Varies(Unreadable):
 
 class Malformed(Unreadable):
     """A node's operands or attributes make no sense for its operator."""
+
+
+_MALFORMED = "malformed::"
 
 
 class Node:
@@ -54,7 +58,10 @@ class Node:
         self.outputs: tuple[str, ...] = tuple(proto.output)
         standard = proto.domain in STANDARD and not self.function
         self.op: str = proto.op_type if standard else f"{proto.domain}::{proto.op_type}"
-        """The operator's type, after `domain::` unless it is a standard one."""
+        """The operator's type, after `domain::` unless it is a standard one.
+
+        A node that must not be looked into has a domain of its own, so that nothing matches it.
+        """
         self.bodies: dict[str, Graph] = {}
         self.fresh = False
         """Whether this run made the node. No later rewrite looks into such a node."""
@@ -73,7 +80,17 @@ class Node:
         return str(self.proto.name or next(filter(None, self.outputs), self.proto.op_type))
 
     def __str__(self) -> str:
-        return f"{self.op} '{self.label}'"
+        return f"{self.op.removeprefix(_MALFORMED)} '{self.label}'"
+
+    @property
+    def malformed(self) -> bool:
+        """Whether it lacks the inputs, outputs or attributes that its operator takes."""
+        return self.op.startswith(_MALFORMED)
+
+    def hide_if_malformed(self) -> None:
+        interface = interface_of(self.op, self.graph.opset)
+        if interface and not interface.admits(self.proto, self.inputs, self.outputs):
+            self.op = _MALFORMED + self.op
 
     def input(self, index: int) -> str:
         return self.inputs[index] if index < len(self.inputs) else ""
@@ -86,16 +103,25 @@ class Node:
         return [call.get(attribute.ref_attr_name) for call in calls] or [None]
 
     def attribute(self, name: str, default: Any = None) -> Any:
+        """An attribute's value. One that a function's caller gives may be `Unreadable`."""
         for attribute in self.proto.attribute:
-            if attribute.name == name:
-                first, *rest = (
-                    default if choice is None else helper.get_attribute_value(choice)
-                    for choice in self.choices(attribute)
-                )
-                if any(other != first for other in rest):
-                    raise Varies(f"attribute '{name}' of {self} differs between calls")
-                return default if first is None else first
+            if attribute.name != name:
+                continue
+            if attribute.ref_attr_name:
+                return self._passed_in(attribute, default)
+            return _value_of(attribute, default)
         return default
+
+    def _passed_in(self, reference: onnx.AttributeProto, default: Any) -> Any:
+        """The value that every call of the enclosing function gives to an attribute."""
+        name, choices = reference.name, self.choices(reference)
+        interface = interface_of(self.op, self.graph.opset)
+        if interface and not all(interface.admits_value(name, choice) for choice in choices):
+            raise Malformed(f"a call leaves out attribute '{name}' of {self}, or mistypes it")
+        first, *rest = (_value_of(choice, default) for choice in choices)
+        if any(other != first for other in rest):
+            raise Varies(f"attribute '{name}' of {self} differs between calls")
+        return first
 
     def reads(self) -> Iterator[str]:
         """The names that it needs, with those that its subgraphs take from outside."""
@@ -103,6 +129,38 @@ class Node:
         for body in self.bodies.values():
             inner = (name for node in body.nodes for name in node.reads())
             yield from (name for name in (*inner, *body.outputs) if name not in body.defined)
+
+
+def _value_of(attribute: onnx.AttributeProto | None, default: Any) -> Any:
+    if attribute is None or attribute.type == attribute.UNDEFINED:
+        return default
+    if attribute.ref_attr_name:
+        raise Malformed(f"the default of attribute '{attribute.name}' is itself a reference")
+    return helper.get_attribute_value(attribute)
+
+
+def axis_index(axis: int, rank: int) -> int:
+    """An axis as a position from 0. A negative one counts from the end."""
+    if not -rank <= axis < rank:
+        raise Malformed(f"a tensor of rank {rank} has no axis {axis}")
+    return axis % rank
+
+
+def permutation(node: Node, rank: int) -> list[int]:
+    """For each axis of a Transpose's result, the axis of its input, as a position from 0."""
+    perm = node.attribute("perm")
+    if not perm:
+        return list(reversed(range(rank)))
+    order = [axis_index(axis, rank) for axis in perm]
+    if sorted(order) != list(range(rank)):
+        raise Malformed(f"{perm} is no permutation of {rank} axes")
+    return order
+
+
+def same_length(what: str, *lists: Sized) -> None:
+    """Require lists that a node pairs up, such as a Slice's starts and ends, to be equally long."""
+    if len(set(map(len, lists))) > 1:
+        raise Malformed(f"the {what} differ in length")
 
 
 class Graph:

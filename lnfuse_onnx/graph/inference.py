@@ -17,6 +17,7 @@ from .graph import Graph, Node
 from .model import Model
 from .ones import Ones
 from .onnx_shapes import by_onnx
+from .schemas import schema_of
 from .sizes import Dim, Shape, product, static, symbols, unknown
 
 _KEEPS_TYPE = shapes.ARITHMETIC | shapes.REDUCTIONS | shapes.UNARY | folding.RESHAPES
@@ -307,7 +308,7 @@ def _only_the_file_knows(node: Node) -> bool:
     If any other node's result has no rank, that may be because the rank depends on the data.
     """
     graph = node.graph
-    defined = node.function or shapes.schema_of(node.op, graph.opset)
+    defined = node.function or node.malformed or schema_of(node.op, graph.opset)
     ranked = all(graph.fact(name).shape is not None for name in node.inputs if name)
     return ranked and not defined and not node.bodies
 

@@ -51,6 +51,8 @@ class Model:
             names = (*graph.defined, *(node.proto.op_type for node in graph.nodes), *attributes)
             if not all(isinstance(name, str) for name in names):
                 raise damaged("the name of a tensor, an operator or an attribute is not UTF-8")
+            for node in graph.nodes:
+                node.hide_if_malformed()
 
     @cached_property
     def _names(self) -> set[str]:

@@ -14,7 +14,7 @@ from onnx import helper, numpy_helper
 
 from .facts import Fact, declared
 from .graph import Node
-from .shapes import schema_of
+from .schemas import schema_of
 from .sizes import Dim, Shape, Size, unknown
 
 ELEMENTWISE = frozenset(

@@ -9,11 +9,9 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
-import onnx
 from onnx import helper
 
 from ..base.dtypes import BOOL, FLOAT, INT64
@@ -338,11 +336,3 @@ RULES: dict[str, Rule] = {
     "com.microsoft::MatMulIntegerToFloat": _quantised_product,
     "com.microsoft::MatMulNBits": _quantised_product,
 }
-
-
-@cache
-def schema_of(op: str, opset: int, domain: str = "") -> onnx.defs.OpSchema | None:
-    try:
-        return onnx.defs.get_schema(op, opset, domain)
-    except (onnx.defs.SchemaError, TypeError):
-        return None

@@ -16,7 +16,7 @@ from ..base.protos import STANDARD, function_key, runnable_ir
 from ..graph.folding import MALFORMED
 from ..graph.graph import Node, drop
 from ..graph.model import Model
-from ..graph.shapes import schema_of
+from ..graph.schemas import schema_of
 from .adapters import ADAPTERS, Draft, Stuck
 
 # Standard-domain operators that onnxruntime runs in opsets that onnx does not list them for.
@@ -32,7 +32,7 @@ def raise_opset(model: Model, opset: int, loads: Loads) -> list[Node]:
     tried: set[object] = set()
     for graph in model.graphs:
         for node in list(graph.nodes):
-            if node.opset is None or node.opset >= opset or "::" in node.op:
+            if node.opset is None or node.opset >= opset or not _is_standard(node):
                 continue
             if node not in graph.nodes:  # an earlier rewrite left it unread
                 continue
@@ -44,11 +44,16 @@ def raise_opset(model: Model, opset: int, loads: Loads) -> list[Node]:
                     f"{node} cannot be raised from opset {node.opset} to {opset}: {cause}. "
                     "Replace that node, or choose a lower --opset"
                 ) from None
-            if _has_adapter(node.op, node.opset, opset) and not node.fresh:
+            if _has_adapter(node.proto.op_type, node.opset, opset) and not node.fresh:
                 changed.append(node)
     _set_imports(model.proto, opset)
     _follow_with_ir(model, opset)
     return changed
+
+
+def _is_standard(node: Node) -> bool:
+    """Malformed nodes count too, so that one whose operator changes is refused by name."""
+    return node.proto.domain in STANDARD and not node.function
 
 
 def _set_imports(model: onnx.ModelProto, opset: int) -> None:
@@ -61,8 +66,8 @@ def _set_imports(model: onnx.ModelProto, opset: int) -> None:
 def _raise_and_try(node: Node, start: int, end: int, loads: Loads, tried: set[object]) -> None:
     """The first node of each operator and set of types is loaded alone, before and after."""
     types = (node.graph.fact(name).dtype for name in (*node.inputs, *node.outputs))
-    kind = (node.op, start, *types)
-    if kind in tried or node.bodies or node.op == "Constant":
+    kind = (node.proto.op_type, start, *types)
+    if kind in tried or node.bodies or node.proto.op_type == "Constant":
         _raise_node(node, start, end)
         return
     tried.add(kind)
@@ -75,7 +80,7 @@ def _alone(node: Node, opset: int) -> bytes:
     """A model of one node."""
     names = {name: f"t{i}" if name else "" for i, name in enumerate(node.inputs + node.outputs)}
     inputs, outputs = ([names[name] for name in each] for each in (node.inputs, node.outputs))
-    proto = helper.make_node(node.op, inputs, outputs)
+    proto = helper.make_node(node.proto.op_type, inputs, outputs)
     for attribute in node.proto.attribute:
         if (choice := node.choices(attribute)[0]) is not None:
             proto.attribute.append(choice)
@@ -84,7 +89,7 @@ def _alone(node: Node, opset: int) -> bytes:
     for name in dict.fromkeys(filter(None, node.inputs)):
         fact = node.graph.fact(name)
         shape = None if fact.shape is None else [None] * len(fact.shape)
-        dtype = fact.dtype or _likely_type(node.op, opset, node.inputs.index(name))
+        dtype = fact.dtype or _likely_type(node.proto.op_type, opset, node.inputs.index(name))
         graph.input.append(helper.make_tensor_value_info(names[name], dtype, shape))
     graph.output.extend(onnx.ValueInfoProto(name=name) for name in filter(None, outputs))
     model = onnx.ModelProto(graph=graph, opset_import=[helper.make_opsetid("", opset)])
@@ -100,21 +105,27 @@ def _raise_node(node: Node, start: int, end: int) -> Node:
     """Gives the node as it is in the later opset."""
     if start < OLDEST_OPSET:
         raise Stuck(f"lnfuse reads opsets from {OLDEST_OPSET} on")
-    if schema_of(node.op, start) is None and node.op not in _UNLISTED:
+    if schema_of(node.proto.op_type, start) is None and node.proto.op_type not in _UNLISTED:
         raise Stuck("onnx does not know this operator")
     raised = node
-    if _has_adapter(node.op, start, end):
+    if _has_adapter(node.proto.op_type, start, end):
         raised = _adapted(node, start, end)
-    elif _signature_breaks(node.op, start, end):
+    elif _signature_breaks(node.proto.op_type, start, end):
         raise Stuck("the operator changed in a way that this release of lnfuse does not know")
     dtype = node.graph.fact(node.input(0)).dtype
-    if dtype and _accepts(node.op, start, dtype) and not _accepts(raised.op, end, dtype):
+    if (
+        dtype
+        and _accepts(node.proto.op_type, start, dtype)
+        and not _accepts(raised.proto.op_type, end, dtype)
+    ):
         raise Stuck("the operator no longer takes its input's type")
     return raised
 
 
 def _adapted(node: Node, start: int, end: int) -> Node:
-    if not _fits_schema(node, start):  # adapting it would hide that, or change its meaning
+    if node.malformed or not _fits_schema(
+        node, start
+    ):  # adapting it would hide that, or change its meaning
         raise Stuck("its inputs or attributes are not those of its operator")
     draft = Draft(node, end)
     for version in range(start + 1, end + 1):
@@ -128,11 +139,13 @@ def _adapted(node: Node, start: int, end: int) -> Node:
 
 
 def _fits_schema(node: Node, opset: int) -> bool:
-    if (schema := schema_of(node.op, opset)) is None:
+    if (schema := schema_of(node.proto.op_type, opset)) is None:
         return True
     types: dict[str, Any] = {name: known.type for name, known in schema.attributes.items()}
     typed = (a.name in types and a.type == types[a.name].value for a in node.proto.attribute)
-    given = all(node.input(index) for index in range(schema.min_input)) or node.op == "Scan"
+    given = (
+        all(node.input(index) for index in range(schema.min_input)) or node.proto.op_type == "Scan"
+    )
     return given and len(node.inputs) <= schema.max_input and all(typed)
 
 

@@ -1,0 +1,139 @@
+"""The inputs, outputs and attributes that each operator takes.
+
+A node that does not fit them is made opaque when the model is indexed. All later code can
+therefore read a node's required inputs and attributes, and rely on each attribute's type.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import onnx
+from onnx import AttributeProto
+from onnx.defs import OpSchema
+
+
+class Slots(NamedTuple):
+    """The inputs of an operator, or its outputs."""
+
+    required: tuple[int, ...]
+    """The positions that must have a name."""
+    fewest: int = 0
+    most: int = sys.maxsize
+    all_named: bool = False
+    """Whether they are a list of any length, in which none may be left out."""
+
+    def admit(self, names: Sequence[str]) -> bool:
+        if not self.fewest <= len(names) <= self.most:
+            return False
+        if self.all_named and not all(names):
+            return False
+        return all(index < len(names) and names[index] for index in self.required)
+
+
+class Interface(NamedTuple):
+    """What a node of one operator must look like. Attributes that it does not list are ignored."""
+
+    inputs: Slots
+    outputs: Slots
+    attribute_types: Mapping[str, int]
+    required_attributes: frozenset[str] = frozenset()
+
+    def admits(self, node: onnx.NodeProto, inputs: Sequence[str], outputs: Sequence[str]) -> bool:
+        """Attributes that come from a function's caller are checked when they are read."""
+        if not (self.inputs.admit(inputs) and self.outputs.admit(outputs)):
+            return False
+        missing = self.required_attributes
+        for attribute in node.attribute:
+            if not attribute.ref_attr_name and not self.admits_value(attribute.name, attribute):
+                return False
+            missing -= {attribute.name}
+        return not missing
+
+    def admits_value(self, name: str, value: AttributeProto | None) -> bool:
+        """Whether the attribute `name` may have this value. None stands for leaving it out."""
+        if value is None:
+            return name not in self.required_attributes
+        return bool(value.type == self.attribute_types.get(name, value.type))
+
+
+# onnxruntime's own operators that lnfuse reads, with the number of inputs that each must have.
+_ONNXRUNTIME_INPUTS = {
+    "SimplifiedLayerNormalization": 2,
+    "com.microsoft::Attention": 1,
+    "com.microsoft::BiasGelu": 2,
+    "com.microsoft::DequantizeLinear": 2,
+    "com.microsoft::DynamicQuantizeMatMul": 3,
+    "com.microsoft::FastGelu": 1,
+    "com.microsoft::Gelu": 1,
+    "com.microsoft::GroupQueryAttention": 1,
+    "com.microsoft::MatMulIntegerToFloat": 4,
+    "com.microsoft::MatMulNBits": 3,
+    "com.microsoft::MultiHeadAttention": 1,
+    "com.microsoft::QuantizeLinear": 2,
+    "com.microsoft::QuickGelu": 1,
+    "com.microsoft::RotaryEmbedding": 1,
+    "com.microsoft::SkipLayerNormalization": 3,
+    "com.microsoft::SkipSimplifiedLayerNormalization": 3,
+}
+_ONNXRUNTIME_ATTRIBUTES = {
+    "N": AttributeProto.INT,
+    "axis": AttributeProto.INT,
+    "epsilon": AttributeProto.FLOAT,
+    "stash_type": AttributeProto.INT,
+}
+
+
+@cache
+def schema_of(op: str, opset: int) -> OpSchema | None:
+    """onnx's definition of a standard operator in an opset, if it has one."""
+    earlier = [schema for schema in _versions(op) if schema.since_version <= opset]
+    return earlier[-1] if earlier else None
+
+
+@cache
+def interface_of(op: str, opset: int) -> Interface | None:
+    """None for an operator that lnfuse knows nothing of."""
+    if op in _ONNXRUNTIME_INPUTS:
+        required = tuple(range(_ONNXRUNTIME_INPUTS[op]))
+        return Interface(Slots(required), Slots((0,)), _ONNXRUNTIME_ATTRIBUTES)
+    versions = _versions(op)
+    if not versions:
+        return None
+    # onnxruntime runs some operators, such as LayerNormalization, before their first opset.
+    schema = schema_of(op, opset) or versions[0]
+    # Exporters leave attributes of other opsets behind, and those are read too.
+    types = {}
+    for version in (*versions, schema):
+        types |= {name: attribute.type.value for name, attribute in version.attributes.items()}
+    needed = frozenset(name for name, attribute in schema.attributes.items() if attribute.required)
+    is_list = [formal.option == _VARIADIC for formal in schema.inputs] == [True]
+    inputs = Slots(_required(schema.inputs), schema.min_input, schema.max_input, is_list)
+    outputs = Slots(_required(schema.outputs), max(1, schema.min_output), schema.max_output)
+    return Interface(inputs, outputs, types, needed)
+
+
+_SINGLE = OpSchema.FormalParameterOption.Single
+_VARIADIC = OpSchema.FormalParameterOption.Variadic
+
+
+def _required(formals: Sequence[OpSchema.FormalParameter]) -> tuple[int, ...]:
+    return tuple(index for index, formal in enumerate(formals) if formal.option == _SINGLE)
+
+
+def _versions(op: str) -> list[OpSchema]:
+    """Each definition that a standard operator has had, oldest first."""
+    return _history().get(op, [])
+
+
+@cache
+def _history() -> dict[str, list[OpSchema]]:
+    history: dict[str, list[OpSchema]] = {}
+    schemas = onnx.defs.get_all_schemas_with_history()
+    for schema in sorted(schemas, key=lambda schema: schema.since_version):
+        if not schema.domain:
+            history.setdefault(schema.name, []).append(schema)
+    return history
