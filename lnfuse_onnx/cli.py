@@ -22,7 +22,13 @@ from .base.errors import LnfuseError
 from .report import formats, record, terminal
 from .report.record import Report
 from .report.wording import printable
+from .rules import RULES
 from .runtimes import worker
+
+
+def _rule_names(default: bool) -> str:
+    names = sorted(rule.name for rule in RULES if rule.default == default)
+    return f"\b\nOne of {', '.join(names)}."
 
 
 def _shapes(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> Any:
@@ -69,12 +75,8 @@ def _open_closed_streams() -> None:
     default="onnx",
     help="Who will load the output; onnx by default.",
 )
-@click.option(
-    "--enable", multiple=True, metavar="RULE", help="group-norm, sigmoid-mul or skip-norm."
-)
-@click.option(
-    "--disable", multiple=True, metavar="RULE", help="layer-norm, instance-norm or rms-norm."
-)
+@click.option("--enable", multiple=True, metavar="RULE", help=_rule_names(default=False))
+@click.option("--disable", multiple=True, metavar="RULE", help=_rule_names(default=True))
 @click.option(
     "--exclude", multiple=True, metavar="GLOB", help="Leave the sites whose location matches."
 )

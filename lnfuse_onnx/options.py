@@ -13,19 +13,14 @@ from .base.errors import LnfuseError
 from .emit.targets import TARGETS
 from .rules import RULES
 from .rules.custom import Rule
+from .rules.options import RuleOptions
 from .verify.options import CheckOptions
 
 
 @dataclass
-class Options(CheckOptions):
+class Options(RuleOptions, CheckOptions):
     strict: bool = False
-    opset: int | None = None
-    target: str = "onnx"
-    enable: Sequence[str] = ()
-    disable: Sequence[str] = ()
-    exclude: Sequence[str] = ()
     report: Sequence[str | os.PathLike[str]] = ()
-    rules: Sequence[Rule] = ()
 
     def __post_init__(self) -> None:
         for name in ("enable", "disable", "exclude", "provider", "report", "rules"):
@@ -33,12 +28,10 @@ class Options(CheckOptions):
             alone = isinstance(value, str | os.PathLike | Rule)
             setattr(self, name, (value,) if alone else tuple(value))
         self.provider = tuple(dict.fromkeys(self.provider)) or ("cpu",)
-        _choose("rule", [*self.enable, *self.disable], [rule.name for rule in RULES])
+        self._check_rules()
         _choose("target", [self.target], TARGETS)
         _choose("verification", [self.verify], ("auto", "sites", "model", "none"))
         _choose("provider", self.provider, ("cpu", "cuda"))
-        if both := sorted(set(self.enable) & set(self.disable)):
-            raise LnfuseError(f"{both[0]} is both enabled and disabled. Choose one")
         if self.tolerance is not None and not 0 <= self.tolerance < math.inf:
             raise LnfuseError(f"the tolerance is {self.tolerance}. Give a finite number from 0 up")
         if self.seed < 0:
@@ -48,13 +41,19 @@ class Options(CheckOptions):
                 isinstance(n, int) and n >= 0 for n in shape
             ):
                 raise LnfuseError(f"the shape of '{name}' is {shape}. Give lengths, as in (1, 128)")
-        for rule in self.rules:
-            if not isinstance(rule, Rule) or (rule.opset or 0) > onnx.defs.onnx_opset_version():
-                raise LnfuseError("each of `rules` must be a Rule, with an opset that onnx knows")
         opsets = TARGETS[self.target].opsets
         if self.opset is not None and self.opset not in opsets:
             side = f"at least {opsets[0]}" if self.opset < opsets[0] else f"at most {opsets[-1]}"
             raise LnfuseError(f"--opset is {self.opset}. For the target {self.target}, give {side}")
+
+    def _check_rules(self) -> None:
+        for rule in self.rules:
+            if not isinstance(rule, Rule) or (rule.opset or 0) > onnx.defs.onnx_opset_version():
+                raise LnfuseError("each of `rules` must be a Rule, with an opset that onnx knows")
+        names = {rule.name for rule in RULES} | {rule.name for rule in self.rules}
+        _choose("rule", [*self.enable, *self.disable], names)
+        if both := sorted(set(self.enable) & set(self.disable)):
+            raise LnfuseError(f"{both[0]} is both enabled and disabled. Choose one")
 
 
 def _choose(what: str, given: Sequence[str], known: Collection[str]) -> None:

@@ -9,7 +9,6 @@ import onnx
 
 from .base.errors import LnfuseError, StrictError
 from .base.protos import clone
-from .emit.targets import TARGETS
 from .files.load import Source
 from .findings import findings
 from .graph.inference import infer
@@ -18,8 +17,7 @@ from .opset.raising import raise_opset
 from .options import Options
 from .report.record import Report
 from .report.wording import counted
-from .rules import RULES
-from .rules.driver import Rewriter
+from .rules.driver import Driver
 from .runtimes.session import version
 from .verify import support
 from .verify.checks import Verification, verify
@@ -42,11 +40,11 @@ def process(
     model = Model(clone(source.model), source.weights)
     _check_opset(model.opset, options.opset)
     infer(model)
-    rewriter = Rewriter(model, options)
-    sites = rewriter.run()
+    driver = Driver(model, options)
+    sites = driver.run()
 
-    changed = rewriter.opset > model.opset or any(site.boundary for site in sites)
-    raised = raise_opset(model, rewriter.opset, support.loads) if changed else []
+    changed = driver.opset > model.opset or any(site.boundary for site in sites)
+    raised = raise_opset(model, driver.opset, support.loads) if changed else []
     model.commit()
 
     verification = Verification.skipped("nothing changed")
@@ -60,11 +58,11 @@ def process(
 
     report = {
         "target": options.target,
-        "opset": {"before": model.opset, "after": rewriter.opset},
+        "opset": {"before": model.opset, "after": driver.opset},
         "nodes": {"before": model.size, "after": count_nodes(model.proto.graph, model.functions)},
         **findings(sites, verification),
     }
-    report["warnings"][:0] = _idle_rules(options)
+    report["warnings"][:0] = driver.warnings()
     return Processed(model.proto if changed else source.model, report, verification.objection)
 
 
@@ -79,14 +77,3 @@ def _check_opset(own: int, asked: int | None) -> None:
             f"({newest}). Run `pip install --upgrade onnx onnxruntime`"
             + (", or give a lower --opset" if asked else "")
         )
-
-
-def _idle_rules(options: Options) -> list[str]:
-    """A warning for each rule that was asked for, and that the target has no operator for."""
-    kinds = TARGETS[options.target].operators
-    return [
-        f"--enable {rule.name} does nothing for the target {options.target}; it needs --target "
-        + " or ".join(name for name, target in TARGETS.items() if rule.kind in target.operators)
-        for rule in RULES
-        if rule.name in options.enable and rule.kind not in kinds
-    ]

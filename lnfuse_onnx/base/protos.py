@@ -13,6 +13,9 @@ from .dtypes import Array
 STANDARD = ("", "ai.onnx")
 """The two names of the domain of ONNX's own operators."""
 
+OWN_DOMAIN = "ai.lnfuse"
+"""That of the local functions which lnfuse writes."""
+
 FunctionKey = tuple[str, str, str]
 
 

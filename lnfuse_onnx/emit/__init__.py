@@ -1,1 +1,1 @@
-"""From a recognised norm to nodes: the only code that knows targets."""
+"""Build replacements: what each target takes, and the nodes that fit a norm to its operator."""

@@ -1,4 +1,4 @@
-"""Make the nodes that replace others."""
+"""Put new nodes into a graph."""
 
 from __future__ import annotations
 
@@ -12,20 +12,21 @@ from onnx import helper, numpy_helper
 from ..base.protos import STANDARD, function_key
 from .graph import Graph, Node
 from .inference import results, tensor_fact
+from .model import Model
 from .sizes import symbols
 
 
 class Builder:
-    """Collects new nodes. Nothing changes in the graph until they are all made."""
+    """Collects plain nodes around one of the model's own, such as one whose opset is raised.
+
+    Nothing changes in the graph until they are all made. A rule's replacement is an `emit.Sketch`.
+    """
 
     def __init__(self, graph: Graph, prefix: str) -> None:
         self.graph = graph
         self.prefix = prefix
         self.nodes: list[onnx.NodeProto] = []
         self.tensors: list[onnx.TensorProto] = []
-        self.functions: list[onnx.FunctionProto] = []
-        self.opset = 0
-        """The lowest opset that the new nodes need."""
 
     def op(self, op_type: str, *inputs: str, domain: str = "", **attributes: Any) -> str:
         """Add a node, and give the name of its result."""
@@ -46,13 +47,6 @@ class Builder:
         self.tensors.append(numpy_helper.from_array(array, name))
         return name
 
-    def function(self, function: onnx.FunctionProto) -> None:
-        """Have the model carry a local function that the new nodes call."""
-        self.functions.append(function)
-
-    def needs(self, opset: int) -> None:
-        self.opset = max(self.opset, opset)
-
     def finish(self, result: str, name: str) -> None:
         """Give `result` the name of the tensor that it stands for."""
         if not any(result in node.output for node in self.nodes):
@@ -62,28 +56,46 @@ class Builder:
                 if result in names:
                     names[:] = [name if item == result else item for item in names]
 
-    def replace(self, old: Sequence[Node], opset: int | None = None) -> list[Node]:
-        """Put the new nodes in the place of `old`. `opset` is the one that they are written for."""
-        graph, model = self.graph, self.graph.model
-        for function in self.functions:
-            if function_key(function) not in model.functions:
-                model.proto.functions.append(function)
-                model.functions[function_key(function)] = model.proto.functions[-1]
-                for entry in function.opset_import:
-                    if entry.domain not in STANDARD:
-                        model.import_domain(entry.domain, model.main)
-        for proto in self.nodes:
-            if proto.domain not in STANDARD:
-                model.import_domain(proto.domain, graph)
-        added = graph.replace(old, self.nodes, self.tensors)
-        for tensor in self.tensors:
-            graph.facts[tensor.name] = tensor_fact(model, tensor)
+    def replace(self, old: Sequence[Node]) -> list[Node]:
+        """Put the new nodes in the place of `old`. They mean the same in all later opsets."""
+        added = splice(self.graph, old, self.nodes, self.tensors, self.graph.opset)
         for node in added:
-            node.opset = opset
-            if node.op == "Shape":
-                model.measured.update(symbols(graph.fact(node.inputs[0]).shape or ()))
-            if any(name not in graph.facts for name in node.outputs):
-                found = results(node, opset or max(self.opset, graph.opset))
-                for name, fact in zip(node.outputs, found, strict=False):
-                    graph.facts.setdefault(name, fact)
+            node.opset = None
         return added
+
+
+def splice(
+    graph: Graph,
+    old: Sequence[Node],
+    nodes: Sequence[onnx.NodeProto],
+    tensors: Sequence[onnx.TensorProto],
+    opset: int,
+    functions: Sequence[onnx.FunctionProto] = (),
+) -> list[Node]:
+    """Put nodes of an opset in the place of `old`, with their imports and their facts."""
+    model = graph.model
+    for function in functions:
+        _add_function(model, function)
+    for proto in nodes:
+        if proto.domain not in STANDARD:
+            model.import_domain(proto.domain, graph)
+    added = graph.replace(old, nodes, tensors)
+    for tensor in tensors:
+        graph.facts[tensor.name] = tensor_fact(model, tensor)
+    for node in added:
+        if node.op == "Shape":
+            model.measured.update(symbols(graph.fact(node.inputs[0]).shape or ()))
+        if any(name not in graph.facts for name in node.outputs):
+            for name, fact in zip(node.outputs, results(node, opset), strict=False):
+                graph.facts.setdefault(name, fact)
+    return added
+
+
+def _add_function(model: Model, function: onnx.FunctionProto) -> None:
+    if function_key(function) in model.functions:
+        return
+    model.proto.functions.append(function)
+    model.functions[function_key(function)] = model.proto.functions[-1]
+    for entry in function.opset_import:
+        if entry.domain not in STANDARD:
+            model.import_domain(entry.domain, model.main)

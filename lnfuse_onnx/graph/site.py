@@ -26,11 +26,13 @@ class Refusal(NamedTuple):
 
 
 class Declined(Exception):
-    """A norm was recognised, and cannot be emitted."""
+    """A proposal cannot be built."""
 
-    def __init__(self, code: str, found: str, needed: str, remedy: str = "") -> None:
+    def __init__(
+        self, code: str, found: str, needed: str, node: Node | None = None, remedy: str = ""
+    ) -> None:
         super().__init__(found)
-        self.refusal = Refusal(code, found, needed, remedy=remedy)
+        self.refusal = Refusal(code, found, needed, node, remedy)
 
 
 @dataclass(frozen=True)

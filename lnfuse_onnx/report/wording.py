@@ -39,9 +39,13 @@ def places(sites: Sequence[Report]) -> str:
 
 
 def headline(report: Report) -> str:
-    fused, left = len(record.fused(report)), len(record.left(report))
+    fused, left = record.fused(report), len(record.left(report))
+    norms = sum("Norm" in site["op"] for site in fused)
+    what = counted(norms, "norm")
+    if norms < len(fused):
+        what += f" and {counted(len(fused) - norms, 'other site')}"
     verb = "fused" if report.get("output") or not report["input"]["path"] else "to fuse"
-    return f"{counted(fused, 'norm')} {verb}, {left:,} left decomposed"
+    return f"{what} {verb}, {left:,} left decomposed"
 
 
 def overview(report: Report) -> Iterator[Line]:

@@ -1,9 +1,32 @@
-"""One file for each fusion: its formula, and when it applies."""
+"""The rules, one file each, and the one driver that applies them.
 
-from . import group_norm, instance_norm, layer_norm, rms_norm, sigmoid_mul, skip_norm
+This list imports no rule until it is used, so that `lnfuse --help` does not wait for onnx.
+"""
 
-RULES = tuple(
-    module.RULE
-    for module in (sigmoid_mul, skip_norm, group_norm, instance_norm, layer_norm, rms_norm)
+from __future__ import annotations
+
+from importlib import import_module
+from typing import Any, NamedTuple
+
+
+class BuiltIn(NamedTuple):
+    """A rule whose file, of the same name, defines ANCHOR, OPERATORS and `propose`."""
+
+    name: str
+    default: bool
+    """Whether it is on without `--enable`."""
+
+    @property
+    def module(self) -> Any:
+        return import_module(f".{self.name.replace('-', '_')}", __name__)
+
+
+RULES = (
+    BuiltIn("sigmoid-mul", default=False),
+    BuiltIn("skip-norm", default=False),
+    BuiltIn("group-norm", default=False),
+    BuiltIn("instance-norm", default=True),
+    BuiltIn("layer-norm", default=True),
+    BuiltIn("rms-norm", default=True),
 )
 """In the order in which they are tried: the rule that takes in the most comes first."""

@@ -1,140 +1,75 @@
-"""Go through a model: recognise each norm, let the rules plan it, and emit it or say why not."""
+"""Apply the rules to a model. Only here do the options, the target and the opset come in."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 
 from ..base.errors import LnfuseError, first_line
 from ..base.limits import OLDEST_OPSET
-from ..emit.emitter import Emitter
-from ..emit.operators import DOMAIN
-from ..graph.build import Builder
-from ..graph.facts import Fact
+from ..base.protos import OWN_DOMAIN
+from ..emit.sketch import Sketch
+from ..emit.targets import TARGETS
 from ..graph.graph import Graph, Node
 from ..graph.model import Model
-from ..graph.site import Boundary, Declined, Refusal, Site, free_inputs, locate, prefix
-from ..graph.sizes import Dim, Size, static, unknown
-from ..match.pattern import Match, Matcher
-from ..options import Options
-from ..recognise import core, surroundings
-from ..recognise.norm import FUSED, Norm, of_fused
+from ..graph.site import Declined, Refusal, Site, locate, prefix
+from ..match.pattern import Matcher
 from . import RULES
-from .custom import Rule
-from .fusion import Fusion
+from .custom import adapted
+from .options import RuleOptions
+from .protocol import Memo, Proposal, Proposer, Unfit
+
+Offer = tuple[Proposer, Proposal]
+Search = Sequence[tuple[Proposer, Matcher]]
 
 
-class Rewriter:
-    def __init__(self, model: Model, options: Options) -> None:
-        self.options = options
+class Driver:
+    def __init__(self, model: Model, options: RuleOptions) -> None:
+        self.model, self.options = model, options
+        self.target = TARGETS[options.target]
         self.opset = options.opset or model.opset
-        """The lowest opset that the output can have, given what has been emitted so far."""
-        self._rules = [rule for rule in RULES if rule.default or rule.name in options.enable]
-        # A function that nothing calls never runs, and lnfuse's own is a finished fusion.
-        self._graphs = [
-            graph
-            for graph in model.graphs
-            if graph.key[:1] != ("training",) and graph.root.key[1:2] != (DOMAIN,)
-            if graph.root is model.main or graph.root.calls
+        """The lowest opset that the output can have, given what has been built so far."""
+        self._own = [adapted(rule) for rule in options.rules]
+        self._built_in = [
+            Proposer(rule.name, rule.module.ANCHOR, rule.module.propose)
+            for rule in RULES
+            if rule.default or rule.name in options.enable
         ]
+        # A disabled rule still looks, so that its sites are reported. Where a user's rule has the
+        # name of a built-in one, the options mean the built-in one.
+        built_in_names = {rule.name for rule in RULES}
+        named = self._built_in + [rule for rule in self._own if rule.name not in built_in_names]
+        self._disabled = [rule for rule in named if rule.name in options.disable]
+        self._graphs = [graph for graph in model.graphs if self._is_searched(graph)]
+        self._claimed: set[Node] = set()
 
     def run(self) -> list[Site]:
-        """Edit the model, and give every site, in the order of the graph."""
-        sites = [site for rule in self.options.rules for site in self._custom(rule)]
-        for graph in self._graphs:
-            sites += sorted(self._norms(graph), key=lambda site: site.before[-1].position)
-        return sites
+        """Edit the model, and give every site. Each of the user's rules has a pass of its own."""
+        sites = [site for rule in self._own for site in self._own_pass(rule)]
+        return sites + self._pass([(rule, Matcher(rule.anchor)) for rule in self._built_in])
 
-    def _norms(self, graph: Graph) -> Iterator[Site]:
-        claimed: set[Node] = set()
-        for anchor in core.anchors(graph):
-            if anchor in claimed:
-                continue
-            norms, miss = core.examine(anchor)
-            if (norms or miss) and graph.opset < OLDEST_OPSET:
-                raise LnfuseError(
-                    f"its opset is {graph.opset}, and lnfuse reads opsets from {OLDEST_OPSET} on. "
-                    "Convert it with onnx.version_converter first"
-                )
-            sites = [site for norm in norms if (site := self._fuse(norm))]
-            if miss and all(site.refusal for site in sites):
-                sites = [self._missed(graph, miss, sites)]
-            claimed.update(node for site in sites for node in site.before)
-            yield from sites
-        if any(not rule.default for rule in self._rules):
-            for node in [node for node in graph.nodes if node.op in FUSED][::-1]:
-                norm = of_fused(node) if node in graph.nodes and not node.fresh else None
-                if norm and (site := self._fuse(norm)):
-                    yield site
+    def warnings(self) -> Iterator[str]:
+        """One for each rule that was asked for, and that the target has no operator for."""
+        for rule in RULES:
+            if rule.name in self.options.enable:
+                able = [n for n, t in TARGETS.items() if any(map(t.has, rule.module.OPERATORS))]
+                if self.options.target not in able:
+                    yield (
+                        f"--enable {rule.name} does nothing for the target {self.options.target}; "
+                        f"it needs --target {' or '.join(able)}"
+                    )
 
-    def _missed(self, graph: Graph, miss: core.LookAlike, as_rms: list[Site]) -> Site:
-        nodes = graph.between([miss.source], [miss.output])
-        location, refusal = locate(nodes), miss.refusal
-        for other in (site.refusal for site in as_rms):
-            if other and other.code == "opset-too-low":
-                remedy = f"The part after the subtraction is an RMSNorm. {other.remedy}"
-                refusal = refusal._replace(remedy=remedy)
-            elif other and other.code == "excluded":
-                refusal = other
-        return Site(location, nodes, refusal=self._excluded(location) or refusal)
+    def _is_searched(self, graph: Graph) -> bool:
+        """A function that nothing calls never runs, and lnfuse's own is a finished fusion."""
+        if graph.key[:1] == ("training",) or graph.root.key[:2] == ("function", OWN_DOMAIN):
+            return False
+        return graph.root is self.model.main or bool(graph.root.calls)
 
-    def _fuse(self, norm: Norm) -> Site | None:
-        """Emit the first plan that the target takes. An operator that stays is no site."""
-        graph = norm.graph
-        nodes = graph.between([norm.source], [norm.output])
-        site = Site(locate(nodes), nodes)
-        extents = surroundings.extents(norm)
-        for rule in self._rules if extents else ():
-            if not (fusion := rule.plan(extents)):
-                continue
-            site.rule = rule.name
-            if rule.name in self.options.disable:
-                site.refusal = Refusal("rule-disabled", f"{rule.name} is disabled", "that rule")
-            elif not (excluded := self._excluded(site.location)):
-                try:
-                    return self._emit(site, fusion)
-                except Declined as declined:
-                    site.refusal = declined.refusal
-                    continue
-            else:
-                site.refusal = excluded
-            break
-        if norm.fused and not (site.refusal and site.rule == "group-norm"):
-            return None
-        found = "a Reshape inside it has no partner, or splits a normalised axis"
-        site.refusal = site.refusal or Refusal("unknown-form", found, "whole axes", nodes[-1])
-        return site
-
-    def _emit(self, site: Site, fusion: Fusion) -> Site:
-        graph, options = fusion.norm.graph, self.options
-        emitter = Emitter(fusion, prefix(site.before), options.target, options.opset)
-        build = emitter.run()
-        outputs = [fusion.output, *([fusion.norm.source] if emitter.keeps_sum else [])]
-        site.boundary = _boundary(fusion, outputs)
-        site.before = graph.between(site.boundary.inputs, outputs)
-        site.after = build.replace([graph.producers[name] for name in outputs])
-        site.op, site.refusal = emitter.operator.name, None
-        self.opset = max(self.opset, build.opset)
-        return site
-
-    def _excluded(self, location: str) -> Refusal | None:
-        for glob in self.options.exclude:
-            if glob == location or fnmatchcase(location, glob):
-                return Refusal("excluded", f"its location matches '{glob}'", "no such --exclude")
-        return None
-
-    def _custom(self, rule: Rule) -> list[Site]:
-        matcher, sites = Matcher(rule.pattern), []
+    def _own_pass(self, rule: Proposer) -> list[Site]:
+        """A user's rule is blamed for what it raises, and is told why it matches nowhere."""
+        matcher = Matcher(rule.anchor)
         try:
-            for graph in self._graphs:
-                found = []
-                for node in list(graph.nodes)[::-1]:  # so the longest match of a chain wins
-                    for match in matcher.at(node) if node in graph.nodes else ():
-                        if rule.check is None or rule.check(match):
-                            found.append(self._apply(rule, match))
-                            break
-                        matcher.reject(match, "the rule's check rejects the match")
-                sites += found[::-1]
+            sites = self._pass([(rule, matcher)])
         except LnfuseError:
             raise
         except Exception as error:
@@ -142,55 +77,115 @@ class Rewriter:
             raise LnfuseError(f"the rule '{rule.name}' raised {cause}. Mend the rule") from error
         if sites:
             return sites
-        miss = matcher.furthest
-        refusal = Refusal("rule-not-matched", str(miss), "a whole match", miss.node)
-        nodes = sorted(miss.matched, key=lambda node: node.position)
+        attempt = matcher.furthest
+        refusal = Refusal("rule-not-matched", str(attempt), "a whole match", attempt.node)
+        nodes = sorted(attempt.matched, key=lambda node: node.position)
         return [Site(locate(nodes) if nodes else "", nodes, rule.name, refusal=refusal)]
 
-    def _apply(self, rule: Rule, match: Match) -> Site:
-        graph, root = match.graph, match.nodes[0]
-        nodes = sorted(match.nodes, key=lambda node: node.position)
-        site = Site(locate(nodes), nodes, rule.name, refusal=self._excluded(locate(nodes)))
-        opset = rule.opset or graph.opset
-        if not site.refusal and opset > (self.options.opset or opset):
-            found = f"the output's opset is {self.options.opset}"
-            site.refusal = Refusal("opset-too-low", found, f"{opset} for the rule {rule.name}")
-        if not site.refusal and any(map(graph.is_needed, root.outputs[1:])):
-            found = f"more than the first result of {root} is read"
-            site.refusal = Refusal("rule-not-matched", found, "one result to replace", root)
-        if site.refusal:
-            return site
-        build = Builder(graph, prefix(nodes))
-        result = rule.replace(build, match)
-        if not isinstance(result, str):
-            raise TypeError("replace must return the name of the new result")
-        build.finish(result, root.outputs[0])
-        inputs = free_inputs(nodes)
-        site.boundary = Boundary(graph.key, inputs, root.outputs[:1], data=len(inputs))
-        site.after = build.replace([root], opset)
-        site.op = site.after[-1].proto.op_type
-        self.opset = max(self.opset, opset)
+    def _pass(self, search: Search) -> list[Site]:
+        """Go through each graph backwards, so that of two nested matches the longer one wins."""
+        sites: list[Site] = []
+        for graph in self._graphs:
+            found = []
+            for node in list(graph.nodes)[::-1]:
+                if node in graph.nodes and node not in self._claimed:
+                    found += self._visit(node, search)
+            sites += sorted(found, key=lambda site: site.before[-1].position)
+        return sites
+
+    def _visit(self, anchor: Node, search: Search) -> list[Site]:
+        rivals: dict[Node, list[Offer]] = {}
+        unfit = None
+        memo: Memo = {}
+        for rule, matcher in search:
+            for answer in _answers(rule, matcher, anchor, memo):
+                if isinstance(answer, Unfit):
+                    unfit = unfit or answer
+                else:
+                    rivals.setdefault(answer.core[-1], []).append((rule, answer))
+        if (rivals or unfit) and anchor.graph.opset < OLDEST_OPSET:
+            raise LnfuseError(
+                f"its opset is {anchor.graph.opset}, and lnfuse reads opsets from {OLDEST_OPSET} "
+                "on. Convert it with onnx.version_converter first"
+            )
+        sites = [site for offers in rivals.values() if (site := self._settle(offers))]
+        if unfit and all(site.refusal for site in sites):
+            return [self._explained(unfit, sites)]
+        return sites
+
+    def _settle(self, offers: list[Offer]) -> Site | None:
+        """Build the first of some rivals that the options and the target allow."""
+        for rule, proposal in offers:
+            site = Site(locate(proposal.core), proposal.core, rule.name)
+            if any(rule is disabled for disabled in self._disabled):
+                site.refusal = Refusal("rule-disabled", f"{rule.name} is disabled", "that rule")
+                break
+            if excluded := self._excluded(site.location):
+                site.refusal = excluded
+                break
+            try:
+                self._build(site, proposal)
+                break
+            except Declined as declined:
+                site.refusal = declined.refusal
+        if site.refusal and proposal.optional:
+            return None
+        if proposal.claims_nodes:
+            self._claimed.update(site.before)
         return site
 
+    def _build(self, site: Site, proposal: Proposal) -> None:
+        graph, boundary = proposal.core[0].graph, proposal.boundary
+        intact = all(node in graph.nodes for node in proposal.nodes)
+        if not intact or not all(map(graph.scope_of, boundary.inputs)):
+            found = "a site beside it has taken in some of its nodes"
+            raise Declined("unknown-form", found, "them", remedy="Run lnfuse again on the result")
+        sketch = Sketch(graph, prefix(proposal.core))
+        sketch.finish(proposal.build(sketch, self.target), boundary.outputs[0])
+        op = sketch.operator.name if sketch.operator else sketch.drawn.nodes[-1].op
+        self.opset = max(self.opset, self._allowed_opset(sketch, op))
+        site.op, site.before, site.boundary = op, proposal.nodes, boundary
+        site.after = sketch.splice([graph.producers[name] for name in boundary.outputs])
 
-def _boundary(fusion: Fusion, outputs: list[str]) -> Boundary:
-    norm, graph = fusion.norm, fusion.norm.graph
-    inputs = {name: graph.fact(name) for name in fusion.addends or [norm.source]}
-    data = len(inputs)
-    if norm.open:
-        inputs[norm.source] = Fact(norm.types[0], (unknown(), unknown(), *norm.shape))
-    frame = (inputs.get(norm.source) or graph.fact(norm.source)).shape or ()
-    lengths: dict[str, Dim] = dict(norm.lengths)
-    for part in (norm.scale, norm.bias):
-        for tensor in part.tensors():
-            shape = graph.fact(tensor.name).shape
-            inputs.setdefault(tensor.name, Fact(tensor.dtype, frame if shape is None else shape))
-        for leaf in (part, *part.tensors()):
-            for pair in zip((leaf.shape or ())[::-1], frame[::-1], strict=False):
-                for one, other in (pair, pair[::-1]):
-                    if isinstance(one, Size) and one.symbol and other not in (1, one):
-                        lengths.setdefault(one.symbol, other)
-                        break
-    fixed = [*fusion.along, *norm.scale.axes, *norm.bias.axes]
-    dynamic = norm.axes if static([norm.length(axis) for axis in norm.axes]) is None else ()
-    return Boundary(graph.key, inputs, outputs, data, lengths, fixed, dynamic, norm.lengths)
+    def _allowed_opset(self, sketch: Sketch, op: str) -> int:
+        """The opset that a sketch needs. Raises Declined if the output may not have it."""
+        target, asked = self.target, self.options.opset
+        needed, opset = max(sketch.opset, target.opsets.start), asked or self.model.opset
+        on_request_only = sketch.operator is not None and not sketch.operator.raises_opset
+        if needed > opset and (asked or target.keeps_opset or on_request_only):
+            remedy = f"Run with --opset {needed}"
+            if on_request_only and target.name == "onnx":
+                remedy += ", or with --target onnxruntime"
+            found = f"the output's opset is {opset}"
+            raise Declined("opset-too-low", found, f"{needed} for {op}", remedy=remedy)
+        if max(needed, opset) not in target.opsets:
+            allowed = f"one from {target.opsets[0]} to {target.opsets[-1]} for {target.name}"
+            raise Declined("target-unsupported", f"the model's opset is {opset}", allowed)
+        return needed
+
+    def _explained(self, unfit: Unfit, parts: list[Site]) -> Site:
+        """One site for nodes that fit no rule, in place of those for the parts of them that do."""
+        location, refusal = locate(unfit.nodes), unfit.refusal
+        for part in parts:
+            assert part.refusal
+            if part.refusal.code == "opset-too-low":
+                refusal = refusal._replace(remedy=f"{unfit.part} {part.refusal.remedy}")
+            elif part.refusal.code == "excluded":
+                refusal = part.refusal
+        self._claimed.update(unfit.nodes)
+        return Site(location, unfit.nodes, refusal=self._excluded(location) or refusal)
+
+    def _excluded(self, location: str) -> Refusal | None:
+        for glob in self.options.exclude:
+            if glob == location or fnmatchcase(location, glob):
+                return Refusal("excluded", f"its location matches '{glob}'", "no such --exclude")
+        return None
+
+
+def _answers(rule: Proposer, matcher: Matcher, node: Node, memo: Memo) -> list[Proposal | Unfit]:
+    """What a rule says to the first match at this node that it has anything to say to."""
+    for match in matcher.at(node):
+        if answers := list(rule.propose(match, memo)):
+            return answers
+        matcher.reject(match, "the rule's check rejects the match")
+    return []

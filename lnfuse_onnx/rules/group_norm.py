@@ -6,33 +6,56 @@ Opt-in, as onnxruntime's CPU provider runs the operator more slowly than PyTorch
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
+from ..base.dtypes import DOUBLE
+from ..emit.frame import Frame
+from ..emit.plan import Plan, best, per_channel
+from ..emit.targets import Operator
+from ..match.pattern import Match
 from ..recognise.norm import Norm
-from .fusion import Fusion, NormRule, best, per_channel
+from . import norms
+from .protocol import Memo, Proposal
+
+ANCHOR = norms.ANY_NORM
+
+OPERATORS = (Operator("GroupNormalization", 21),)
 
 
-def plan(extents: Sequence[Norm]) -> Fusion | None:
-    core = extents[0]
-    fusion = best(fusion for norm in extents for fusion in _groupings(norm, core))
-    return fusion if fusion and fusion.whole else None
+def propose(match: Match, memo: Memo) -> Iterator[Proposal]:
+    for candidate in norms.recognised(match, memo).candidates:
+        extents = candidate.extents
+        plan = best(plan for norm in extents for plan in _groupings(norm, extents[0]))
+        if plan and plan.holds_affine:
+            yield norms.proposal(candidate, plan, _emit)
 
 
-def _groupings(norm: Norm, core: Norm) -> Iterator[Fusion | None]:
+def _groupings(norm: Norm, core: Norm) -> Iterator[Plan | None]:
     if norm.split:
-        yield per_channel("group", norm, *norm.split)
+        yield per_channel(norm, *norm.split)
         return
     # One group, or one channel in each: no axis is split, so the rest must show what was meant.
-    pytorch = bool(core.fused and core.fused.op == "InstanceNormalization") and norm.absorbed > 1
-    affine = set(norm.scale.axes + norm.bias.axes)
-    if norm.rank > 2 and (pytorch or (norm.shape != core.shape and len(affine) == 1)):
-        for channel in (1 - norm.rank, -1) if norm.rank > 3 else (-2,):
-            if channel in norm.axes:
-                yield per_channel("group", norm, channel, 1)
-            elif pytorch and isinstance(channels := norm.shape[channel], int):
-                reshaped = norm.graph.producer(core.source)
-                if reshaped and reshaped.op == "Reshape" and norm.source != core.source:
-                    yield per_channel("group", norm, channel, channels)
+    from_instance = core.fused is not None and core.fused.op == "InstanceNormalization"
+    is_pytorchs = from_instance and norm.absorbed > 1
+    affine_axes = {*norm.scale.axes, *norm.bias.axes}
+    is_regrouped = norm.shape != core.shape and len(affine_axes) == 1
+    if norm.rank < 3 or not (is_pytorchs or is_regrouped):
+        return
+    maker = norm.graph.producer(core.source)
+    takes_reshape = maker is not None and maker.op == "Reshape" and norm.source != core.source
+    for channel in (1 - norm.rank, -1) if norm.rank > 3 else (-2,):
+        channels = norm.shape[channel]
+        if channel in norm.axes:
+            yield per_channel(norm, channel, groups=1)
+        elif is_pytorchs and takes_reshape and isinstance(channels, int):
+            yield per_channel(norm, channel, groups=channels)
 
 
-RULE = NormRule("group-norm", "group", plan, default=False)
+def _emit(frame: Frame) -> str:
+    operator = frame.target.choose(OPERATORS, frame.dtype)
+    # Unlike the other operators, this one narrows float64 to float32 unless it is told not to.
+    stash = DOUBLE if frame.dtype == DOUBLE else None
+    operands = (frame.input, frame.scale(), frame.bias())
+    return frame.sketch.fused(
+        operator, *operands, num_groups=frame.plan.groups, epsilon=frame.epsilon, stash_type=stash
+    )

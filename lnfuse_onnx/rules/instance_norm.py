@@ -6,49 +6,78 @@ LayerNormalization would need large or run-time ones and zeros.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+from ..base.dtypes import FLOAT, FLOAT16
+from ..emit.frame import Frame
+from ..emit.plan import Plan, best, in_order, per_channel
+from ..emit.targets import Operator
 from ..graph.sizes import product
+from ..match.pattern import Match
 from ..recognise.norm import Norm
-from . import layer_norm
-from .fusion import Fusion, NormRule, best, per_channel
+from . import layer_norm, norms
+from .protocol import Memo, Proposal
 
-_LARGE = 4096
+ANCHOR = norms.DECOMPOSED
+
+# onnxruntime has no kernel for float64 or bfloat16.
+OPERATORS = (Operator("InstanceNormalization", 7, dtypes=frozenset({FLOAT, FLOAT16})),)
+
+_MOST_ONES = 4096
+"""A LayerNormalization with no affine may be given this many ones and zeros."""
 
 
-def plan(extents: Sequence[Norm]) -> Fusion | None:
-    fusion = best(
-        per_channel("instance", norm, channel)
-        for norm in extents
-        if norm.rank > 2 and not (norm.fused or norm.split)
-        for channel in (1 - norm.rank, -1)
-        if channel not in norm.axes and norm.shape[channel] != 1
-        if set(norm.scale.axes + norm.bias.axes) <= {channel}
-    )
-    if not (fusion and fusion.whole and _suits(fusion)):
+def propose(match: Match, memo: Memo) -> Iterator[Proposal]:
+    for candidate in norms.recognised(match, memo).candidates:
+        if plan := _choose(candidate.extents):
+            yield norms.proposal(candidate, plan, _emit)
+
+
+def _choose(extents: Sequence[Norm]) -> Plan | None:
+    plan = best(per_channel(norm, axis) for norm in extents for axis in _channel_axes(norm))
+    if not (plan and plan.holds_affine and _suits(plan)):
         return None
-    rival = layer_norm.plan(extents)
-    return None if rival and rival.whole and rival.gain > fusion.gain else fusion
+    rival = layer_norm.choose(extents)
+    if rival and rival.holds_affine and rival.gain > plan.gain:
+        return None
+    return plan
 
 
-def _suits(fusion: Fusion) -> bool:
-    norm = fusion.norm
-    if norm.scale.axes or norm.bias.axes or _scaled_by_channel(fusion):
+def _channel_axes(norm: Norm) -> Iterator[int]:
+    """Of the second axis and the last, those that may be the channels."""
+    if norm.rank < 3 or norm.split:
+        return
+    affine_axes = {*norm.scale.axes, *norm.bias.axes}
+    for axis in (1 - norm.rank, -1):
+        if axis not in norm.axes and norm.shape[axis] != 1 and affine_axes <= {axis}:
+            yield axis
+
+
+def _suits(plan: Plan) -> bool:
+    norm = plan.norm
+    if norm.scale.axes or norm.bias.axes or _scaled_by_channel(plan):
         return True
     count = product(norm.length(axis) for axis in norm.axes)
-    source = norm.graph.producer(norm.source)
-    spatial = norm.rank > 3 or (source is not None and source.op == "Reshape")
-    return spatial and not (isinstance(count, int) and count <= _LARGE)
-
-
-def _scaled_by_channel(fusion: Fusion) -> bool:
-    """Whether the affines that stay outside, as there are several, are per channel."""
-    norm, [channel] = fusion.norm, fusion.along
-    if list(norm.perm) != sorted(norm.perm):
+    if isinstance(count, int) and count <= _MOST_ONES:
         return False
-    readers = (node for node in norm.graph.readers(norm.output) if node.op == "Mul")
-    shapes = (norm.graph.fact(name).shape or () for node in readers for name in node.inputs)
-    return any([a for a in range(-len(s), 0) if s[a] != 1] == [channel] for s in shapes)
+    source = norm.graph.producer(norm.source)
+    return norm.rank > 3 or (source is not None and source.op == "Reshape")
 
 
-RULE = NormRule("instance-norm", "instance", plan)
+def _scaled_by_channel(plan: Plan) -> bool:
+    """Whether the affines that stay outside, as there are several, are per channel."""
+    norm = plan.norm
+    if not in_order(norm.perm):
+        return False
+    products = [node for node in norm.graph.readers(norm.output) if node.op == "Mul"]
+    for name in (name for node in products for name in node.inputs):
+        shape = norm.graph.fact(name).shape or ()
+        if tuple(axis for axis in range(-len(shape), 0) if shape[axis] != 1) == plan.along:
+            return True
+    return False
+
+
+def _emit(frame: Frame) -> str:
+    operator = frame.target.choose(OPERATORS, frame.dtype)
+    operands = (frame.input, frame.scale(), frame.bias())
+    return frame.sketch.fused(operator, *operands, epsilon=frame.epsilon)

@@ -2,14 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+from ..base.dtypes import FLOAT
+from ..emit.frame import Frame
+from ..emit.plan import Plan, best, over_last_axes
+from ..emit.targets import Operator
+from ..match.pattern import Match
 from ..recognise.norm import Norm
-from .fusion import Fusion, NormRule, best, over_last_axes
+from . import norms
+from .protocol import Memo, Proposal
+
+ANCHOR = norms.DECOMPOSED
+
+OPERATORS = (
+    Operator("SimplifiedLayerNormalization", 7, standard=False),
+    # Several back ends stop below opset 23, and onnxruntime loses kernels there.
+    Operator("RMSNormalization", 23, raises_opset=False),
+)
 
 
-def plan(extents: Sequence[Norm]) -> Fusion | None:
-    return best(over_last_axes("rms", n) for n in extents if not n.centred and not n.fused)
+def propose(match: Match, memo: Memo) -> Iterator[Proposal]:
+    candidates = norms.recognised(match, memo).candidates
+    uncentred = [candidate for candidate in candidates if not candidate.core.centred]
+    return norms.over_whole_axes(uncentred, _choose, _emit)
 
 
-RULE = NormRule("rms-norm", "rms", plan)
+def _choose(extents: Sequence[Norm]) -> Plan | None:
+    return best(map(over_last_axes, extents))
+
+
+def _emit(frame: Frame) -> str:
+    operator = frame.target.choose(OPERATORS, frame.dtype)
+    # Inside a function, onnxruntime's own operator crashes it unless stash_type is given.
+    stash = None if operator.standard else FLOAT
+    operands = (frame.input, frame.scale())
+    return frame.sketch.fused(
+        operator, *operands, axis=frame.axis, epsilon=frame.epsilon, stash_type=stash
+    )

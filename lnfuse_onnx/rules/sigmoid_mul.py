@@ -5,32 +5,55 @@ y · sigmoid(y), with y the norm's output, is another function and does not matc
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator
 
-from ..match.pattern import Matcher, only, op
+import onnx
+
+from ..base.protos import OWN_DOMAIN
+from ..emit.frame import Frame
+from ..emit.plan import Plan, best, in_order, over_last_axes
+from ..emit.targets import Operator
+from ..match.pattern import Match, Matcher, only, op
 from ..recognise.norm import Norm
-from .fusion import Fusion, NormRule, best, over_last_axes
+from . import norms
+from .protocol import Memo, Proposal
 
-_GATE = op("Mul", "x", only(op("Sigmoid", only("normalised"))))
+ANCHOR = norms.ANY_NORM
+
+OPERATORS = (Operator("LayerNormSigmoidMul", 17, OWN_DOMAIN, standard=False),)
+
+_GATE = op("Mul", "value", only(op("Sigmoid", only("normalised"))), name="gated")
+
+_BODY = f"""
+<domain: "{OWN_DOMAIN}", opset_import: ["": 17]>
+LayerNormSigmoidMul <axis, epsilon> (X, Scale, B) => (Y) {{
+    Normalised = LayerNormalization <axis: int = @axis, epsilon: float = @epsilon> (X, Scale, B)
+    Gate = Sigmoid (Normalised)
+    Y = Mul (X, Gate)
+}}"""
 
 
-def plan(extents: Sequence[Norm]) -> Fusion | None:
-    return best(map(_gated, extents))
+def propose(match: Match, memo: Memo) -> Iterator[Proposal]:
+    for candidate in norms.recognised(match, memo).candidates:
+        gated = dict(filter(None, map(_gated, candidate.extents)))
+        if plan := best(gated):
+            optional = candidate.core.fused is not None
+            yield norms.proposal(candidate, plan, _emit, outputs=[gated[plan]], optional=optional)
 
 
-def _gated(norm: Norm) -> Fusion | None:
-    sigmoid = norm.graph.sole_reader(norm.output)
-    last = norm.graph.sole_reader(sigmoid.outputs[0]) if sigmoid else None
-    fusion = over_last_axes("sigmoid-mul", norm)
-    if not (last and fusion and fusion.whole and norm.centred) or list(norm.perm) != sorted(
-        norm.perm
-    ):
+def _gated(norm: Norm) -> tuple[Plan, str] | None:
+    """A plan, and the product that its operator gives."""
+    if not norm.centred or not in_order(norm.perm):
         return None
-    for match in Matcher(_GATE).at(last):
-        if (match["x"], match["normalised"]) == (norm.source, norm.output):
-            return replace(fusion, last=last)
-    return None
+    gate = Matcher(_GATE).reading(norm.graph, norm.source, normalised=norm.output)
+    plan = over_last_axes(norm)
+    if gate is None or plan is None or not plan.holds_affine:
+        return None
+    return plan, gate["gated"]
 
 
-RULE = NormRule("sigmoid-mul", "sigmoid-mul", plan, default=False)
+def _emit(frame: Frame) -> str:
+    operator = frame.target.choose(OPERATORS, frame.dtype)
+    frame.sketch.function(onnx.parser.parse_function(_BODY))
+    operands = (frame.input, frame.scale(), frame.bias())
+    return frame.sketch.fused(operator, *operands, axis=frame.axis, epsilon=frame.epsilon)

@@ -6,35 +6,86 @@ other way round it gives wrong values and no error, so the shapes must be proved
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator
+from functools import partial
 
-from ..match.pattern import Matcher, op
+from ..base.dtypes import DOUBLE, FLOATS
+from ..emit.frame import Frame
+from ..emit.plan import Plan, best, over_last_axes
+from ..emit.targets import Operator
+from ..graph.site import Declined
+from ..match.pattern import Match, Matcher, op
 from ..recognise.core import concludes
 from ..recognise.norm import Norm
-from .fusion import Fusion, NormRule, best, over_last_axes
+from . import norms
+from .protocol import Memo, Proposal
 
-_RESIDUAL = op("Add", "input", "skip")
+ANCHOR = norms.ANY_NORM
+
+_LAYER, _RMS = OPERATORS = tuple(
+    Operator(name, 7, "com.microsoft", standard=False, dtypes=FLOATS - {DOUBLE})
+    for name in ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
+)
+
+# An Add that ends a norm is that norm's bias, and no residual.
+_RESIDUAL = op("Add", "input", "skip", where=lambda add: not concludes(add))
+
+Addends = tuple[str, str]
+"""The input and the skip, which may be the smaller."""
 
 
-def plan(extents: Sequence[Norm]) -> Fusion | None:
-    return best(map(_with_residual, extents))
+def propose(match: Match, memo: Memo) -> Iterator[Proposal]:
+    for candidate in norms.recognised(match, memo).candidates:
+        addends = dict(filter(None, map(_with_residual, candidate.extents)))
+        if plan := best(addends):
+            norm, keeps_sum = plan.norm, _is_sum_needed(plan.norm)
+            yield norms.proposal(
+                candidate,
+                plan,
+                partial(_emit, addends[plan], keeps_sum),
+                data=addends[plan],
+                outputs=[norm.output, norm.source] if keeps_sum else [norm.output],
+                optional=candidate.core.fused is not None,
+            )
 
 
-def _with_residual(norm: Norm) -> Fusion | None:
+def _with_residual(norm: Norm) -> tuple[Plan, Addends] | None:
     graph, shape = norm.graph, norm.shape
-    add = graph.producers.get(norm.source)
-    fusion = over_last_axes("skip-layer" if norm.centred else "skip-rms", norm)
-    if not (add and fusion and fusion.whole) or norm.open or norm.rank not in (2, 3):
+    add, plan = graph.producers.get(norm.source), over_last_axes(norm)
+    if add is None or plan is None or not _suits_kernel(plan):
         return None
-    plain = norm.axes == (-1,) and fusion.order == norm.perm and set(norm.types) == {norm.dtype}
-    # An affine that is computed might be computed from the sum.
-    given = not any(graph.producer(t.name) for p in (norm.scale, norm.bias) for t in p.tensors())
-    skips = (shape, (1, *shape[1:]), shape[1:]) if norm.rank == 3 else (shape,)
-    for match in Matcher(_RESIDUAL).at(add) if plain and given and not concludes(add) else ():
-        if graph.fact(match["input"]).shape == shape and graph.fact(match["skip"]).shape in skips:
-            return replace(fusion, residual=add, addends=(match["input"], match["skip"]))
+    skip_shapes = (shape, (1, *shape[1:]), shape[1:]) if norm.rank == 3 else (shape,)
+    for match in Matcher(_RESIDUAL).at(add):
+        larger, smaller = match["input"], match["skip"]
+        if graph.fact(larger).shape == shape and graph.fact(smaller).shape in skip_shapes:
+            return plan, (larger, smaller)
     return None
 
 
-RULE = NormRule("skip-norm", "skip-layer", plan, default=False)
+def _suits_kernel(plan: Plan) -> bool:
+    norm = plan.norm
+    if norm.open or norm.rank not in (2, 3) or norm.axes != (-1,) or not plan.holds_affine:
+        return False
+    if plan.order != norm.perm or set(norm.types) != {norm.dtype}:
+        return False
+    # An affine that is computed might be computed from the sum.
+    tensors = (*norm.scale.tensors(), *norm.bias.tensors())
+    return not any(norm.graph.producer(tensor.name) for tensor in tensors)
+
+
+def _is_sum_needed(norm: Norm) -> bool:
+    """Whether more than this norm reads the sum."""
+    own = set(norm.graph.between([norm.source], [norm.output]))
+    return norm.graph.is_output(norm.source) or not own.issuperset(norm.graph.readers(norm.source))
+
+
+def _emit(addends: Addends, keeps_sum: bool, frame: Frame) -> str:
+    centred, total = frame.norm.centred, frame.norm.source
+    operator = frame.target.choose([_LAYER if centred else _RMS], frame.dtype)
+    affine = [frame.scale(), frame.bias()] if centred else [frame.scale()]
+    if frame.sketch.reads(total):  # to measure it, before the operator has made it
+        raise Declined("target-unsupported", "its last axis is dynamic", "a known length")
+    result = frame.sketch.fused(operator, *addends, *affine, epsilon=frame.epsilon)
+    if keeps_sum:
+        frame.sketch.more_results("", "", total)
+    return result

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from lnfuse_onnx.emit.emitter import Emitter
+from lnfuse_onnx.emit import sketch
 from lnfuse_onnx.opset.adapters import ADAPTERS
 from tests.support import CHAIN, attributes, model, run, saved, weights
 
@@ -12,27 +12,27 @@ WIDE = ("float[4,512,512] x", "float[4,512,512] y")
 
 
 def setting(name, field, value):
-    def edit(build, norm):
+    def edit(nodes, norm):
         setattr(next(a for a in norm.attribute if a.name == name), field, value)
 
     return edit
 
 
-def swap_affine(build, norm):
+def swap_affine(nodes, norm):
     norm.input[1], norm.input[2] = norm.input[2], norm.input[1]
 
 
-def drop_bias(build, norm):
+def drop_bias(nodes, norm):
     del norm.input[2]
 
 
-def misplace_transpose(build, norm):
-    perm = attributes(build.nodes[-1])["perm"]
-    build.nodes[-1].attribute[0].ints[:] = [perm[1], perm[0], *perm[2:]]
+def misplace_transpose(nodes, norm):
+    perm = attributes(nodes[-1])["perm"]
+    nodes[-1].attribute[0].ints[:] = [perm[1], perm[0], *perm[2:]]
 
 
 def rewire(name):
-    def edit(build, norm):
+    def edit(nodes, norm):
         norm.input[0] = name
 
     return edit
@@ -75,15 +75,14 @@ def stopped(before, tmp_path, verify):
 @pytest.mark.parametrize("verify", ["auto", "sites"])
 @pytest.mark.parametrize("name", SABOTAGE)
 def test_a_sabotaged_fusion_is_stopped(name, verify, tmp_path, monkeypatch):
-    (before, edit), honest = SABOTAGE[name], Emitter.run
+    (before, edit), honest = SABOTAGE[name], sketch.splice
     assert run(saved(before, tmp_path / "in.onnx"), "--verify", verify).exit_code == 0
 
-    def sabotaged(emitter):
-        build = honest(emitter)
-        edit(build, next(node for node in build.nodes if node.op_type == "LayerNormalization"))
-        return build
+    def sabotaged(graph, old, nodes, *rest):
+        edit(nodes, next(node for node in nodes if node.op_type == "LayerNormalization"))
+        return honest(graph, old, nodes, *rest)
 
-    monkeypatch.setattr(Emitter, "run", sabotaged)
+    monkeypatch.setattr(sketch, "splice", sabotaged)
     said = stopped(before, tmp_path, verify)
     assert "site s:" in said and "error" in said and "input" in said
 
@@ -99,12 +98,12 @@ def test_a_softmax_that_was_raised_but_not_adapted_is_stopped(
 
 
 def test_the_model_check_sees_damage_outside_the_sites(tmp_path, monkeypatch):
-    honest = Emitter.run
+    honest = sketch.splice
 
-    def sabotaged(emitter):
-        emitter.norm.graph.proto.node[-1].op_type = "Sigmoid"
-        return honest(emitter)
+    def sabotaged(graph, *rest):
+        graph.proto.node[-1].op_type = "Sigmoid"
+        return honest(graph, *rest)
 
-    monkeypatch.setattr(Emitter, "run", sabotaged)
+    monkeypatch.setattr(sketch, "splice", sabotaged)
     said = stopped(model(CHAIN + "z = Tanh (y)", outputs="float[2,5,8] z"), tmp_path, "auto")
     assert "output 'z' on inputs x[2, 5, 8], cpu: error" in said and "limit 1.0e-04" in said

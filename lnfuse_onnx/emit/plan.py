@@ -1,36 +1,25 @@
-"""What a rule decides: which extent of a norm becomes which kind of operator."""
+"""A plan: how one extent of a norm is laid out for an operator."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..graph.graph import Node
 from ..graph.sizes import Shape, product, static
 from ..recognise.norm import Norm
 from ..recognise.operand import ROOMY, ZERO, Operand
 
 
 @dataclass(frozen=True, eq=False)
-class Fusion:
-    kind: str
-    """The row of `emit.targets` that has the operator for it."""
+class Plan:
     norm: Norm
     order: tuple[int, ...]
     """The permutation that gives the source the operator's layout."""
     along: tuple[int, ...]
     """The axes of the source that the operator's scale and bias span."""
     groups: int = 0
-    last: Node | None = None
-    """A node after the norm that the operator takes in."""
-    residual: Node | None = None
-    """An Add before the norm that the operator takes in, and its operands, the larger first."""
-    addends: tuple[str, ...] = ()
-
-    @property
-    def output(self) -> str:
-        return self.last.outputs[0] if self.last else self.norm.output
+    """The number of groups, for an operator that has them."""
 
     @property
     def affine_shape(self) -> Shape:
@@ -42,20 +31,22 @@ class Fusion:
 
     @cached_property
     def bias_inside(self) -> bool:
-        bias = self.norm.bias
-        return bias is ZERO or (self.norm.centred and self.scale_inside and self._fits(bias))
+        if self.norm.bias is ZERO:
+            return True
+        return self.norm.centred and self.scale_inside and self._fits(self.norm.bias)
 
     @property
-    def whole(self) -> bool:
-        """Whether the operator holds the whole affine."""
+    def holds_affine(self) -> bool:
+        """Whether the operator takes both the scale and the bias."""
         return self.scale_inside and self.bias_inside
 
     @property
     def gain(self) -> int:
         """The nodes taken in around the core, less the Casts and Transposes that it needs."""
         norm, dtype = self.norm, self.norm.dtype
-        transposes = (list(self.order) != sorted(self.order)) + (self.order != norm.perm)
-        return norm.absorbed - transposes - sum(end != dtype for end in norm.types)
+        transposes = [not in_order(self.order), self.order != norm.perm]
+        casts = [end != dtype for end in norm.types]
+        return norm.absorbed - sum(transposes) - sum(casts)
 
     def _fits(self, operand: Operand) -> bool:
         """Whether it can be given exactly the operator's shape, with no widening of the result."""
@@ -74,48 +65,43 @@ class Fusion:
         return static(self.affine_shape) is not None and product(self.affine_shape) <= ROOMY
 
 
-@dataclass(frozen=True)
-class NormRule:
-    name: str
-    kind: str
-    """The row of `emit.targets` that a target must have for the rule to be of use."""
-    plan: Callable[[Sequence[Norm]], Fusion | None]
-    """Given every extent of one norm, the fusion, if this rule has one."""
-    default: bool = True
+def in_order(axes: Sequence[int]) -> bool:
+    return list(axes) == sorted(axes)
 
 
-def over_last_axes(kind: str, norm: Norm) -> Fusion | None:
+def over_last_axes(norm: Norm) -> Plan | None:
     """For an operator that normalises every axis from one to the last."""
     if norm.split or not norm.axes:
         return None
     rank = norm.rank
-    moved = sorted(range(rank), key=lambda axis: axis - rank in norm.axes)
-    for order in (tuple(range(rank)), norm.perm, tuple(moved)):
+    moved_to_the_end = sorted(range(rank), key=lambda axis: axis - rank in norm.axes)
+    for order in (tuple(range(rank)), norm.perm, tuple(moved_to_the_end)):  # the last one fits
         axes = [axis - rank for axis in order]
         along = axes[min(map(axes.index, norm.axes)) :]
-        if along == sorted(along) and all(a in norm.axes or norm.shape[a] == 1 for a in along):
+        if in_order(along) and all(axis in norm.axes or norm.shape[axis] == 1 for axis in along):
             break
-    return Fusion(kind, norm, order, tuple(along))
+    return Plan(norm, order, tuple(along))
 
 
-def per_channel(kind: str, norm: Norm, channel: int, groups: int = 0) -> Fusion | None:
+def per_channel(norm: Norm, channel: int, groups: int = 0) -> Plan | None:
     """For an operator over [batch, channel, …] that normalises everything after those two."""
-    rank = norm.rank
+    batch = -norm.rank
     if norm.open or not norm.centred or not isinstance(norm.shape[channel], int):
         return None
-    rest = [axis for axis in range(1 - rank, 0) if axis != channel]
-    spatial = all(axis in norm.axes or norm.shape[axis] == 1 for axis in rest)
-    if not rest or not spatial or -rank in (channel, *norm.axes):
+    spatial = [axis for axis in range(batch + 1, 0) if axis != channel]
+    if not spatial or batch == channel or batch in norm.axes:
         return None
-    order = tuple(axis + rank for axis in (-rank, channel, *rest))
-    return Fusion(kind, norm, order, (channel,), groups)
+    if not all(axis in norm.axes or norm.shape[axis] == 1 for axis in spatial):
+        return None
+    order = tuple(axis + norm.rank for axis in (batch, channel, *spatial))
+    return Plan(norm, order, (channel,), groups)
 
 
-def best(fusions: Iterable[Fusion | None]) -> Fusion | None:
+def best(plans: Iterable[Plan | None]) -> Plan | None:
     """The one that leaves the fewest nodes, and of those the one that disturbs the least.
 
     Where no operator holds the whole affine, the first leaves what does not fit outside.
     """
-    found = [fusion for fusion in fusions if fusion]
-    whole = [fusion for fusion in found if fusion.whole]
-    return max(whole, key=lambda fusion: fusion.gain, default=found[0] if found else None)
+    found = [plan for plan in plans if plan]
+    holding = [plan for plan in found if plan.holds_affine]
+    return max(holding, key=lambda plan: plan.gain, default=found[0] if found else None)

@@ -1,0 +1,120 @@
+"""The frame of a fused norm: the Casts, Transposes and operands around its operator."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+from onnx import numpy_helper
+
+from ..base.dtypes import Array, numpy_type
+from ..graph.site import Declined
+from ..graph.sizes import Shape, product, static
+from ..recognise.operand import ONE, ROOMY, ZERO, Operand
+from .plan import Plan, in_order
+from .sketch import Sketch
+from .targets import Target
+
+
+class Frame:
+    """A rule adds its operator on `input`, `scale()` and `bias()`, and gives that to `finish`.
+
+    Any of these raises Declined if the target cannot have it.
+    """
+
+    def __init__(self, plan: Plan, sketch: Sketch, target: Target) -> None:
+        self.plan, self.sketch, self.target = plan, sketch, target
+        self.norm = plan.norm
+        self.dtype = self.norm.dtype
+        self.epsilon = float(self.norm.epsilon)
+        self.axis = -len(plan.along)
+        self.input = self._transposed(self._cast(self.norm.source, self.norm.types[0]), plan.order)
+        """The source, in the operator's type and layout."""
+
+    def scale(self) -> str:
+        return self._affine(self.norm.scale if self.plan.scale_inside else ONE, "scale")
+
+    def bias(self) -> str:
+        return self._affine(self.norm.bias if self.plan.bias_inside else ZERO, "bias")
+
+    def finish(self, result: str) -> str:
+        """From the operator's result to the norm's: the rest of the affine, its layout and type."""
+        plan, norm = self.plan, self.norm
+        back = np.argsort(plan.order).tolist()
+        if plan.holds_affine:
+            result = self._transposed(result, [back[axis] for axis in norm.perm])
+        else:
+            result = self._transposed(result, back)
+            if not plan.scale_inside:
+                result = self.sketch.op("Mul", result, self._tensor(norm.scale, norm.scale.shape))
+            if not plan.bias_inside:
+                result = self.sketch.op("Add", result, self._tensor(norm.bias, norm.bias.shape))
+            result = self._transposed(result, norm.perm)
+        output_type = norm.types[1]
+        if output_type != self.dtype:
+            result = self.sketch.op("Cast", result, to=output_type)
+        return result
+
+    def _affine(self, operand: Operand, role: str) -> str:
+        """A scale or bias of exactly the operator's shape. Some kernels misread any other."""
+        dims = operand.shape or ()
+        own_shape = tuple(dims[axis] if axis >= -len(dims) else 1 for axis in self.plan.along)
+        name = self._stored_affine(operand, own_shape, role)
+        if self.target.stored_affine and not (name and self.sketch.is_initializer(name)):
+            found = f"its {role} is not a stored weight of a known size"
+            raise Declined("target-unsupported", found, f"one, for {self.target.name}")
+        return name or self._computed_affine(operand, own_shape)
+
+    def _stored_affine(self, operand: Operand, own_shape: Shape, role: str) -> str | None:
+        shape = static(self.plan.affine_shape)
+        if operand.array is None or not shape or product(shape) > max(ROOMY, operand.array.size):
+            return None
+        array = np.broadcast_to(operand.array.reshape(static(own_shape)), shape)
+        return self._constant(array, operand.name, role)
+
+    def _computed_affine(self, operand: Operand, own_shape: Shape) -> str:
+        if operand.array is not None and operand.array.size == 1:
+            self.sketch.needs(9)
+            value = numpy_helper.from_array(operand.array.reshape(1).astype(numpy_type(self.dtype)))
+            return self.sketch.op("ConstantOfShape", self._affine_shape, value=value)
+        name = self._tensor(operand, own_shape)
+        if own_shape == self.plan.affine_shape:
+            return name
+        self.sketch.needs(8)
+        return self.sketch.op("Expand", name, self._affine_shape)
+
+    @cached_property
+    def _affine_shape(self) -> str:
+        if fixed := static(self.plan.affine_shape):
+            return self.sketch.constant(fixed, np.int64, "shape")
+        self.sketch.needs(15)
+        return self.sketch.op("Shape", self.input, start=self.axis)
+
+    def _constant(self, array: Array, own: str, role: str) -> str:
+        """The model's tensor `own` where that is just right, and otherwise a new one."""
+        fits = bool(own) and self.norm.graph.fact(own)[:2] == (self.dtype, array.shape)
+        if fits and (not self.target.stored_affine or self.sketch.is_initializer(own)):
+            return own
+        return self.sketch.constant(array, numpy_type(self.dtype), role)
+
+    def _tensor(self, operand: Operand, shape: Shape | None) -> str:
+        """An operand in the norm's type, and in `shape`, which has the same elements."""
+        if operand.array is not None:
+            return self._constant(operand.array.reshape(static(shape)), operand.name, "constant")
+        if operand.parts:
+            parts = [self._tensor(part, part.shape) for part in operand.parts]
+            name, current = self.sketch.op(operand.op, *parts), operand.shape
+        else:
+            name = self._cast(operand.name, operand.dtype)
+            current = self.norm.graph.fact(operand.name).shape
+        if shape is None or shape == current:
+            return name
+        lengths = [dim if isinstance(dim, int) else -1 for dim in shape]
+        return self.sketch.op("Reshape", name, self.sketch.constant(lengths, np.int64, "shape"))
+
+    def _cast(self, name: str, dtype: int) -> str:
+        return name if dtype == self.dtype else self.sketch.op("Cast", name, to=self.dtype)
+
+    def _transposed(self, name: str, perm: Sequence[int]) -> str:
+        return name if in_order(perm) else self.sketch.op("Transpose", name, perm=perm)
