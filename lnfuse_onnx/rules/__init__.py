@@ -28,5 +28,6 @@ RULES = (
     BuiltIn("instance-norm", default=True),
     BuiltIn("layer-norm", default=True),
     BuiltIn("rms-norm", default=True),
+    BuiltIn("gelu", default=False),
 )
 """In the order in which they are tried: the rule that takes in the most comes first."""
