@@ -65,6 +65,14 @@ class Net:
             return self.op("Add", self.op("Mul", x, factor), shift)
         return self.op("Add", self.op("Mul", self.op("Div", d, root), scale), bias)
 
+    def gelu(self, x: str) -> str:
+        """By tanh, with the cube as products, as JAX writes it."""
+        cube = self.op("Mul", self.op("Mul", x, x), x)
+        inner = self.op("Add", x, self.op("Mul", self.const(0.044715), cube))
+        bent = self.op("Tanh", self.op("Mul", self.const((2 / np.pi) ** 0.5), inner))
+        share = self.op("Mul", self.const(0.5), self.op("Add", self.const(1.0), bent))
+        return self.op("Mul", x, share)
+
     def attention(self, x: str, width: int, heads: int) -> str:
         def split(perm: list[int]) -> str:
             shape = self.const([0, 0, heads, width // heads])
@@ -115,3 +123,13 @@ def stack(norms: int, width: int, data: Path | None = None) -> onnx.ModelProto:
         net.scope = f"/layer.{index}"
         x = net.norm(net.dense(x, width, width), [width], [-1])
     return net.model(["batch", "sequence", width])
+
+
+def convolutions(layers: int, channels: int, side: int) -> onnx.ModelProto:
+    """A 3 × 3 Conv and a GELU, again and again."""
+    net, x = Net(), "x"
+    for index in range(layers):
+        net.scope = f"/layer.{index}"
+        kernel = net.weight(channels, channels, 3, 3, fan=9 * channels)
+        x = net.gelu(net.op("Conv", x, kernel, pads=[1, 1, 1, 1]))
+    return net.model([1, channels, side, side])
