@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from graphlib import TopologicalSorter
-from typing import Any
 
-import numpy as np
 import onnx
 
 from ..base.protos import function_key
-from .facts import Fact
+from .facts import Fact, renamed, symbols_of
 from .graph import Graph, Node
 from .model import Model
-from .sizes import Size, substitute, symbols, unknown
+from .sizes import unknown
 
 Attributes = dict[str, onnx.AttributeProto]
 
@@ -43,6 +41,11 @@ def callers_first(model: Model) -> list[tuple[Graph, list[Node]]]:
     return [(body, callers[body]) for body in order if body is not model.main]
 
 
+def arguments(node: Node, body: Graph) -> list[Fact]:
+    """What a call passes for each input of its function."""
+    return [node.graph.fact(node.input(index)) for index in range(len(body.inputs))]
+
+
 def bindings(node: Node) -> Iterator[Attributes]:
     """The attributes that a call passes, for each call of the function that it is in."""
     assert node.function
@@ -57,34 +60,15 @@ def bindings(node: Node) -> Iterator[Attributes]:
 
 
 def distinct(calls: Iterable[Attributes]) -> list[Attributes]:
+    """The attributes of these calls, with no set of them twice."""
     return list({_attributes_key(attributes): attributes for attributes in calls}.values())
 
 
 def likeness(facts: Sequence[Fact], attributes: Attributes) -> Hashable:
     """What two calls share if they differ only in the names of their run-time lengths."""
     numbered = {symbol: unknown(f"#{i}") for i, symbol in enumerate(symbols_of(facts))}
-    arguments = tuple(_fact_key(renamed(fact, numbered)) for fact in facts)
-    return arguments, _attributes_key(attributes)
-
-
-def symbols_of(facts: Sequence[Fact]) -> list[str]:
-    items: list[Any] = []
-    for fact in facts:
-        items += [*(fact.shape or ()), fact.fill]
-        if fact.value is not None and fact.value.dtype == object:
-            items += fact.value.ravel().tolist()
-    return symbols(items)
-
-
-def renamed(fact: Fact, names: Mapping[str, Size]) -> Fact:
-    def rename(item: Any) -> Any:
-        return substitute(item, names)
-
-    shape = None if fact.shape is None else tuple(map(rename, fact.shape))
-    value = fact.value
-    if value is not None and value.dtype == object:
-        value = np.array([rename(item) for item in value.flat], object).reshape(value.shape)
-    return Fact(fact.dtype, shape, value, rename(fact.fill))
+    inputs = tuple(_fact_key(renamed(fact, numbered)) for fact in facts)
+    return inputs, _attributes_key(attributes)
 
 
 def _fact_key(fact: Fact) -> Hashable:

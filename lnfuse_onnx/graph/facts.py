@@ -11,10 +11,12 @@ import onnx
 
 from ..base.dtypes import TYPES, Array
 from ..base.limits import MAX_RANK
-from .sizes import Dim, Shape, Size, unknown
+from .sizes import Dim, Shape, Size, substitute, symbols, unknown
 
 SMALL = 32
 """Tensors of up to this many elements have their values followed through the graph."""
+
+_PLACEHOLDERS = ("", "?", "*", "-1", "None", "none", "unk", "unknown", "dynamic")
 
 
 class Fact(NamedTuple):
@@ -32,6 +34,7 @@ class Fact(NamedTuple):
 
     @property
     def constant(self) -> Array | None:
+        """The value, if each of its elements is a number."""
         return None if self.value is None or self.value.dtype == object else self.value
 
     @property
@@ -53,20 +56,51 @@ def declared(kind: onnx.TypeProto, named: Mapping[str, Size] | None = None) -> F
         return UNKNOWN
     if not tensor.HasField("shape") or len(tensor.shape.dim) > MAX_RANK:
         return Fact(tensor.elem_type)
-    dims = (
-        dim.dim_value if dim.dim_value > 0 else (named or {}).get(dim.dim_param) or unknown()
-        for dim in tensor.shape.dim
-    )
+    dims: list[Dim] = []
+    for dim in tensor.shape.dim:
+        if dim.dim_value > 0:
+            dims.append(dim.dim_value)
+        elif named and dim.dim_param in named:
+            dims.append(named[dim.dim_param])
+        else:
+            dims.append(unknown())
     return Fact(tensor.elem_type, tuple(dims))
 
 
 def signature(inputs: Sequence[onnx.ValueInfoProto]) -> list[Fact]:
-    """A model's inputs. Dimensions of one name are equal, unless the name looks like a filler."""
-    names = [Counter(dim.dim_param for dim in v.type.tensor_type.shape.dim) for v in inputs]
-    fillers = {"", "?", "*", "-1", "None", "none", "unk", "unknown", "dynamic"}
-    fillers |= {name for counts in names for name, count in counts.items() if count > 1}
-    named = {name: unknown() for counts in names for name in counts if name not in fillers}
+    """A model's inputs. Axes of one name have one length, unless the name is a placeholder."""
+    placeholders = set(_PLACEHOLDERS)
+    names: list[str] = []
+    for value in inputs:
+        counts = Counter(dim.dim_param for dim in value.type.tensor_type.shape.dim)
+        names += counts
+        # A name that one input has twice, as in [any, 3, any, any], promises nothing either.
+        placeholders.update(name for name, count in counts.items() if count > 1)
+    named = {name: unknown() for name in names if name not in placeholders}
     return [declared(value.type, named) for value in inputs]
+
+
+def symbols_of(facts: Sequence[Fact]) -> list[str]:
+    """The symbols in the shapes and the elements of these facts."""
+    items: list[Any] = []
+    for fact in facts:
+        items += [*(fact.shape or ()), fact.fill]
+        if fact.value is not None and fact.value.dtype == object:
+            items += fact.value.ravel().tolist()
+    return symbols(items)
+
+
+def renamed(fact: Fact, names: Mapping[str, Size]) -> Fact:
+    """The same fact about other run-time lengths."""
+
+    def rename(item: Any) -> Any:
+        return substitute(item, names)
+
+    shape = None if fact.shape is None else tuple(map(rename, fact.shape))
+    value = fact.value
+    if value is not None and value.dtype == object:
+        value = np.array([rename(item) for item in value.flat], object).reshape(value.shape)
+    return Fact(fact.dtype, shape, value, rename(fact.fill))
 
 
 def common(facts: Sequence[Fact], merged: dict[Shape, Dim] | None = None) -> Fact:
@@ -76,13 +110,12 @@ def common(facts: Sequence[Fact], merged: dict[Shape, Dim] | None = None) -> Fac
     dtype = first.dtype if all(fact.dtype == first.dtype for fact in facts) else 0
     if first.shape is None or any(fact.rank != first.rank for fact in facts):
         return Fact(dtype)
-    columns = zip(*(fact.shape or () for fact in facts), strict=True)
-    shape = tuple(
-        column[0] if len(set(column)) == 1 else merged.setdefault(column, unknown())
-        for column in columns
-    )
+    dims = []
+    for column in zip(*(fact.shape or () for fact in facts), strict=True):
+        agreed = len(set(column)) == 1
+        dims.append(column[0] if agreed else merged.setdefault(column, unknown()))
     same = all(_same_elements(first.value, fact.value) for fact in facts)
-    return Fact(dtype, shape, first.value if dtype and same else None)
+    return Fact(dtype, tuple(dims), first.value if dtype and same else None)
 
 
 def _same_elements(one: Array | None, other: Array | None) -> bool:

@@ -1,24 +1,34 @@
-"""The operators that constants and shape arithmetic pass through, on numpy arrays.
+"""Fold nodes: compute their results from the values of their inputs, with no runtime.
 
-Object arrays hold run-time lengths (Size), and None for elements of which nothing is known.
+Only the operators that constants and shape arithmetic pass through are folded.
 """
 
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable
-from fractions import Fraction
 from functools import reduce
 from typing import Any
 
 import numpy as np
 import onnx
 
-from ..base.dtypes import BOOL, FLOAT, FLOATS, INT64, Array, narrowest, numpy_type, rounded
+from ..base.dtypes import FLOAT, Array, narrowest, rounded
 from ..base.limits import MAX_FOLDED
-from .graph import Graph, Node, Unreadable, Varies, data_inputs
-from .sizes import Size, is_whole, quotient, static
+from . import elements
+from .elements import by_numpy, is_symbolic
+from .graph import (
+    Graph,
+    Malformed,
+    Node,
+    Unreadable,
+    Varies,
+    axis_index,
+    data_inputs,
+    permutation,
+    same_length,
+)
+from .sizes import static
 
 RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze"})
 CASTS = frozenset({"Cast", "CastLike"})
@@ -27,256 +37,14 @@ MALFORMED = (Unreadable, ArithmeticError, AttributeError, LookupError, TypeError
 """What a node with unknown or senseless operands raises. Nothing is then known of its result."""
 
 _DEEPEST = 32
+"""The most nodes in a row that `constant` folds."""
 _LARGEST_INDEXES = (2**31 - 1, 2**63 - 1)
-
-
-def integers(node: Node, name: str, index: int) -> list[int] | None:
-    """A list that is an attribute in early opsets and an input in later ones; None if absent."""
-    if not node.input(index):
-        given = node.attribute(name)
-        return None if given is None else list(given)
-    value = node.graph.fact(node.inputs[index]).constant
-    if value is None:
-        raise Varies(f"the {name} of {node} are not constant")
-    return [int(item) for item in value.ravel()]
-
-
-def slices(node: Node, rank: int) -> dict[int, slice]:
-    starts, ends = integers(node, "starts", 1) or [], integers(node, "ends", 2) or []
-    axes = integers(node, "axes", 3) or range(len(starts))
-    steps = integers(node, "steps", 4) or [1] * len(starts)
-    for start, end, step in zip(starts, ends, steps, strict=True):
-        # Going backwards from before the start, ONNX takes the first element and Python none.
-        # Going backwards to the largest index, onnxruntime takes every element and ONNX none.
-        if step < 0 and (start < -1 or end in _LARGEST_INDEXES):
-            raise ValueError
-    bounds = zip(axes, starts, ends, steps, strict=True)
-    return {range(rank)[axis]: slice(*rest) for axis, *rest in bounds}
-
-
-def _divide(dividend: Any, divisor: Any, exact: bool) -> Any:
-    if isinstance(dividend, Size) or isinstance(divisor, Size):
-        result = quotient(dividend, divisor)
-        return result if exact or is_whole(result) else None
-    return dividend / divisor if exact else math.trunc(Fraction(dividend, divisor))
-
-
-def _equal(one: Any, other: Any) -> bool | None:
-    if one == other or not (isinstance(one, Size) or isinstance(other, Size)):
-        return bool(one == other)
-    size, number = (one, other) if isinstance(one, Size) else (other, one)
-    return False if not isinstance(number, Size) and number * size.factor < 0 else None
-
-
-def _each(function: Callable[..., Any], *arrays: Array) -> Array:
-    def guarded(*items: Any) -> Any:
-        return None if any(item is None for item in items) else function(*items)
-
-    return np.asarray(np.frompyfunc(guarded, len(arrays), 1)(*arrays), dtype=object)
-
-
-def _numeric(op: str, arrays: list[Array], dtype: int) -> Array | None:
-    """An elementwise operator on numbers, with each step rounded to the result's type."""
-    function = _NUMERIC[op]
-    if dtype in FLOATS or op == "Pow":
-        arrays = [array.astype(np.float64) for array in arrays]
-    if function.nin == 1:
-        return np.asarray(function(*arrays))
-    if dtype in FLOATS:
-        return reduce(lambda one, other: rounded(function(one, other), dtype), arrays)
-    result = np.asarray(reduce(function, arrays))
-    if op == "Pow":  # runtimes take an integer's power in floating point
-        exact = (np.abs(result) < 2**24).all() and (result == np.trunc(result)).all()
-        return result if exact else None
-    return result
-
-
-def _cast(array: Array, source: int, dtype: int) -> Array | None:
-    """The elements to convert, unless runtimes saturate, round or print them in their own ways."""
-    if source == dtype:
-        return array
-    if array.dtype == object:
-        return _cast_lengths(array, source, dtype)
-    kinds = numpy_type(source).kind + numpy_type(dtype).kind
-    if "O" in kinds or "c" in kinds:  # strings and complex numbers
-        return None
-    if set(kinds) <= set("iub"):
-        return array
-    wide = array.astype(np.float64)
-    if dtype in FLOATS or dtype == BOOL:
-        return array if kinds[0] in "iu" else wide
-    if kinds[1] in "iu":
-        wide = np.trunc(wide)
-        limits = np.iinfo(numpy_type(dtype))
-        fits = (wide >= limits.min) & (wide < float(limits.max + 1))
-    else:  # a type of 8 bits or fewer
-        fits = np.isfinite(wide) & (rounded(wide, dtype) == wide)
-    return wide if fits.all() else None
-
-
-def _cast_lengths(array: Array, source: int, dtype: int) -> Array | None:
-    """A length that has been a float may have been rounded, and is no longer an integer's equal."""
-    if source == onnx.TensorProto.STRING:
-        return None
-    if dtype in FLOATS:
-        return array
-    return None if source in FLOATS or dtype == BOOL else array
-
-
-def _arithmetic(node: Node, arrays: list[Array], dtype: int) -> Array | None:
-    """Elementwise operators; exact on integers and on lengths."""
-    op, floating = node.op, dtype in FLOATS
-    if all(array.dtype != object for array in arrays) and (floating or op != "Div"):
-        return _numeric(op, arrays, dtype)
-    symbolic: dict[str, Callable[..., Any]] = {
-        "Add": operator.add,
-        "Sub": lambda one, other: one + other * -1,
-        "Mul": operator.mul,
-        "Div": lambda one, other: _divide(one, other, floating),
-        "Reciprocal": lambda one: _divide(1, one, True),
-        "Equal": _equal,
-    }
-    return _each(symbolic[op], *arrays) if op in symbolic else None
-
-
-_NUMERIC: dict[str, Any] = {
-    "Abs": np.abs,
-    "Add": np.add,
-    "Div": np.divide,
-    "Equal": np.equal,
-    "Exp": np.exp,
-    "Greater": np.greater,
-    "GreaterOrEqual": np.greater_equal,
-    "Less": np.less,
-    "LessOrEqual": np.less_equal,
-    "Max": np.maximum,
-    "Min": np.minimum,
-    "Mul": np.multiply,
-    "Neg": np.negative,
-    "Not": np.logical_not,
-    "Pow": np.power,
-    "Reciprocal": np.reciprocal,
-    "Sqrt": np.sqrt,
-    "Sub": np.subtract,
-    "Sum": np.add,
+_LITERAL_TYPES = {
+    "value_float": np.float32,
+    "value_floats": np.float32,
+    "value_int": np.int64,
+    "value_ints": np.int64,
 }
-
-
-def _dequantize(node: Node, arrays: list[Array], shape: tuple[int, ...]) -> Any:
-    """An epsilon or an exponent. Quantised weights stay as they are."""
-    if node.graph.fact(node.inputs[0]).shape not in ((), (1,)):
-        return None
-    value, scale, zero = (array.astype(np.float64) for array in [*arrays, np.zeros(())][:3])
-    return rounded(value - zero, FLOAT) * scale
-
-
-def _slice(node: Node, arrays: list[Array], shape: tuple[int, ...]) -> Any:
-    cuts = slices(node, arrays[0].ndim)
-    return arrays[0][tuple(cuts.get(axis, slice(None)) for axis in range(arrays[0].ndim))]
-
-
-def _product(node: Node, arrays: list[Array], shape: tuple[int, ...]) -> Any:
-    """As a Python number, so that a product too large for its type raises an error."""
-    items = arrays[0].ravel().tolist()
-    if math.prod(shape) != 1 or any(item is None for item in items):
-        return None
-    return np.array(math.prod(items), object)
-
-
-def _where(node: Node, arrays: list[Array], shape: tuple[int, ...]) -> Any:
-    return None if arrays[0].dtype == object else np.where(*arrays)
-
-
-_OTHERS: dict[str, Callable[[Node, list[Array], tuple[int, ...]], Any]] = {
-    "Concat": lambda node, arrays, shape: np.concatenate(arrays, node.attribute("axis")),
-    "ConstantOfShape": lambda node, arrays, shape: np.full(shape, filler(node)),
-    "DequantizeLinear": _dequantize,
-    "Expand": lambda node, arrays, shape: np.broadcast_to(arrays[0], shape),
-    "Gather": lambda node, arrays, shape: np.take(
-        arrays[0], arrays[1].astype(np.int64), node.attribute("axis", 0)
-    ),
-    "Range": lambda node, arrays, shape: arrays[0].item() + arrays[2].item() * np.arange(shape[0]),
-    "ReduceProd": _product,
-    "Slice": _slice,
-    "Transpose": lambda node, arrays, shape: arrays[0].transpose(node.attribute("perm")),
-    "Where": _where,
-}
-FOLDED = frozenset({*_NUMERIC, *_OTHERS, *RESHAPES, *CASTS, "Identity"})
-
-
-def operands(node: Node) -> tuple[str, ...]:
-    """The inputs that `fold` needs the values of. The others are in the result's shape."""
-    if node.op == "ConstantOfShape":
-        return ()
-    first_only = node.op in RESHAPES or node.op in ("Expand", "ReduceProd", "Slice")
-    return node.inputs[:1] if first_only else data_inputs(node)
-
-
-def fold(node: Node, arrays: list[Array], dtype: int, shape: tuple[int, ...]) -> Array | None:
-    """The result of a node, whose type and shape are already known."""
-    with np.errstate(all="ignore"):
-        result = _compute(node, arrays, dtype, shape)
-        return None if result is None else settled(np.asarray(result).reshape(shape), dtype)
-
-
-def settled(array: Array, dtype: int) -> Array | None:
-    """The array in its own type, once no element is symbolic."""
-    kind = numpy_type(dtype)
-    if array.dtype != object or not any(map(_is_symbolic, array.flat)):
-        return array.astype(kind, copy=False)
-    if dtype not in FLOATS and dtype not in _WIDE_ENOUGH:
-        return None
-
-    def stored_as(item: Any) -> Any:
-        return item if _is_symbolic(item) else np.array(item, object).astype(kind).item()
-
-    return _each(stored_as, array)
-
-
-def _is_symbolic(item: Any) -> bool:
-    return item is None or isinstance(item, Size)
-
-
-_WIDE_ENOUGH = (INT64, onnx.TensorProto.INT32, BOOL)
-
-
-def _compute(node: Node, arrays: list[Array], dtype: int, shape: tuple[int, ...]) -> Any:
-    if node.op in _NUMERIC:
-        return _arithmetic(node, arrays, dtype)
-    if node.op in CASTS:
-        return _cast(arrays[0], node.graph.fact(node.inputs[0]).dtype, dtype)
-    if node.op in RESHAPES or node.op == "Identity":
-        return arrays[0]
-    return _OTHERS[node.op](node, arrays, shape)
-
-
-def filler(node: Node) -> Array:
-    """The one value of a ConstantOfShape."""
-    tensor = node.attribute("value")
-    value = np.zeros(1, np.float32) if tensor is None else node.graph.model.weights.read(tensor)
-    return np.reshape(value, ())  # type: ignore[arg-type]
-
-
-def literal(node: Node) -> onnx.TensorProto | None:
-    """A Constant node's tensor, however it is written."""
-    [attribute] = node.proto.attribute
-    value = node.attribute(attribute.name)
-    if attribute.name == "value" or value is None:
-        return value
-    dtype = {"value_float": np.float32, "value_int": np.int64}.get(attribute.name.rstrip("s"))
-    return onnx.numpy_helper.from_array(np.array(value, dtype)) if dtype else None
-
-
-def stored(graph: Graph, name: str) -> onnx.TensorProto | None:
-    """The tensor behind a name, if it is an initializer or the result of a Constant node."""
-    scope = graph.scope_of(name) or graph
-    node = scope.producers.get(name)
-    if node is None or node.op != "Constant":
-        return scope.initializers.get(name)
-    try:
-        return literal(node)
-    except MALFORMED:
-        return None
 
 
 def constant(graph: Graph, name: str) -> Array | None:
@@ -303,12 +71,32 @@ def constant(graph: Graph, name: str) -> Array | None:
             if (array := known[node.graph, operand]) is None:
                 return None
             arrays.append(array)
-        try:
-            return fold(node, arrays, fact.dtype, shape)
-        except MALFORMED:
-            return None
+        return fold(node, arrays, fact.dtype, shape)
 
     return compute(graph, name, 0)
+
+
+def stored(graph: Graph, name: str) -> onnx.TensorProto | None:
+    """The tensor behind a name, if it is an initializer or the result of a Constant node."""
+    scope = graph.scope_of(name) or graph
+    node = scope.producers.get(name)
+    if node is None or node.op != "Constant":
+        return scope.initializers.get(name)
+    try:
+        return literal(node)
+    except Unreadable:
+        return None
+
+
+def stored_type(graph: Graph, name: str) -> int:
+    """The narrowest float type that a constant has had on its way here."""
+    types = [graph.fact(name).dtype]
+    while node := (graph.scope_of(name) or graph).producer(name):
+        if node.op not in CASTS and node.op != "Identity":
+            break
+        graph, name = node.graph, node.input(0)
+        types.append(graph.fact(name).dtype)
+    return narrowest(*types)
 
 
 def measures(graph: Graph, name: str, depth: int = 4) -> bool:
@@ -322,12 +110,169 @@ def measures(graph: Graph, name: str, depth: int = 4) -> bool:
     return all(measures(graph, item, depth - 1) for item in node.inputs[:3])
 
 
-def stored_type(graph: Graph, name: str) -> int:
-    """The narrowest float type that a constant has had on its way here."""
-    types = [graph.fact(name).dtype]
-    while node := (graph.scope_of(name) or graph).producer(name):
-        if node.op not in CASTS and node.op != "Identity":
-            break
-        graph, name = node.graph, node.input(0)
-        types.append(graph.fact(name).dtype)
-    return narrowest(*types)
+def literal(node: Node) -> onnx.TensorProto | None:
+    """A Constant node's tensor, however it is written. None for text or a sparse tensor."""
+    if len(node.proto.attribute) != 1:
+        raise Malformed(f"{node} must have one attribute")
+    name = node.proto.attribute[0].name
+    value = node.attribute(name)
+    if name == "value" or value is None:
+        return value
+    if name not in _LITERAL_TYPES:
+        return None
+    return onnx.numpy_helper.from_array(np.array(value, _LITERAL_TYPES[name]))
+
+
+def filler(node: Node) -> Array:
+    """The one value of a ConstantOfShape."""
+    tensor = node.attribute("value")
+    if tensor is None:
+        return np.zeros((), np.float32)
+    value = node.graph.model.weights.read(tensor)
+    if value is None:
+        raise Unreadable(f"the value of {node} is in a file that is not at hand")
+    if value.size != 1:
+        raise Malformed(f"the value of {node} must be one number")
+    return value.reshape(())
+
+
+def integers(node: Node, name: str, index: int) -> list[int] | None:
+    """A list that is an attribute in early opsets and an input in later ones; None if absent."""
+    if not node.input(index):
+        given = node.attribute(name)
+        return None if given is None else list(given)
+    value = node.graph.fact(node.inputs[index]).constant
+    if value is None:
+        raise Varies(f"the {name} of {node} are not constant")
+    if value.dtype.kind not in "iu":
+        raise Malformed(f"the {name} of {node} are not integers")
+    return list(value.ravel().tolist())
+
+
+def slices(node: Node, rank: int) -> dict[int, slice]:
+    """What a Slice takes from each axis that it cuts."""
+    starts = integers(node, "starts", 1) or []
+    ends = integers(node, "ends", 2) or []
+    axes = integers(node, "axes", 3) or range(len(starts))
+    steps = integers(node, "steps", 4) or [1] * len(starts)
+    same_length("starts, ends, axes and steps", starts, ends, axes, steps)
+    cuts = {}
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        if step == 0:
+            raise Malformed(f"{node} has a step of 0")
+        # Going backwards from before the start, ONNX takes the first element and Python none.
+        # Going backwards to the largest index, onnxruntime takes every element and ONNX none.
+        if step < 0 and (start < -1 or end in _LARGEST_INDEXES):
+            raise Unreadable(f"runtimes may disagree on what {node} takes")
+        cuts[axis_index(axis, rank)] = slice(start, end, step)
+    return cuts
+
+
+def operands(node: Node) -> tuple[str, ...]:
+    """The inputs that `fold` needs the values of. The others are in the result's shape."""
+    if node.op == "ConstantOfShape":
+        return ()
+    first_only = node.op in RESHAPES or node.op in ("Expand", "ReduceProd", "Slice")
+    return node.inputs[:1] if first_only else data_inputs(node)
+
+
+def fold(node: Node, arrays: list[Array], dtype: int, shape: tuple[int, ...]) -> Array | None:
+    """The result of a node, whose type and shape are already known; None if it cannot be known."""
+    types = [dtype, *(node.graph.fact(name).dtype for name in node.inputs)]
+    if not dtype or onnx.TensorProto.STRING in types:
+        return None
+    try:
+        with np.errstate(all="ignore"):
+            result = _compute(node, arrays, dtype, shape)
+            if result is None:
+                return None
+            return elements.settled(by_numpy(np.asarray(result).reshape, shape), dtype)
+    except Unreadable:
+        return None
+
+
+def _compute(node: Node, arrays: list[Array], dtype: int, shape: tuple[int, ...]) -> Any:
+    """The result's elements in order, in any shape and type."""
+    if node.op in elements.UFUNCS:
+        return elements.elementwise(node.op, arrays, dtype)
+    if node.op in CASTS:
+        return elements.castable(arrays[0], node.graph.fact(node.inputs[0]).dtype, dtype)
+    if node.op in RESHAPES or node.op == "Identity":
+        return arrays[0]
+    return _FOLDERS[node.op](node, arrays, shape)
+
+
+def _concat(node: Node, arrays: list[Array], shape: tuple[int, ...]) -> Any:
+    return by_numpy(np.concatenate, arrays, node.attribute("axis", 1))
+
+
+def _constant_of_shape(node: Node, arrays: list[Array], shape: tuple[int, ...]) -> Any:
+    return by_numpy(np.full, shape, filler(node))
+
+
+def _dequantize(node: Node, arrays: list[Array], shape: tuple[int, ...]) -> Any:
+    """An epsilon or an exponent. Quantised weights stay as they are."""
+    if node.graph.fact(node.inputs[0]).shape not in ((), (1,)):
+        return None
+    if any(is_symbolic(array) or array.size != 1 for array in arrays):
+        return None
+    value, scale, *given = (array.astype(np.float64) for array in arrays)
+    zero_point = given[0] if given else 0.0
+    return rounded(value - zero_point, FLOAT) * scale
+
+
+def _expand(node: Node, arrays: list[Array], shape: tuple[int, ...]) -> Any:
+    return by_numpy(np.broadcast_to, arrays[0], shape)
+
+
+def _gather(node: Node, arrays: list[Array], shape: tuple[int, ...]) -> Any:
+    data, indices = arrays
+    if is_symbolic(indices):
+        return None
+    return by_numpy(np.take, data, indices.astype(np.int64), node.attribute("axis", 0))
+
+
+def _product(node: Node, arrays: list[Array], shape: tuple[int, ...]) -> Any:
+    """As a Python number, so that a product too large for its type does not wrap around."""
+    items = arrays[0].ravel().tolist()
+    if math.prod(shape) != 1 or any(item is None for item in items):
+        return None
+    return np.array(reduce(elements.multiply, items, 1), object)
+
+
+def _range(node: Node, arrays: list[Array], shape: tuple[int, ...]) -> Any:
+    if any(array.size != 1 for array in arrays):
+        raise Malformed(f"the bounds of {node} are not scalars")
+    start, _, step = (array.item() for array in arrays)
+    return [start + step * index for index in range(shape[0])]
+
+
+def _slice(node: Node, arrays: list[Array], shape: tuple[int, ...]) -> Any:
+    [data] = arrays
+    cuts = slices(node, data.ndim)
+    return data[tuple(cuts.get(axis, slice(None)) for axis in range(data.ndim))]
+
+
+def _transpose(node: Node, arrays: list[Array], shape: tuple[int, ...]) -> Any:
+    [data] = arrays
+    return data.transpose(permutation(node, data.ndim))
+
+
+def _where(node: Node, arrays: list[Array], shape: tuple[int, ...]) -> Any:
+    return None if is_symbolic(arrays[0]) else by_numpy(np.where, *arrays)
+
+
+_FOLDERS: dict[str, Callable[[Node, list[Array], tuple[int, ...]], Any]] = {
+    "Concat": _concat,
+    "ConstantOfShape": _constant_of_shape,
+    "DequantizeLinear": _dequantize,
+    "Expand": _expand,
+    "Gather": _gather,
+    "Range": _range,
+    "ReduceProd": _product,
+    "Slice": _slice,
+    "Transpose": _transpose,
+    "Where": _where,
+}
+FOLDED = frozenset({*elements.UFUNCS, *_FOLDERS, *RESHAPES, *CASTS, "Identity"})
+"""The operators that `fold` computes."""

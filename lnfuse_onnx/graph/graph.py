@@ -72,7 +72,9 @@ class Node:
     def function(self) -> onnx.FunctionProto | None:
         """The local function that this node calls."""
         functions, proto = self.graph.model.functions, self.proto
-        return functions.get((proto.domain, proto.op_type, proto.overload)) if functions else None
+        if not functions:
+            return None
+        return functions.get((proto.domain, proto.op_type, proto.overload))
 
     @property
     def label(self) -> str:
@@ -84,15 +86,20 @@ class Node:
 
     @property
     def malformed(self) -> bool:
-        """Whether it lacks the inputs, outputs or attributes that its operator takes."""
+        """Whether it was found not to fit its operator, and so is hidden from every match."""
         return self.op.startswith(_MALFORMED)
 
+    def fits(self, opset: int) -> bool:
+        """Whether it has the inputs, outputs and attributes that its operator takes in an opset."""
+        interface = interface_of(self.op.removeprefix(_MALFORMED), opset)
+        return interface is None or interface.admits(self.proto, self.inputs, self.outputs)
+
     def hide_if_malformed(self) -> None:
-        interface = interface_of(self.op, self.graph.opset)
-        if interface and not interface.admits(self.proto, self.inputs, self.outputs):
+        if not self.fits(self.graph.opset):
             self.op = _MALFORMED + self.op
 
     def input(self, index: int) -> str:
+        """The name of an input; empty if it is left out."""
         return self.inputs[index] if index < len(self.inputs) else ""
 
     def choices(self, attribute: onnx.AttributeProto) -> Sequence[onnx.AttributeProto | None]:
@@ -123,12 +130,21 @@ class Node:
             raise Varies(f"attribute '{name}' of {self} differs between calls")
         return first
 
+    def at_first_call(self) -> onnx.NodeProto:
+        """A copy that stands alone: it has the attributes that its function's first call gives."""
+        proto = helper.make_node(self.proto.op_type, self.inputs, self.outputs)
+        for attribute in self.proto.attribute:
+            if (choice := self.choices(attribute)[0]) is not None:
+                proto.attribute.append(choice)
+                proto.attribute[-1].name = attribute.name
+        return proto
+
     def reads(self) -> Iterator[str]:
         """The names that it needs, with those that its subgraphs take from outside."""
         yield from filter(None, self.inputs)
         for body in self.bodies.values():
-            inner = (name for node in body.nodes for name in node.reads())
-            yield from (name for name in (*inner, *body.outputs) if name not in body.defined)
+            needed = [name for node in body.nodes for name in node.reads()] + body.outputs
+            yield from (name for name in needed if name not in body.defined)
 
 
 def _value_of(attribute: onnx.AttributeProto | None, default: Any) -> Any:
@@ -187,6 +203,7 @@ class Graph:
         """How many copies of a function's body there would be, with every call inlined."""
         self.facts: dict[str, Fact] = {}
         self.lengths: dict[tuple[str, int], Size] = {}
+        """The lengths that `trailing` has named, by tensor and negative axis."""
         self.initializers: dict[str, onnx.TensorProto] = {}
         """Those that are constants: one that is also an input can be overridden."""
         self.producers: dict[str, Node] = {}
@@ -199,11 +216,14 @@ class Graph:
         else:
             self.inputs = [value.name for value in proto.input]
             self.outputs = [value.name for value in proto.output]
-            variable = model.trained | set(self.inputs if model.proto.ir_version >= 4 else ())
+            variable = set(model.trained)
+            if model.proto.ir_version >= 4:  # until then, every initializer had to be an input
+                variable.update(self.inputs)
             self.initializers = {t.name: t for t in proto.initializer if t.name not in variable}
             self.defined = {*self.inputs, *(tensor.name for tensor in proto.initializer)}
             self.defined.update(tensor.values.name for tensor in proto.sparse_initializer)
         self._pinned = set(model.trained)
+        """The tensors that something other than a node needs."""
         self.nodes = {Node(node, self, i): None for i, node in enumerate(proto.node)}
         model.graphs.append(self)
         self._index()
@@ -212,18 +232,24 @@ class Graph:
         for node in self.nodes:
             self._define(node)
         for node in self.nodes:
-            self._listen(node)
+            self._note_reads(node)
             for name, body in subgraphs(node.proto.attribute):
                 key = (*self.key, next(filter(None, node.outputs), ""), name)
                 node.bodies[name] = Graph(body, self.model, key, self.opset, self)
-        annotations = getattr(self.proto, "quantization_annotation", ())
-        annotated = [e.value for note in annotations for e in note.quant_parameter_tensor_names]
-        for name in (*self.outputs, *annotated):
-            if scope := self.scope_of(name):
-                scope._pinned.add(name)
-            elif name in self.outputs:
+        for name in self.outputs:
+            if not self._pin(name):
                 raise damaged(f"nothing defines the output '{name}'")
+        for annotation in getattr(self.proto, "quantization_annotation", ()):
+            for entry in annotation.quant_parameter_tensor_names:
+                self._pin(entry.value)
         self._sort()
+
+    def _pin(self, name: str) -> bool:
+        """Keep a tensor whether or not a node reads it. False if there is no such tensor."""
+        scope = self.scope_of(name)
+        if scope:
+            scope._pinned.add(name)
+        return scope is not None
 
     def _define(self, node: Node) -> None:
         for name in filter(None, node.outputs):
@@ -238,7 +264,7 @@ class Graph:
                 self.defined.add(name)
                 self.producers[name] = node
 
-    def _listen(self, node: Node) -> None:
+    def _note_reads(self, node: Node) -> None:
         for name in filter(None, node.inputs):
             scope = self.scope_of(name)
             if scope is None:
@@ -248,17 +274,17 @@ class Graph:
     def _sort(self) -> None:
         """Put the nodes in dependency order, moving as few as it takes."""
         nodes = sorted(self.nodes, key=lambda node: node.position)
-        for position, node in enumerate(nodes):
-            node.position = position
-        needs = [
-            {int(source.position) for name in node.reads() if (source := self.producers.get(name))}
-            for node in nodes
-        ]
-        if any(need and max(need) >= position for position, need in enumerate(needs)):
+        _renumber(nodes)
+        needs = [self._source_positions(node) for node in nodes]
+        in_order = all(max(need, default=-1) < position for position, need in enumerate(needs))
+        if not in_order:
             nodes = _ordered(nodes, needs)
-            for position, node in enumerate(nodes):
-                node.position = position
+            _renumber(nodes)
         self.nodes = dict.fromkeys(nodes)
+
+    def _source_positions(self, node: Node) -> set[int]:
+        sources = filter(None, map(self.producers.get, node.reads()))
+        return {int(source.position) for source in sources}
 
     def scope_of(self, name: str) -> Graph | None:
         """The graph that defines a name: this one, or one that encloses it."""
@@ -306,23 +332,33 @@ class Graph:
     def between(self, inputs: Iterable[str], outputs: Iterable[str]) -> list[Node]:
         """The nodes that carry data from `inputs` to `outputs`, in order."""
         reached = set(inputs)
-        seen, pending, found = set(reached), list(outputs), set()
-        # Nothing before the inputs depends on them, so the search stays near the site.
-        sources = map(self.producers.get, reached)
-        start = min((n.position if n and not n.fresh else -1 for n in sources), default=-1)
-        while pending:
-            name = pending.pop()
-            if name not in seen and (node := self.producers.get(name)) and node.position >= start:
-                seen.add(name)
-                found.add(node)
-                if self.fact(name).value is None:
-                    pending += data_inputs(node)
         carrying = []
-        for node in sorted(found, key=lambda node: node.position):
+        for node in self._upstream(outputs, reached):
             if not reached.isdisjoint(data_inputs(node)):
                 reached.update(node.outputs)
                 carrying.append(node)
         return carrying
+
+    def _upstream(self, outputs: Iterable[str], inputs: set[str]) -> list[Node]:
+        """The nodes that `outputs` are computed by, back to `inputs` or known values, in order."""
+        # Nothing before the inputs depends on them, so the search stays near the site.
+        start = min(map(self._made_at, inputs), default=-1)
+        seen, pending, found = set(inputs), list(outputs), set()
+        while pending:
+            name = pending.pop()
+            node = self.producers.get(name)
+            if name in seen or node is None or node.position < start:
+                continue
+            seen.add(name)
+            found.add(node)
+            if self.fact(name).value is None:
+                pending += data_inputs(node)
+        return sorted(found, key=lambda node: node.position)
+
+    def _made_at(self, name: str) -> float:
+        """The position of a tensor's producer; -1 if it is no original node of this graph."""
+        node = self.producers.get(name)
+        return -1 if node is None or node.fresh else node.position
 
     def replace(
         self,
@@ -336,22 +372,25 @@ class Graph:
             self.proto.initializer.append(tensor)
             self.initializers[tensor.name] = self.proto.initializer[-1]
             self.defined.add(tensor.name)
-        last = max(node.position for node in old)
-        loosened = [name for node in old for name in self._remove(node)]
+        # The new nodes get fractional positions, up to that of the last old one.
+        before = math.ceil(max(node.position for node in old)) - 1
+        maybe_unread = [name for node in old for name in self._remove(node)]
         added = []
         for index, proto in enumerate(new, 1):
             self.proto.node.append(proto)
-            node = Node(self.proto.node[-1], self, math.ceil(last) - 1 + index / len(new))
+            node = Node(self.proto.node[-1], self, before + index / len(new))
             node.fresh = True
             self.nodes[node] = None
             self._define(node)
             added.append(node)
         for node in added:
-            self._listen(node)
-        self._sweep([*loosened, *(name for node in added[:-1] for name in node.outputs)], old)
+            self._note_reads(node)
+        maybe_unread += [name for node in added[:-1] for name in node.outputs]
+        self._sweep(maybe_unread, old)
         return added
 
     def _remove(self, node: Node) -> list[str]:
+        """Take a node out of the indexes, and give the names that it read."""
         del self.nodes[node]
         self._removed[node] = None
         self._changed = True
@@ -363,6 +402,7 @@ class Graph:
         return list(filter(None, node.inputs))
 
     def _sweep(self, names: list[str], replaced: Sequence[Node]) -> None:
+        """Remove what makes these tensors if nothing needs them, and so on backwards."""
         results = {name for node in replaced for name in node.outputs}
         while names:
             name = names.pop()
@@ -414,7 +454,13 @@ def drop(entries: Any, names: set[str]) -> None:
         del entries[-count:]
 
 
+def _renumber(nodes: list[Node]) -> None:
+    for position, node in enumerate(nodes):
+        node.position = position
+
+
 def _ordered(nodes: list[Node], needs: list[set[int]]) -> list[Node]:
+    """Sort topologically, taking the earliest ready node each time. `needs` holds positions."""
     waiting: list[list[int]] = [[] for _ in nodes]
     for position, need in enumerate(needs):
         for source in need:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from functools import cached_property
 
 import onnx
@@ -47,10 +46,7 @@ class Model:
                 count_nodes(getattr(info, part), self.functions)
                 self.training.append(Graph(getattr(info, part), self, key, self.opset, self.main))
         for graph in self.graphs:
-            attributes = (a.name for node in graph.nodes for a in node.proto.attribute)
-            names = (*graph.defined, *(node.proto.op_type for node in graph.nodes), *attributes)
-            if not all(isinstance(name, str) for name in names):
-                raise damaged("the name of a tensor, an operator or an attribute is not UTF-8")
+            _check_names(graph)
             for node in graph.nodes:
                 node.hide_if_malformed()
 
@@ -64,8 +60,9 @@ class Model:
 
     def new_name(self, wanted: str) -> str:
         """A name that no tensor or node in any scope has."""
-        numbered = (f"{wanted}_{number}" for number in itertools.count(len(self._names)))
-        name = next(n for n in itertools.chain([wanted], numbered) if n not in self._names)
+        name, number = wanted, len(self._names)
+        while name in self._names:
+            name, number = f"{wanted}_{number}", number + 1
         self._names.add(name)
         return name
 
@@ -107,7 +104,23 @@ def _check_versions(proto: onnx.ModelProto, opset: int) -> None:
             )
 
 
+def _check_names(graph: Graph) -> None:
+    """protobuf gives bytes in the place of a string that it cannot decode."""
+    names = list(graph.defined)
+    for node in graph.nodes:
+        names.append(node.proto.op_type)
+        names += [attribute.name for attribute in node.proto.attribute]
+    if not all(isinstance(name, str) for name in names):
+        raise damaged("the name of a tensor, an operator or an attribute is not UTF-8")
+
+
+def _check_size(count: int) -> None:
+    if count > MAX_NODES:
+        raise LnfuseError(f"it has more nodes than the limit of {MAX_NODES:,}. Split the model")
+
+
 def count_nodes(graph: onnx.GraphProto, functions: dict[FunctionKey, onnx.FunctionProto]) -> int:
+    """The nodes that there would be, in subgraphs too, with every call of a function inlined."""
     known: dict[tuple[FunctionKey, int], int] = {}
 
     def count(body: onnx.GraphProto | onnx.FunctionProto, depth: int) -> int:
@@ -117,15 +130,15 @@ def count_nodes(graph: onnx.GraphProto, functions: dict[FunctionKey, onnx.Functi
                 f"{MAX_NESTING}. Inline some of them"
             )
         total = len(body.node)
-        for node in body.node if total <= MAX_NODES else ():
+        _check_size(total)
+        for node in body.node:
             if functions and (key := (node.domain, node.op_type, node.overload)) in functions:
                 if (key, depth) not in known:
                     known[key, depth] = count(functions[key], depth + 1)
                 total += known[key, depth] - 1
             for _, inner in subgraphs(node.attribute):
                 total += count(inner, depth + 1)
-        if total > MAX_NODES:
-            raise LnfuseError(f"it has more nodes than the limit of {MAX_NODES:,}. Split the model")
+        _check_size(total)
         return total
 
     return count(graph, 0)

@@ -57,6 +57,7 @@ class Ones:
     def _inherit(
         self, graph: Graph, names: Iterable[str], origin: Graph, sources: Iterable[str]
     ) -> None:
+        """Give each of `names` the axes that are, or have been, 1 in its source in `origin`."""
         for name, source in zip(names, sources, strict=False):
             shape = origin.fact(source).shape or ()
             axes = {axis for axis, dim in enumerate(shape, -len(shape)) if dim == 1}

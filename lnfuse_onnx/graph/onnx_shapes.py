@@ -1,4 +1,4 @@
-"""The results of the operators that have no rule in `shapes`, as far as onnx can be believed.
+"""The results of the operators that have no function in `shapes`, as far as onnx can be believed.
 
 onnx's inference and onnxruntime disagree on some lengths. Where onnx gives up halfway, its
 rank is wrong too. Any other operator than those named here therefore gives its type alone.
@@ -12,8 +12,8 @@ from collections.abc import Callable
 import onnx
 from onnx import helper, numpy_helper
 
-from .facts import Fact, declared
-from .graph import Node
+from .facts import UNKNOWN, Fact, declared
+from .graph import Node, same_length
 from .schemas import schema_of
 from .sizes import Dim, Shape, Size, unknown
 
@@ -45,6 +45,12 @@ SAME_RANK = frozenset(
 )
 """The operators whose results have the rank of their first input, whatever onnx gives."""
 
+_REFUSALS = (
+    *(onnx.shape_inference.InferenceError, onnx.checker.ValidationError),
+    *(IndexError, OverflowError, RuntimeError, ValueError),  # those of C++'s own library
+)
+"""What onnx's inference raises for a node that it cannot make sense of."""
+
 
 def _windows_agree(node: Node, source: Shape, result: Shape, axis: int) -> bool:
     """Whether a pool's windows fit a spatial axis in a way that all count alike."""
@@ -52,17 +58,21 @@ def _windows_agree(node: Node, source: Shape, result: Shape, axis: int) -> bool:
     length, count = source[axis], result[axis]
     if not (isinstance(length, int) and isinstance(count, int)):
         return False
-    dilation = node.attribute("dilations", [1] * spatial)[index]
-    ceiling = node.attribute("ceil_mode", 0)
+    kernels = node.attribute("kernel_shape")
+    dilations = node.attribute("dilations", [1] * spatial)
+    strides = node.attribute("strides", [1] * spatial)
+    pads = node.attribute("pads", [0] * 2 * spatial)
+    starts, ends = pads[:spatial], pads[spatial:]
+    same_length("attributes of a pool", source[2:], kernels, dilations, strides, starts, ends)
+    rounds_up = node.attribute("ceil_mode", 0)
     padding = node.attribute("auto_pad", b"NOTSET")
     if padding.startswith(b"SAME"):
-        return dilation == 1 and not ceiling
-    pads = node.attribute("pads", [0] * 2 * spatial)
-    if padding == b"VALID" and (ceiling or any(pads)):
+        return dilations[index] == 1 and not rounds_up
+    if padding == b"VALID" and (rounds_up or any(pads)):
         return False
-    window = (node.attribute("kernel_shape")[index] - 1) * dilation + 1
-    last_start = (count - 1) * node.attribute("strides", [1] * spatial)[index] - pads[index]
-    return bool(window <= length + pads[index] + pads[index + spatial] and last_start < length)
+    window = (kernels[index] - 1) * dilations[index] + 1
+    last_start = (count - 1) * strides[index] - starts[index]
+    return bool(window <= starts[index] + length + ends[index] and last_start < length)
 
 
 def _pads_are_given(node: Node, source: Shape, result: Shape, axis: int) -> bool:
@@ -79,64 +89,77 @@ SPATIAL: dict[str, Callable[[Node, Shape, Shape, int], bool]] = {
 """The operators whose batch and channels onnx gets right, and when it gets another axis right."""
 
 
-def by_onnx(node: Node, facts: list[Fact], opset: int) -> list[Fact]:
+def by_onnx(node: Node, inputs: list[Fact], opset: int) -> list[Fact]:
     """The types and ranks that onnx infers, with those lengths that can be believed."""
-    if node.op in ("Conv", "ConvTranspose") and facts[1].shape:
-        shape = facts[0].shape or tuple(unknown() for _ in facts[1].shape)
-        facts = [Fact(facts[1].dtype, shape), *facts[1:]]
-    given = {name: fact for name, fact in zip(node.inputs, facts, strict=True) if name}
-    sizes = {dim for fact in facts for dim in fact.shape or () if isinstance(dim, Size)}
-    names = {size: f"size {i}" for i, size in enumerate(sizes)}
-    found = _ask_onnx(node, given, names, opset)
-    lengths = {name: size for size, name in names.items()}
-    results = [declared(found.get(name, onnx.TypeProto()), lengths) for name in node.outputs]
-    return [Fact(result.dtype, _believed(node, facts, result.shape)) for result in results]
+    if node.op in ("Conv", "ConvTranspose") and inputs[1].shape:
+        # The data has the type and the rank of the weights.
+        data, weights, *rest = inputs
+        shape = data.shape or tuple(unknown() for _ in inputs[1].shape)
+        inputs = [Fact(weights.dtype, shape), weights, *rest]
+    source = inputs[0].shape if inputs else None
+    claims = _ask_onnx(node, inputs, opset)
+    return [Fact(claim.dtype, _believed(node, source, claim.shape)) for claim in claims]
 
 
-def _believed(node: Node, facts: list[Fact], result: Shape | None) -> Shape | None:
-    source = facts[0].shape if facts else None
-    if result is not None and node.op in EXACT:
-        return result
-    if result is not None and node.op in RANKED:
-        return tuple(unknown() for _ in result)
+def _believed(node: Node, source: Shape | None, claim: Shape | None) -> Shape | None:
+    """As much of the shape that onnx claims as is right. `source` is that of the first input."""
+    if claim is not None and node.op in EXACT:
+        return claim
+    if claim is not None and node.op in RANKED:
+        return tuple(unknown() for _ in claim)
     if not source or node.op not in SAME_RANK:
         return None
     dims: list[Dim] = [unknown() for _ in source]
-    if node.op in SPATIAL and result is not None:
-        dims[:2] = result[:2] if len(result) >= 2 else dims[:2]
+    if node.op not in SPATIAL or claim is None or len(claim) < 2:
+        return tuple(dims)
+    dims[:2] = claim[:2]
+    if len(claim) == len(source):
         for axis in range(2, len(source)):
-            if len(result) == len(source) and SPATIAL[node.op](node, source, result, axis):
-                dims[axis] = result[axis]
+            if SPATIAL[node.op](node, source, claim, axis):
+                dims[axis] = claim[axis]
     return tuple(dims)
 
 
-def _ask_onnx(
-    node: Node, given: dict[str, Fact], names: dict[Size, str], opset: int
-) -> dict[str, onnx.TypeProto]:
+def _ask_onnx(node: Node, inputs: list[Fact], opset: int) -> list[Fact]:
+    """What onnx claims of each result. Run-time lengths go there and back as named axes."""
+    nothing = [UNKNOWN] * len(node.outputs)
+    given = dict(zip(node.inputs, inputs, strict=True))
+    given.pop("", None)
     schema = schema_of(node.op, opset)
     if not schema or not all(fact.dtype for fact in given.values()):
-        return {}
+        return nothing
+    names: dict[Size, str] = {}
     types = {"": onnx.TypeProto()}
     data = {}
     for name, fact in given.items():
-        dims = [dim if isinstance(dim, int) else names[dim] for dim in fact.shape or ()]
-        types[name] = helper.make_tensor_type_proto(
-            fact.dtype, None if fact.shape is None else dims
-        )
+        types[name] = _as_type(fact, names)
         if fact.constant is not None:
             data[name] = numpy_helper.from_array(fact.constant)
-    imports = [helper.make_opsetid("", opset)]
+    proto, imports = _resolved(node), [helper.make_opsetid("", opset)]
     try:
-        return onnx.shape_inference.infer_node_outputs(
-            schema, _resolved(node), types, data, opset_imports=imports
+        found = onnx.shape_inference.infer_node_outputs(
+            schema, proto, types, data, opset_imports=imports
         )
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError):
-        return {}  # an error that the model already has never blocks a run
+    except _REFUSALS:
+        return nothing  # an error that the model already has never blocks a run
+    sizes = {name: size for size, name in names.items()}
+    return [declared(found.get(name, onnx.TypeProto()), sizes) for name in node.outputs]
+
+
+def _as_type(fact: Fact, names: dict[Size, str]) -> onnx.TypeProto:
+    """Each run-time length gets a name, which is added to `names`."""
+    if fact.shape is None:
+        return helper.make_tensor_type_proto(fact.dtype, None)
+    dims = [
+        names.setdefault(dim, f"size {len(names)}") if isinstance(dim, Size) else dim
+        for dim in fact.shape
+    ]
+    return helper.make_tensor_type_proto(fact.dtype, dims)
 
 
 def _resolved(node: Node) -> onnx.NodeProto:
     """The node with the attributes that it takes from its function, if all calls agree on them."""
-    if not any(attribute.ref_attr_name for attribute in node.proto.attribute):
-        return node.proto
-    values = {attribute.name: node.attribute(attribute.name) for attribute in node.proto.attribute}
-    return helper.make_node(node.op, node.inputs, node.outputs, **values)
+    passed_in = [attribute.name for attribute in node.proto.attribute if attribute.ref_attr_name]
+    for name in passed_in:
+        node.attribute(name)  # raises Varies unless they agree
+    return node.at_first_call() if passed_in else node.proto

@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import onnx
 from onnx import AttributeProto
@@ -90,8 +90,10 @@ _ONNXRUNTIME_ATTRIBUTES = {
 @cache
 def schema_of(op: str, opset: int) -> OpSchema | None:
     """onnx's definition of a standard operator in an opset, if it has one."""
-    earlier = [schema for schema in _versions(op) if schema.since_version <= opset]
-    return earlier[-1] if earlier else None
+    try:
+        return onnx.defs.get_schema(op, opset)
+    except (onnx.defs.SchemaError, TypeError):  # TypeError: the opset does not fit in 32 bits
+        return None
 
 
 @cache
@@ -106,14 +108,20 @@ def interface_of(op: str, opset: int) -> Interface | None:
     # onnxruntime runs some operators, such as LayerNormalization, before their first opset.
     schema = schema_of(op, opset) or versions[0]
     # Exporters leave attributes of other opsets behind, and those are read too.
-    types = {}
+    types: dict[str, int] = {}
     for version in (*versions, schema):
-        types |= {name: attribute.type.value for name, attribute in version.attributes.items()}
+        types |= attribute_types(version)
     needed = frozenset(name for name, attribute in schema.attributes.items() if attribute.required)
     is_list = [formal.option == _VARIADIC for formal in schema.inputs] == [True]
     inputs = Slots(_required(schema.inputs), schema.min_input, schema.max_input, is_list)
     outputs = Slots(_required(schema.outputs), max(1, schema.min_output), schema.max_output)
     return Interface(inputs, outputs, types, needed)
+
+
+def attribute_types(schema: OpSchema) -> dict[str, int]:
+    """The type of each attribute, as AttributeProto numbers it."""
+    kinds: dict[str, Any] = {name: known.type for name, known in schema.attributes.items()}
+    return {name: kind.value for name, kind in kinds.items()}
 
 
 _SINGLE = OpSchema.FormalParameterOption.Single
@@ -126,14 +134,9 @@ def _required(formals: Sequence[OpSchema.FormalParameter]) -> tuple[int, ...]:
 
 def _versions(op: str) -> list[OpSchema]:
     """Each definition that a standard operator has had, oldest first."""
-    return _history().get(op, [])
-
-
-@cache
-def _history() -> dict[str, list[OpSchema]]:
-    history: dict[str, list[OpSchema]] = {}
-    schemas = onnx.defs.get_all_schemas_with_history()
-    for schema in sorted(schemas, key=lambda schema: schema.since_version):
-        if not schema.domain:
-            history.setdefault(schema.name, []).append(schema)
-    return history
+    versions: list[OpSchema] = []
+    opset = onnx.defs.onnx_opset_version()
+    while schema := schema_of(op, opset):
+        versions.insert(0, schema)
+        opset = schema.since_version - 1
+    return versions

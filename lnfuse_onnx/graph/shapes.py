@@ -1,7 +1,7 @@
 """The type and shape of one node's results.
 
 onnx's own inference loses run-time lengths at a Reshape and everything at an unknown rank, so the
-operators that norms are made of have rules here. Every other operator goes to `onnx_shapes`.
+operators that norms are made of have functions here. Every other goes to `onnx_shapes`.
 """
 
 from __future__ import annotations
@@ -9,19 +9,22 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from fractions import Fraction
 
-import numpy as np
 from onnx import helper
 
-from ..base.dtypes import BOOL, FLOAT, INT64
+from ..base.dtypes import BOOL, FLOAT, INT64, rounded
 from ..base.limits import MAX_RANK
-from .facts import Fact
+from .facts import UNKNOWN, Fact
 from .folding import filler, integers, slices
-from .graph import Node, Varies
-from .sizes import Dim, Shape, Size, product, quotient, unknown
+from .graph import Malformed, Node, Unreadable, axis_index, permutation, same_length
+from .sizes import Dim, Shape, Size, product, quotient, static, unknown
 
-Rule = Callable[[Node, list[Fact]], Fact]
+ShapeFunction = Callable[[Node, list[Fact]], Fact]
+"""From a node and the facts of its inputs, the type and shape of its first result."""
+
+Partial = list[Dim | None]
+"""A shape in the making, with None for each length of which nothing is known."""
 
 ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div", "Sum", "Mean", "Max", "Min", "Mod"})
 COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
@@ -43,225 +46,341 @@ _SAME_SHAPE = frozenset(
 
 
 def broadcast(shapes: Sequence[Shape | None]) -> Shape | None:
+    """The shape of an elementwise result; None if the rank of any operand is unknown."""
     known = [shape for shape in shapes if shape is not None]
     if len(known) < len(shapes):
         return None
     longest = max(known, key=len)
     if all(not shape or shape == longest for shape in known):
         return longest
-    result: list[Dim] = []
+    result = []
     for axis in range(-len(longest), 0):
-        dims = {shape[axis] for shape in known if len(shape) >= -axis} - {1}
-        fixed = [dim for dim in dims if isinstance(dim, int)]
-        result.append(max(fixed) if fixed else unknown() if len(dims) > 1 else next(iter(dims), 1))
+        column = {shape[axis] for shape in known if len(shape) >= -axis}
+        result.append(_broadcast_axis(column - {1}))
     return tuple(result)
+
+
+def _broadcast_axis(lengths: set[Dim]) -> Dim:
+    """The length that these give together. None of them is known to be 1."""
+    if fixed := [length for length in lengths if isinstance(length, int)]:
+        return max(fixed)
+    if len(lengths) > 1:
+        return unknown()  # any of them may be 1 at run time
+    return lengths.pop() if lengths else 1
 
 
 def reduced_axes(node: Node, rank: int) -> list[int]:
     """The axes of a reduction, as it gives them."""
-    axes = integers(node, "axes", 1)
-    return axes or ([] if node.attribute("noop_with_empty_axes") else list(range(rank)))
+    if axes := integers(node, "axes", 1):
+        return axes
+    return [] if node.attribute("noop_with_empty_axes") else list(range(rank))
 
 
-def _elementwise(node: Node, facts: list[Fact]) -> Fact:
-    typed = {"Pow": facts[:1], "Where": facts[1:]}.get(node.op, facts)
-    dtype = BOOL if node.op in COMPARISONS else max(fact.dtype for fact in typed)
-    return Fact(dtype, broadcast([fact.shape for fact in facts]))
+def _elements(operand: Fact) -> Partial | None:
+    """The elements of an input that holds a shape; None if not even their number is known."""
+    if operand.value is None:
+        count = operand.shape[0] if operand.shape else None
+        return [None] * count if isinstance(count, int) and count <= MAX_RANK else None
+    items: Partial = []
+    for item in operand.value.ravel().tolist():
+        if not isinstance(item, int | Size | None):
+            raise Malformed(f"a shape holds {item}, which is no integer")
+        may_be_minus_one = isinstance(item, Size) and item.factor < 0
+        items.append(None if may_be_minus_one else item)
+    return items
 
 
-def _reduce(node: Node, facts: list[Fact]) -> Fact:
-    dtype, shape = facts[0][:2]
+def _completed(partial: Partial) -> Shape:
+    """The shape with a new run-time length for each one that is missing."""
+    return tuple(unknown() if length is None else length for length in partial)
+
+
+def _like_first(node: Node, inputs: list[Fact]) -> Fact:
+    return Fact(inputs[0].dtype, inputs[0].shape)
+
+
+def _typed_like_second(node: Node, inputs: list[Fact]) -> Fact:
+    return Fact(inputs[1].dtype, inputs[0].shape)
+
+
+def _any_type(inputs: list[Fact]) -> int:
+    """The type of inputs that must all have one, if it is known for any of them."""
+    return max(fact.dtype for fact in inputs)
+
+
+def _elementwise(node: Node, inputs: list[Fact]) -> Fact:
+    if node.op in COMPARISONS:
+        dtype = BOOL
+    elif node.op == "Pow":
+        dtype = inputs[0].dtype
+    else:
+        dtype = _any_type(inputs[1:] if node.op == "Where" else inputs)
+    return Fact(dtype, broadcast([fact.shape for fact in inputs]))
+
+
+def _cast(node: Node, inputs: list[Fact]) -> Fact:
+    to = node.attribute("to")  # a name before opset 6
+    return Fact(to, inputs[0].shape) if isinstance(to, int) else UNKNOWN
+
+
+def _dequantize(node: Node, inputs: list[Fact]) -> Fact:
+    return Fact(node.attribute("output_dtype") or inputs[1].dtype, inputs[0].shape)
+
+
+def _quantize(node: Node, inputs: list[Fact]) -> Fact:
+    """The result has the type of the zero point."""
+    return Fact(inputs[2].dtype, inputs[0].shape) if len(inputs) > 2 else UNKNOWN
+
+
+def _reduce(node: Node, inputs: list[Fact]) -> Fact:
+    dtype, shape = inputs[0].dtype, inputs[0].shape
     if shape is None:
         return Fact(dtype)
-    keep = node.attribute("keepdims", 1) == 1
-    if keep and node.input(1) and facts[1].constant is None:
-        return Fact(dtype, _lengths([None] * len(shape)))
-    axes = {range(len(shape))[axis] for axis in reduced_axes(node, len(shape))}
-    kept = (1 if i in axes else dim for i, dim in enumerate(shape) if keep or i not in axes)
-    return Fact(dtype, tuple(kept))
+    keeps_rank = node.attribute("keepdims", 1) == 1
+    if keeps_rank and node.input(1) and inputs[1].constant is None:
+        return Fact(dtype, tuple(unknown() for _ in shape))
+    axes = {axis_index(axis, len(shape)) for axis in reduced_axes(node, len(shape))}
+    if keeps_rank:
+        return Fact(dtype, tuple(1 if axis in axes else dim for axis, dim in enumerate(shape)))
+    return Fact(dtype, _without(shape, axes))
 
 
-def _target(fact: Fact) -> list[Any] | None:
-    """The elements of a shape operand, with None for those that are unknown."""
-    if fact.value is not None:
-        items = fact.value.ravel().tolist()  # a negated length may be the −1 of a Reshape
-        return [None if isinstance(item, Size) and item.factor < 0 else item for item in items]
-    length = fact.shape[0] if fact.shape else None
-    return [None] * length if isinstance(length, int) and length <= MAX_RANK else None
+def _without(shape: Shape, axes: set[int]) -> Shape:
+    return tuple(dim for axis, dim in enumerate(shape) if axis not in axes)
 
 
-def _lengths(items: list[Any]) -> Shape:
-    return tuple(unknown() if item is None else item for item in items)
-
-
-def _reshape(node: Node, facts: list[Fact]) -> Fact:
-    (dtype, shape, *_), target = facts[0], _target(facts[1])
+def _reshape(node: Node, inputs: list[Fact]) -> Fact:
+    dtype, shape = inputs[0].dtype, inputs[0].shape
+    target = _elements(inputs[1]) if node.input(1) else None  # an attribute before opset 5
     if target is None:
         return Fact(dtype)
-    if not node.attribute("allowzero"):
-        target = [dim if dim != 0 else shape[i] if shape else None for i, dim in enumerate(target)]
-    open_ = [i for i, dim in enumerate(target) if dim is None or dim == -1]
-    rest = product(dim for i, dim in enumerate(target) if i not in open_)
-    for i in open_:
-        target[i] = None
-        if len(open_) == 1 and shape is not None and rest != 0:
-            length = quotient(product(shape), rest)
-            target[i] = length if isinstance(length, int | Size) else None
-    return Fact(dtype, _lengths(target))
+    zero_copies = not node.attribute("allowzero")
+    for axis, length in enumerate(target):
+        if length == -1:
+            target[axis] = None
+        elif length == 0 and zero_copies:
+            target[axis] = shape[axis_index(axis, len(shape))] if shape else None
+    # A Reshape keeps the number of elements, which gives one missing length.
+    others = product(length for length in target if length is not None)
+    if target.count(None) == 1 and shape is not None and others != 0:
+        missing = quotient(product(shape), others)
+        if isinstance(missing, int | Size):
+            target[target.index(None)] = missing
+    return Fact(dtype, _completed(target))
 
 
-def _flatten(node: Node, facts: list[Fact]) -> Fact:
-    (dtype, shape, *_), axis = facts[0], node.attribute("axis", 1)
+def _flatten(node: Node, inputs: list[Fact]) -> Fact:
+    dtype, shape = inputs[0].dtype, inputs[0].shape
+    axis = node.attribute("axis", 1)
     if shape is None:
         return Fact(dtype, (unknown(), unknown()))
     return Fact(dtype, (product(shape[:axis]), product(shape[axis:])))
 
 
-def _squeeze(node: Node, facts: list[Fact]) -> Fact:
-    (dtype, shape, *_), axes = facts[0], integers(node, "axes", 1)
-    if shape is None or (not axes and any(isinstance(dim, Size) for dim in shape)):
+def _squeeze(node: Node, inputs: list[Fact]) -> Fact:
+    dtype, shape = inputs[0].dtype, inputs[0].shape
+    axes = integers(node, "axes", 1)
+    if shape is None:
+        return Fact(dtype)
+    if axes:
+        return Fact(dtype, _without(shape, {axis_index(axis, len(shape)) for axis in axes}))
+    if static(shape) is None:  # a run-time length may be 1
         return Fact(dtype)
     if axes == [] and 1 in shape:  # onnx reads an empty list as no axis, onnxruntime as all
         return Fact(dtype)
-    gone = [range(len(shape))[axis] for axis in axes or ()]
-    kept = (dim for i, dim in enumerate(shape) if (i not in gone if axes else dim != 1))
-    return Fact(dtype, tuple(kept))
+    return Fact(dtype, tuple(dim for dim in shape if dim != 1))
 
 
-def _unsqueeze(node: Node, facts: list[Fact]) -> Fact:
-    (dtype, shape, *_), axes = facts[0], integers(node, "axes", 1) or []
+def _unsqueeze(node: Node, inputs: list[Fact]) -> Fact:
+    dtype, shape = inputs[0].dtype, inputs[0].shape
+    axes = integers(node, "axes", 1) or []
     if shape is None:
         return Fact(dtype)
-    result = list(shape)
-    for axis in sorted(range(len(shape) + len(axes))[axis] for axis in axes):
-        result.insert(axis, 1)
-    return Fact(dtype, tuple(result))
+    dims, rank = list(shape), len(shape) + len(axes)
+    for place in sorted(axis_index(axis, rank) for axis in axes):
+        dims.insert(place, 1)
+    return Fact(dtype, tuple(dims))
 
 
-def _transpose(node: Node, facts: list[Fact]) -> Fact:
-    (dtype, shape, *_), perm = facts[0], node.attribute("perm")
-    if not perm:
-        return Fact(dtype, shape and shape[::-1])
-    return Fact(dtype, tuple(shape[axis] if shape else unknown() for axis in perm))
+def _transpose(node: Node, inputs: list[Fact]) -> Fact:
+    dtype, shape = inputs[0].dtype, inputs[0].shape
+    if shape is not None:
+        return Fact(dtype, tuple(shape[axis] for axis in permutation(node, len(shape))))
+    perm = node.attribute("perm")
+    return Fact(dtype, tuple(unknown() for _ in perm) if perm else None)
 
 
-def _expand(node: Node, facts: list[Fact]) -> Fact:
-    target = _target(facts[1])
-    shape = None if target is None else broadcast([facts[0].shape, _lengths(target)])
-    return Fact(facts[0].dtype, shape)
+def _expand(node: Node, inputs: list[Fact]) -> Fact:
+    target = _elements(inputs[1])
+    if target is None:
+        return Fact(inputs[0].dtype)
+    return Fact(inputs[0].dtype, broadcast([inputs[0].shape, _completed(target)]))
 
 
-def _tile(node: Node, facts: list[Fact]) -> Fact:
-    (dtype, shape, *_), repeats = facts[0], _target(facts[1])
+def _tile(node: Node, inputs: list[Fact]) -> Fact:
+    dtype, shape = inputs[0].dtype, inputs[0].shape
     if shape is None:
         return Fact(dtype)
-    pairs = zip(shape, repeats or [None] * len(shape), strict=True)
-    return Fact(dtype, _lengths([None if times is None else dim * times for dim, times in pairs]))
+    repeats = _elements(inputs[1]) or [None] * len(shape)
+    same_length("shape and the repeats", shape, repeats)
+    pairs = zip(shape, repeats, strict=True)
+    return Fact(dtype, _completed([None if times is None else dim * times for dim, times in pairs]))
 
 
-def _constant_of_shape(node: Node, facts: list[Fact]) -> Fact:
-    target, dtype = _target(facts[0]), helper.np_dtype_to_tensor_dtype(filler(node).dtype)
-    return Fact(dtype, None if target is None else _lengths(target))
+def _constant_of_shape(node: Node, inputs: list[Fact]) -> Fact:
+    dtype = helper.np_dtype_to_tensor_dtype(filler(node).dtype)
+    target = _elements(inputs[0])
+    return Fact(dtype, None if target is None else _completed(target))
 
 
-def _concat(node: Node, facts: list[Fact]) -> Fact:
-    dtype = max(fact.dtype for fact in facts)
-    shapes = [fact.shape for fact in facts if fact.shape is not None]
+def _concat(node: Node, inputs: list[Fact]) -> Fact:
+    dtype = _any_type(inputs)
+    shapes = [fact.shape for fact in inputs if fact.shape is not None]
     if not shapes:
         return Fact(dtype)
+    same_length("shapes of the inputs", *shapes)
     columns = list(zip(*shapes, strict=True))
-    dims: list[Any] = [min(column, key=lambda dim: isinstance(dim, Size)) for column in columns]
-    axis = node.attribute("axis")
-    total: Any = 0 if len(shapes) == len(facts) else None
-    for dim in columns[axis]:
-        total = None if total is None else total + dim
-    dims[axis] = total
-    return Fact(dtype, _lengths(dims))
+    # The inputs agree on every other axis, and a number says more than a symbol.
+    dims: Partial = [min(column, key=lambda dim: isinstance(dim, Size)) for column in columns]
+    axis = axis_index(node.attribute("axis", 1), len(dims))
+    dims[axis] = _total(columns[axis]) if len(shapes) == len(inputs) else None
+    return Fact(dtype, _completed(dims))
 
 
-def _slice(node: Node, facts: list[Fact]) -> Fact:
-    dtype, shape = facts[0][:2]
+def _total(lengths: Sequence[Dim]) -> Dim | None:
+    """Their sum, unless that is no Size, as n + 1 is not."""
+    total: Dim | None = 0
+    for length in lengths:
+        if total is None:
+            return None
+        total = total + length
+    return total
+
+
+def _slice(node: Node, inputs: list[Fact]) -> Fact:
+    dtype, shape = inputs[0].dtype, inputs[0].shape
     if shape is None:
         return Fact(dtype)
-    dims: list[Any] = list(shape)
+    dims: Partial = list(shape)
     try:
-        for axis, cut in slices(node, len(shape)).items():
-            dims[axis] = len(range(dims[axis])[cut]) if isinstance(dims[axis], int) else None
-    except (Varies, ValueError):
-        known = node.input(3) and facts[3].constant is not None
-        for axis in (integers(node, "axes", 3) or ()) if known else range(len(shape)):
+        cuts = slices(node, len(shape))
+    except Unreadable:
+        for axis in _axes_maybe_cut(node, inputs, len(shape)):
             dims[axis] = None
-    return Fact(dtype, _lengths(dims))
+    else:
+        for axis, cut in cuts.items():
+            length = shape[axis]
+            dims[axis] = len(range(length)[cut]) if isinstance(length, int) else None
+    return Fact(dtype, _completed(dims))
 
 
-def _gather(node: Node, facts: list[Fact]) -> Fact:
-    (dtype, shape, *_), indices = facts[0], facts[1].shape
-    if shape is None or indices is None:
-        return Fact(dtype)
-    axis = range(len(shape))[node.attribute("axis", 0)]
-    return Fact(dtype, (*shape[:axis], *indices, *shape[axis + 1 :]))
+def _axes_maybe_cut(node: Node, inputs: list[Fact], rank: int) -> list[int]:
+    """The axes that a Slice names in a constant input, or else all."""
+    are_constant = bool(node.input(3)) and inputs[3].constant is not None
+    named = integers(node, "axes", 3) if are_constant else None
+    return [axis_index(axis, rank) for axis in named or range(rank)]
 
 
-def _range(node: Node, facts: list[Fact]) -> Fact:
-    start, limit, step = (fact.uniform for fact in facts)
+def _gather(node: Node, inputs: list[Fact]) -> Fact:
+    data, indices = inputs
+    if data.shape is None or indices.shape is None:
+        return Fact(data.dtype)
+    axis = axis_index(node.attribute("axis", 0), len(data.shape))
+    return Fact(data.dtype, (*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :]))
+
+
+def _range(node: Node, inputs: list[Fact]) -> Fact:
+    start, limit, step = (fact.uniform for fact in inputs)
+    count: Dim
     if all(isinstance(bound, int) for bound in (start, limit, step)):
-        return Fact(facts[0].dtype, (len(range(start, limit, step)),))
-    counts = start == 0 and step == 1 and isinstance(limit, Size) and limit.symbol
-    return Fact(facts[0].dtype, (limit if counts else unknown(),))
+        if step == 0:
+            raise Malformed(f"{node} has a step of 0")
+        count = max(0, math.ceil(Fraction(limit - start, step)))
+    elif start == 0 and step == 1 and isinstance(limit, Size) and limit.symbol:
+        count = limit
+    else:
+        count = unknown()
+    return Fact(inputs[0].dtype, (count,))
 
 
-def _resize(node: Node, facts: list[Fact]) -> Fact:
-    dtype, shape = facts[0][:2]
+def _resize(node: Node, inputs: list[Fact]) -> Fact:
+    """Resize and Upsample."""
+    dtype, shape = inputs[0].dtype, inputs[0].shape
     if shape is None:
         return Fact(dtype)
-    axes = node.attribute("axes") or range(len(shape))
-    if node.input(3) and facts[3].shape != (0,):
-        stretches = node.attribute("keep_aspect_ratio_policy", b"stretch") == b"stretch"
-        lengths = _target(facts[3]) if stretches else None
+    named = node.attribute("axes") if node.op == "Resize" else None
+    axes = [axis_index(axis, len(shape)) for axis in named or range(len(shape))]
+    has_sizes = bool(node.input(3)) and inputs[3].shape != (0,)
+    if not has_sizes:
+        resized = _scaled(node, inputs, [shape[axis] for axis in axes])
+    elif node.attribute("keep_aspect_ratio_policy", b"stretch") == b"stretch":
+        resized = _elements(inputs[3])
     else:
-        lengths = _scaled(node, facts, [shape[axis] for axis in axes])
-    dims: list[Any] = list(shape)
-    for axis, length in zip(axes, lengths or [None] * len(axes), strict=True):
+        resized = None
+    resized = resized or [None] * len(axes)
+    same_length("axes and the sizes", axes, resized)
+    dims: Partial = list(shape)
+    for axis, length in zip(axes, resized, strict=True):
         dims[axis] = length
-    return Fact(dtype, _lengths(dims))
+    return Fact(dtype, _completed(dims))
 
 
-def _scaled(node: Node, facts: list[Fact], dims: list[Dim]) -> list[Any] | None:
-    """The lengths after a Resize by scales, where float32 and exact arithmetic agree on them."""
-    scales = node.attribute("scales") if len(facts) == 1 else facts[1:3][-1].constant
+def _scaled(node: Node, inputs: list[Fact], dims: list[Dim]) -> Partial | None:
+    """The lengths after a Resize by scales, if those are constant."""
+    if len(inputs) > 1:
+        # The scales are the second input, or the third from opset 11 on.
+        given = inputs[min(2, len(inputs) - 1)].constant
+        scales = None if given is None else given.astype(float).ravel().tolist()
+    else:
+        scales = node.attribute("scales") if node.op == "Upsample" else None
     crops = node.attribute("coordinate_transformation_mode") == b"tf_crop_and_resize"
     if scales is None or crops:
         return None
-    lengths: list[Any] = []
-    for dim, scale in zip(dims, map(float, scales), strict=True):
-        if isinstance(dim, Size):
-            lengths.append(dim * int(scale) if scale.is_integer() else None)
-        else:
-            exact = math.floor(dim * scale)
-            lengths.append(exact if exact == int(np.float32(dim) * np.float32(scale)) else None)
-    return lengths
+    same_length("axes and the scales", dims, scales)
+    return [_scaled_length(dim, scale) for dim, scale in zip(dims, scales, strict=True)]
 
 
-def _einsum(node: Node, facts: list[Fact]) -> Fact:
+def _scaled_length(length: Dim, scale: float) -> Dim | None:
+    """None unless float32 and exact arithmetic agree on it."""
+    if isinstance(length, Size):
+        return length * int(scale) if scale.is_integer() else None
+    in_float32 = float(rounded(rounded(float(length), FLOAT) * scale, FLOAT))
+    if not math.isfinite(in_float32):
+        raise Malformed(f"no axis can be resized by {scale}")
+    exact = math.floor(length * scale)
+    return exact if exact == int(in_float32) else None
+
+
+def _einsum(node: Node, inputs: list[Fact]) -> Fact:
     """Each label's length is the broadcast of its operands', as is what `...` stands for."""
-    dtype = max(fact.dtype for fact in facts)
-    equation = node.attribute("equation").decode().replace(" ", "").replace("...", ".")
-    terms, arrow, result = equation.partition("->")
+    dtype = _any_type(inputs)
+    equation = node.attribute("equation").decode(errors="replace")
+    # From here on the ellipsis is one label, ".", which stands for any number of axes.
+    left, arrow, result = equation.replace(" ", "").replace("...", ".").partition("->")
     if not arrow:
-        if terms != terms.lower():  # runtimes sort capitals differently
+        if left != left.lower():  # runtimes sort capitals differently
             return Fact(dtype)
-        once = [label for label, count in Counter(terms).items() if count == 1 and label.isalpha()]
-        result = ("." if "." in terms else "") + "".join(sorted(once))
+        result = _implicit_result(left)
+    terms = left.split(",")
+    same_length("terms and the inputs", terms, inputs)
     spans: dict[str, list[Shape | None]] = {}
-    for term, fact in zip(terms.split(","), facts, strict=True):
+    for term, fact in zip(terms, inputs, strict=True):
         for label, span in _labelled(term, fact.shape):
             spans.setdefault(label, []).append(span)
     dims: list[Dim] = []
     for label in result:
+        if label not in spans:
+            raise Malformed(f"no input of {node} has the label '{label}'")
         if (span := broadcast(spans[label])) is None:
             return Fact(dtype)
         dims += span
     return Fact(dtype, tuple(dims))
+
+
+def _implicit_result(terms: str) -> str:
+    """With no arrow, the result has the ellipsis and then the letters that come once, sorted."""
+    once = [label for label, count in Counter(terms).items() if count == 1 and label.isalpha()]
+    return ("." if "." in terms else "") + "".join(sorted(once))
 
 
 def _labelled(term: str, shape: Shape | None) -> list[tuple[str, Shape | None]]:
@@ -277,50 +396,48 @@ def _labelled(term: str, shape: Shape | None) -> list[tuple[str, Shape | None]]:
     return spans
 
 
-def _quantised_product(node: Node, facts: list[Fact]) -> Fact:
+def _quantised_product(node: Node, inputs: list[Fact]) -> Fact:
     """One of onnxruntime's products with a quantised matrix, which changes the last axis alone."""
-    source, matrix = facts[0].shape, facts[1].shape
-    length: Dim | None = None
+    source, matrix = inputs[0].shape, inputs[1].shape
+    length: Dim | None
     if node.op == "com.microsoft::MatMulNBits":
-        dtype, length = facts[0].dtype, node.attribute("N")
+        dtype, length = inputs[0].dtype, node.attribute("N")
     else:
-        dtype = FLOAT if node.op == "com.microsoft::DynamicQuantizeMatMul" else facts[2].dtype
+        dtype = FLOAT if node.op == "com.microsoft::DynamicQuantizeMatMul" else inputs[2].dtype
         length = matrix[1] if matrix and len(matrix) == 2 else None
     return Fact(dtype, (*source[:-1], length) if source and length else None)
 
 
-def _attention(node: Node, facts: list[Fact]) -> Fact:
+def _attention(node: Node, inputs: list[Fact]) -> Fact:
     """onnxruntime's attention operators give a row for each query."""
-    dtype, shape = facts[0][:2]
+    dtype, shape = inputs[0].dtype, inputs[0].shape
     return Fact(dtype, (*shape[:2], unknown()) if shape and len(shape) == 3 else None)
 
 
-def _layer_norm(node: Node, facts: list[Fact]) -> Fact:
-    return Fact(facts[1].dtype or facts[0].dtype, facts[0].shape)
+def _layer_norm(node: Node, inputs: list[Fact]) -> Fact:
+    return Fact(inputs[1].dtype or inputs[0].dtype, inputs[0].shape)
 
 
-RULES: dict[str, Rule] = {
+SHAPE_FUNCTIONS: dict[str, ShapeFunction] = {
     **dict.fromkeys((*ARITHMETIC, *COMPARISONS, "Pow", "Where"), _elementwise),
     **dict.fromkeys((*REDUCTIONS, "ReduceLogSum", "ReduceLogSumExp"), _reduce),
-    **dict.fromkeys((*UNARY, *_SAME_SHAPE), lambda node, facts: Fact(*facts[0][:2])),
-    "Cast": lambda node, facts: Fact(int(node.attribute("to")), facts[0].shape),
-    "CastLike": lambda node, facts: Fact(facts[1].dtype, facts[0].shape),
+    **dict.fromkeys((*UNARY, *_SAME_SHAPE), _like_first),
+    "Cast": _cast,
+    "CastLike": _typed_like_second,
     "Concat": _concat,
     "ConstantOfShape": _constant_of_shape,
-    "DequantizeLinear": lambda node, facts: Fact(
-        node.attribute("output_dtype") or facts[1].dtype, facts[0].shape
-    ),
+    "DequantizeLinear": _dequantize,
     "Einsum": _einsum,
     "Expand": _expand,
     "Flatten": _flatten,
     "Gather": _gather,
     "LayerNormalization": _layer_norm,
-    "MeanVarianceNormalization": lambda node, facts: Fact(*facts[0][:2]),
+    "MeanVarianceNormalization": _like_first,
     "Range": _range,
     "Reshape": _reshape,
     "Resize": _resize,
     "SimplifiedLayerNormalization": _layer_norm,
-    "Size": lambda node, facts: Fact(INT64, ()),
+    "Size": lambda node, inputs: Fact(INT64, ()),
     "Slice": _slice,
     "Squeeze": _squeeze,
     "Tile": _tile,
@@ -330,8 +447,8 @@ RULES: dict[str, Rule] = {
     "com.microsoft::Attention": _attention,
     "com.microsoft::GroupQueryAttention": _attention,
     "com.microsoft::MultiHeadAttention": _attention,
-    "com.microsoft::DequantizeLinear": lambda node, facts: Fact(facts[1].dtype, facts[0].shape),
-    "com.microsoft::QuantizeLinear": lambda node, facts: Fact(facts[2].dtype, facts[0].shape),
+    "com.microsoft::DequantizeLinear": _typed_like_second,
+    "com.microsoft::QuantizeLinear": _quantize,
     "com.microsoft::DynamicQuantizeMatMul": _quantised_product,
     "com.microsoft::MatMulIntegerToFloat": _quantised_product,
     "com.microsoft::MatMulNBits": _quantised_product,

@@ -1,4 +1,7 @@
-"""Lengths that are known only at run time, as products of symbols."""
+"""Lengths that are known only at run time, as products of symbols.
+
+A *length* is the number of elements along one axis: a `Dim`, which is an int or a `Size`.
+"""
 
 from __future__ import annotations
 
@@ -52,6 +55,7 @@ Shape = tuple[Dim, ...]
 
 
 def _size(factor: int | Fraction, powers: dict[str, int]) -> Any:
+    """A Size in its one canonical form, or a plain number if no symbol is left."""
     factor = int(factor) if factor.denominator == 1 else factor
     kept = tuple(sorted(item for item in powers.items() if item[1]))
     return Size(factor, kept) if kept and factor else factor
@@ -67,6 +71,7 @@ def product(dims: Iterable[Any]) -> Any:
 
 
 def quotient(dividend: Any, divisor: Any) -> Any:
+    """The exact quotient of two numbers or lengths. The divisor must not be 0."""
     if isinstance(divisor, Size):
         inverse = tuple((symbol, -power) for symbol, power in divisor.powers)
         return Size(1 / Fraction(divisor.factor), inverse) * dividend
@@ -74,32 +79,43 @@ def quotient(dividend: Any, divisor: Any) -> Any:
     return int(result) if isinstance(result, Fraction) and result.denominator == 1 else result
 
 
-def is_whole(dim: Any) -> bool:
+def is_integral(dim: Any) -> bool:
     """Whether this is an integer for every value of its symbols."""
     if isinstance(dim, Size):
         return isinstance(dim.factor, int) and all(power > 0 for _, power in dim.powers)
     return isinstance(dim, int)
 
 
+def is_length(dim: Any) -> bool:
+    """Whether an axis can be this long. A malformed model may ask for any number."""
+    return 0 <= dim < 2**63 if isinstance(dim, int) else isinstance(dim, Size)
+
+
 def static(shape: Sequence[Dim] | None) -> tuple[int, ...] | None:
+    """The shape, if each of its lengths is a number."""
     if shape is None or any(isinstance(dim, Size) for dim in shape):
         return None
     return tuple(shape)  # type: ignore[arg-type]
 
 
 def symbols(dims: Iterable[Any]) -> list[str]:
-    found = (symbol for dim in dims if isinstance(dim, Size) for symbol, _ in dim.powers)
-    return list(dict.fromkeys(found))
+    """The symbols in these lengths, each once, in the order in which they come."""
+    found: dict[str, int] = {}
+    for dim in dims:
+        if isinstance(dim, Size):
+            found.update(dim.powers)
+    return list(found)
 
 
 def substitute(dim: Any, lengths: Mapping[str, Any]) -> Any:
+    """A length, with those of its symbols that are in `lengths` replaced."""
     if not isinstance(dim, Size):
         return dim
     result: Any = dim.factor
     for symbol, power in dim.powers:
         length = product([lengths.get(symbol, unknown(symbol))] * abs(power))
         result = result * length if power > 0 else quotient(result, length)
-    return quotient(result, 1)
+    return quotient(result, 1)  # a Fraction that is an integer becomes an int
 
 
 def refine(one: Shape, other: Shape) -> list[tuple[int, int, Dim]] | None:
@@ -107,8 +123,7 @@ def refine(one: Shape, other: Shape) -> list[tuple[int, int, Dim]] | None:
 
     Each factor has its negative axis in both, and its length. Axes of length 1 have none.
     """
-    sides = [[(i - len(s), dim) for i, dim in enumerate(s) if dim != 1] for s in (one, other)]
-    left, right = sides
+    left, right = _long_axes(one), _long_axes(other)
     factors: list[tuple[int, int, Dim]] = []
     while left and right:
         (axis, dim), (other_axis, other_dim) = left.pop(), right.pop()
@@ -116,10 +131,10 @@ def refine(one: Shape, other: Shape) -> list[tuple[int, int, Dim]] | None:
             return None
         if dim == other_dim:
             common = dim
-        elif is_whole(rest := quotient(dim, other_dim)):
+        elif is_integral(rest := quotient(dim, other_dim)):
             common = other_dim
             left.append((axis, rest))
-        elif is_whole(rest := quotient(other_dim, dim)):
+        elif is_integral(rest := quotient(other_dim, dim)):
             common = dim
             right.append((other_axis, rest))
         else:
@@ -128,11 +143,17 @@ def refine(one: Shape, other: Shape) -> list[tuple[int, int, Dim]] | None:
     return None if left or right else factors[::-1]
 
 
+def _long_axes(shape: Shape) -> list[tuple[int, Dim]]:
+    """Each negative axis whose length is not 1, with that length."""
+    return [(axis, dim) for axis, dim in enumerate(shape, -len(shape)) if dim != 1]
+
+
 @lru_cache(maxsize=1024)
 def unrounded(value: float, dtype: int, shape: Shape) -> float:
     """N, 1/N or 1/N² exactly, where `value` is its rounding and N counts some axes of `shape`."""
+    fixed = [dim for dim in shape if isinstance(dim, int) and dim > 1]
     counts = {1}
-    for dim in [dim for dim in shape if isinstance(dim, int) and dim > 1][-8:]:
+    for dim in fixed[-8:]:  # each axis doubles the number of counts
         counts |= {count * dim for count in counts}
     # Exporters pass Python numbers through float32, even in a float64 model.
     stored = FLOAT if dtype == DOUBLE else dtype

@@ -10,102 +10,11 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper
 
-from ..base.dtypes import BOOL, DOUBLE, FLOAT, Array, holding, numpy_type
+from ..base.dtypes import BOOL, DOUBLE, FLOAT, Array, holding
 from ..graph import folding
-from ..graph.build import Builder
-from ..graph.graph import Node, Varies
-
-
-class Stuck(Exception):
-    """The node cannot be written in the later opset."""
-
-
-class Draft:
-    """A node on its way up, with the nodes that it gains before and after it."""
-
-    def __init__(self, node: Node, opset: int) -> None:
-        self.node = node
-        self.opset = opset
-        self.proto = onnx.NodeProto()
-        self.proto.CopyFrom(node.proto)
-        self.build = Builder(node.graph, node.label)
-        self.after = Builder(node.graph, node.label)
-
-    def get(self, name: str, default: Any = None) -> Any:
-        for attribute in self.proto.attribute:
-            if attribute.name == name and not attribute.ref_attr_name:
-                return helper.get_attribute_value(attribute)
-        return self.node.attribute(name, default)
-
-    def pop(self, name: str, default: Any = None) -> Any:
-        value = self.get(name, default)
-        self.drop(name)
-        return value
-
-    def drop(self, name: str) -> None:
-        for attribute in [found for found in self.proto.attribute if found.name == name]:
-            self.proto.attribute.remove(attribute)
-
-    def set(self, name: str, value: Any) -> None:
-        self.drop(name)
-        self.proto.attribute.append(helper.make_attribute(name, value))
-
-    def feed(self, index: int, name: str) -> None:
-        self.proto.input.extend([""] * (index + 1 - len(self.proto.input)))
-        self.proto.input[index] = name
-
-    def move(self, name: str, index: int, dtype: Any = np.int64, default: Any = None) -> None:
-        """Turn an attribute into an input."""
-        try:
-            value = self.pop(name, default)
-        except Varies:
-            self.feed(index, self._by_reference(name))
-            return
-        if value is not None and value != []:
-            with np.errstate(over="ignore"):
-                self.feed(index, self.build.constant(value, dtype, name))
-
-    def _by_reference(self, name: str) -> str:
-        """A Constant that takes the function's attribute, where every call gives one."""
-        [attribute] = (found for found in self.proto.attribute if found.name == name)
-        if attribute.type != attribute.INTS or None in self.node.choices(attribute):
-            raise Stuck(f"its attribute '{name}' differs between the calls of its function")
-        result = self.build.op("Constant")
-        self.build.nodes[-1].attribute.add(
-            name="value_ints", type=attribute.INTS, ref_attr_name=attribute.ref_attr_name
-        )
-        self.drop(name)
-        return result
-
-    def move_typed(self, name: str, index: int, default: float | None = None) -> None:
-        """Turn a float attribute into an input of the data's type."""
-        if dtype := self.node.graph.fact(self.node.inputs[0]).dtype:
-            self.move(name, index, numpy_type(dtype), default)
-        elif (value := self.pop(name, default)) is not None:
-            if self.opset < 15:
-                raise Stuck("the type of its input is unknown")
-            bound = self.build.constant(value, np.float32, name)
-            self.feed(index, self.build.op("CastLike", bound, self.node.inputs[0]))
-
-    @property
-    def rank(self) -> int | None:
-        """That of the node's first input."""
-        return self.node.graph.fact(self.node.inputs[0]).rank
-
-    def length_of(self, name: str) -> int | None:
-        """That of a list attribute; None if it is absent, or differs between a function's calls."""
-        try:
-            return len(self.get(name, ())) or None
-        except Varies:
-            return None
-
-    def drop_outputs(self, why: str) -> None:
-        """Keep the first result alone, if the others are unread."""
-        if any(map(self.node.graph.is_needed, self.proto.output[1:])):
-            raise Stuck(why)
-        del self.proto.output[1:]
+from ..graph.graph import Malformed
+from .draft import Draft, Stuck
 
 
 def _require_count(what: str, found: int | None, needed: int | None) -> None:
@@ -115,31 +24,31 @@ def _require_count(what: str, found: int | None, needed: int | None) -> None:
 
 
 def _axes(draft: Draft) -> None:
-    draft.move("axes", 1)
+    draft.to_input("axes", 1)
 
 
 def _slice(draft: Draft) -> None:
     for name in ("ends", "axes"):
-        _require_count(name, draft.length_of(name), draft.length_of("starts"))
+        _require_count(name, draft.count(name), draft.count("starts"))
     if draft.get("starts") == []:
         draft.proto.op_type = "Identity"
     for index, name in enumerate(("starts", "ends", "axes"), 1):
-        draft.move(name, index)
+        draft.to_input(name, index)
 
 
 def _clip(draft: Draft) -> None:
     # The old defaults are float32's limits, and the new ones those of the data's type.
-    double = draft.node.graph.fact(draft.node.inputs[0]).dtype == DOUBLE
+    double = draft.dtype == DOUBLE
     limit = float(np.finfo(np.float32).max)
-    draft.move_typed("min", 1, -limit if double else None)
-    draft.move_typed("max", 2, limit if double else None)
+    draft.to_typed_input("min", 1, -limit if double else None)
+    draft.to_typed_input("max", 2, limit if double else None)
 
 
 def _pad(draft: Draft) -> None:
     if draft.rank is not None:
-        _require_count("pads", draft.length_of("pads"), 2 * draft.rank)
-    draft.move("pads", 1)
-    draft.move_typed("value", 2)
+        _require_count("pads", draft.count("pads"), 2 * draft.rank)
+    draft.to_input("pads", 1)
+    draft.to_typed_input("value", 2)
 
 
 def _scales(draft: Draft) -> Array | None:
@@ -149,13 +58,16 @@ def _scales(draft: Draft) -> Array | None:
         scales = folding.constant(node.graph, node.inputs[1])
     else:
         scales = np.array(node.attribute("scales", ()))
-    if scales is not None:
-        _require_count("scales", scales.size, draft.rank)
+    if scales is None:
+        return None
+    _require_count("scales", scales.size, draft.rank)
+    if scales.size == 0 or scales.dtype == object:
+        raise Malformed("its scales are no numbers")
     return scales
 
 
 def _upsample_9(draft: Draft) -> None:
-    draft.move("scales", 1, np.float32)
+    draft.to_input("scales", 1, np.float32)
     _scales(draft)
 
 
@@ -171,20 +83,21 @@ def _resize(draft: Draft) -> None:
     scales, known = draft.proto.input[1], _scales(draft)
     draft.set("coordinate_transformation_mode", "asymmetric")
     if draft.get("mode", b"nearest") == b"nearest":
-        enlarges = draft.node.op == "Upsample"
-        factors = np.ones(1) if enlarges else known
+        factors = np.ones(1) if draft.node.op == "Upsample" else known  # Upsample never shrinks
         if factors is None or ((factors < 1).any() and (factors > 1).any()):
             raise Stuck("its scales may both shrink and enlarge, which later opsets round alike")
         draft.set("nearest_mode", "ceil" if (factors < 1).any() else "floor")
-    draft.feed(1, "" if draft.opset >= 13 else draft.build.constant([], np.float32, "roi"))
-    draft.feed(2, scales)
+    # The region of interest is unused, and may be left out from opset 13 on.
+    region = "" if draft.opset >= 13 else draft.before.constant([], np.float32, "roi")
+    draft.set_input(1, region)
+    draft.set_input(2, scales)
 
 
 def _resize_13(draft: Draft) -> None:
     if draft.get("coordinate_transformation_mode") == b"tf_half_pixel_for_nn":
         raise Stuck("opset 13 has no coordinate mode tf_half_pixel_for_nn")
     if len(draft.proto.input) > 3 and draft.proto.input[3]:
-        draft.feed(2, "")  # beside `sizes`, the empty `scales` must now be absent
+        draft.set_input(2, "")  # beside `sizes`, the empty `scales` must now be absent
 
 
 def _scatter(draft: Draft) -> None:
@@ -193,7 +106,7 @@ def _scatter(draft: Draft) -> None:
 
 def _dropout(draft: Draft) -> None:
     draft.drop_outputs("its mask is read, and has other values or another type in later opsets")
-    draft.move("ratio", 1, np.float32)
+    draft.to_input("ratio", 1, np.float32)
 
 
 def _dropout_mask(draft: Draft) -> None:
@@ -208,13 +121,12 @@ def _softmax(draft: Draft) -> None:
         raise Stuck(f"it has axis {axis}, and its input has rank {draft.rank}")
     if axis == -1 or axis + 1 == draft.rank:
         return  # the new default is the last axis too
-    result = draft.proto.output[0]
     draft.set("axis", -1)
-    draft.feed(0, draft.build.op("Flatten", source, axis=axis))
-    draft.proto.output[0] = draft.node.graph.model.new_name(f"{result}/flat")
+    draft.set_input(0, draft.before.op("Flatten", source, axis=axis))
+    flat, result = draft.divert_output("flat")
     exact: dict[str, Any] = {"allowzero": 1} if draft.opset >= 14 else {}
     shape = draft.after.op("Shape", source)
-    draft.after.finish(draft.after.op("Reshape", draft.proto.output[0], shape, **exact), result)
+    draft.after.finish(draft.after.op("Reshape", flat, shape, **exact), result)
 
 
 def _batch_norm_9(draft: Draft) -> None:
@@ -231,26 +143,26 @@ def _batch_norm_14(draft: Draft) -> None:
 def _layer_norm(draft: Draft) -> None:
     """onnxruntime's own LayerNormalization lets the data and the scale differ in type."""
     data, scale = (draft.node.graph.fact(name).dtype for name in draft.node.inputs[:2])
-    if data and scale and data != scale:
-        wide = holding(data, scale, FLOAT)
-        for index, name in enumerate(draft.node.inputs):
-            if name and draft.node.graph.fact(name).dtype != wide:
-                draft.feed(index, draft.build.op("Cast", name, to=wide))
-        if wide != scale:
-            result = draft.proto.output[0]
-            draft.proto.output[0] = draft.node.graph.model.new_name(f"{result}/wide")
-            draft.after.finish(draft.after.op("Cast", draft.proto.output[0], to=scale), result)
+    if not data or not scale or data == scale:
+        return
+    wide = holding(data, scale, FLOAT)
+    for index, name in enumerate(draft.node.inputs):
+        if name and draft.node.graph.fact(name).dtype != wide:
+            draft.set_input(index, draft.before.op("Cast", name, to=wide))
+    if wide != scale:  # the result had the scale's type
+        widened, result = draft.divert_output("wide")
+        draft.after.finish(draft.after.op("Cast", widened, to=scale), result)
 
 
 def _split_13(draft: Draft) -> None:
-    _require_count("lengths in 'split'", draft.length_of("split"), len(draft.proto.output))
-    draft.move("split", 1)
+    _require_count("lengths in 'split'", draft.count("split"), len(draft.proto.output))
+    draft.to_input("split", 1)
 
 
 def _quantize(draft: Draft) -> None:
     """In opsets 19 to 22 the data has the type of the scale. int32 was divided as a float."""
-    if draft.node.graph.fact(draft.node.inputs[0]).dtype == onnx.TensorProto.INT32:
-        draft.feed(0, draft.build.op("Cast", draft.proto.input[0], to=FLOAT))
+    if draft.dtype == onnx.TensorProto.INT32:
+        draft.set_input(0, draft.before.op("Cast", draft.proto.input[0], to=FLOAT))
 
 
 def _hamming_window(draft: Draft) -> None:
@@ -271,17 +183,36 @@ def _grid_sample(draft: Draft) -> None:
 
 def _group_norm(draft: Draft) -> None:
     """Opset 18 has a scale and a bias for each group, and 21 for each channel."""
-    build = draft.build
+    build = draft.before
     # 18 computes in the data's type, and 21 in float32 unless it is told otherwise.
-    dtype = draft.node.graph.fact(draft.node.inputs[0]).dtype
-    if not dtype or dtype == DOUBLE:
+    if not draft.dtype or draft.dtype == DOUBLE:
         draft.set("stash_type", DOUBLE)
     channels = build.op("Shape", draft.proto.input[0], start=1, end=2)
     width = build.op("Div", channels, build.constant([draft.get("num_groups")], np.int64))
     for index in (1, 2):
         column = build.op("Reshape", draft.proto.input[index], build.constant([-1, 1], np.int64))
         repeated = build.op("Expand", column, width)
-        draft.feed(index, build.op("Reshape", repeated, channels))
+        draft.set_input(index, build.op("Reshape", repeated, channels))
+
+
+def _top_k(draft: Draft) -> None:
+    draft.set_input(1, draft.before.constant([draft.pop("k")], np.int64))
+
+
+def _mean_variance_norm(draft: Draft) -> None:
+    """onnx.checker rejects the new definition unless the default axes are written out."""
+    axes = draft.get("axes", [0, 2, 3])
+    if not axes:
+        raise Malformed("it has no axes")
+    draft.set("axes", axes)
+
+
+def _roi_align(draft: Draft) -> None:
+    draft.set("coordinate_transformation_mode", "output_half_pixel")
+
+
+def _dft(draft: Draft) -> None:
+    draft.to_input("axis", 2, default=1)
 
 
 def _scan(draft: Draft) -> None:
@@ -296,7 +227,7 @@ ADAPTERS: dict[tuple[str, int], Callable[[Draft], None]] = {
     ("Upsample", 9): _upsample_9,
     ("Dropout", 10): _dropout_mask,
     ("Slice", 10): _slice,
-    ("TopK", 10): lambda draft: draft.feed(1, draft.build.constant([draft.pop("k")], np.int64)),
+    ("TopK", 10): _top_k,
     ("Upsample", 10): _upsample_10,
     ("Clip", 11): _clip,
     ("Pad", 11): _pad,
@@ -305,21 +236,16 @@ ADAPTERS: dict[tuple[str, int], Callable[[Draft], None]] = {
     ("Dropout", 12): _dropout,
     **{(op, 13): _softmax for op in ("Softmax", "LogSoftmax", "Hardmax")},
     **{(op, 13): _axes for op in ("ReduceSum", "Squeeze", "Unsqueeze")},
-    # onnx.checker rejects the new definition of this one unless the default axes are written out.
-    ("MeanVarianceNormalization", 13): lambda draft: draft.set(
-        "axes", draft.get("axes", [0, 2, 3])
-    ),
+    ("MeanVarianceNormalization", 13): _mean_variance_norm,
     ("Resize", 13): _resize_13,
     ("Split", 13): _split_13,
     ("BatchNormalization", 14): _batch_norm_14,
-    ("RoiAlign", 16): lambda draft: draft.set(
-        "coordinate_transformation_mode", "output_half_pixel"
-    ),
+    ("RoiAlign", 16): _roi_align,
     ("LayerNormalization", 17): _layer_norm,
     **{(f"Reduce{kind}", 18): _axes for kind in _LATE_REDUCTIONS},
     ("Split", 18): _split_18,
     ("QuantizeLinear", 19): _quantize,
-    ("DFT", 20): lambda draft: draft.move("axis", 2, default=1),
+    ("DFT", 20): _dft,
     ("GridSample", 20): _grid_sample,
     ("GroupNormalization", 21): _group_norm,
     ("HammingWindow", 29): _hamming_window,

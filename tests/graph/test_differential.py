@@ -109,7 +109,13 @@ def check(op, seed):
 
 
 def test_every_operator_that_gives_a_length_or_a_value_is_covered():
-    believed = {*shapes.RULES, *onnx_shapes.EXACT, *onnx_shapes.SPATIAL, *folding.FOLDED, "Shape"}
+    believed = {
+        *shapes.SHAPE_FUNCTIONS,
+        *onnx_shapes.EXACT,
+        *onnx_shapes.SPATIAL,
+        *folding.FOLDED,
+        "Shape",
+    }
     assert believed | onnx_shapes.RANKED | onnx_shapes.SAME_RANK == set(MAKERS)
 
 

@@ -170,6 +170,9 @@ def test_softmax_of_an_empty_tensor():
         (9, "y = Slice <starts = [0, 0], ends = [1]> (x)", {}, 17, "1 ends, and needs 2"),
         (11, "a, y = Split <axis = 3, split = [2, 2, 2]> (x)", {}, 17, "3 lengths"),
         (11, "y = Softmax <axis = 4> (x)", {}, 17, "rank 4"),
+        (9, "y, where = TopK (x)", {}, 17, "not those of its operator"),
+        (11, "y = Softmax <axis = 1.5> (x)", {}, 17, "not those of its operator"),
+        (10, "i = Cast <to = 6> (x)\n y = Clip <max = 1e38> (i)", {}, 17, "malformed"),
         (6, "y = Neg (x)", {}, 17, "from 7"),
     ],
 )

@@ -1,0 +1,128 @@
+"""An editable copy of a node, on which the adapters work."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from ..base.dtypes import numpy_type
+from ..graph.build import Builder
+from ..graph.elements import by_numpy
+from ..graph.graph import Malformed, Node, Varies
+
+
+class Stuck(Exception):
+    """The node cannot be written in the later opset."""
+
+
+class Draft:
+    """A node on its way up, with the nodes that it gains before and after it."""
+
+    def __init__(self, node: Node, opset: int) -> None:
+        self.node = node
+        self.opset = opset
+        """The opset that it ends in."""
+        self.proto = onnx.NodeProto()
+        self.proto.CopyFrom(node.proto)
+        self.before = Builder(node.graph, node.label)
+        self.after = Builder(node.graph, node.label)
+
+    @property
+    def dtype(self) -> int:
+        """The type of the node's first input."""
+        return self.node.graph.fact(self.node.inputs[0]).dtype
+
+    @property
+    def rank(self) -> int | None:
+        """The rank of the node's first input."""
+        return self.node.graph.fact(self.node.inputs[0]).rank
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """An attribute as earlier adapters have left it, or else as the original node has it."""
+        for attribute in self.proto.attribute:
+            if attribute.name == name and not attribute.ref_attr_name:
+                return helper.get_attribute_value(attribute)
+        return self.node.attribute(name, default)
+
+    def pop(self, name: str, default: Any = None) -> Any:
+        value = self.get(name, default)
+        self.drop(name)
+        return value
+
+    def drop(self, name: str) -> None:
+        for attribute in [found for found in self.proto.attribute if found.name == name]:
+            self.proto.attribute.remove(attribute)
+
+    def set(self, name: str, value: Any) -> None:
+        self.drop(name)
+        self.proto.attribute.append(helper.make_attribute(name, value))
+
+    def set_input(self, index: int, name: str) -> None:
+        self.proto.input.extend([""] * (index + 1 - len(self.proto.input)))
+        self.proto.input[index] = name
+
+    def to_input(self, name: str, index: int, dtype: Any = np.int64, default: Any = None) -> None:
+        """Turn an attribute into an input."""
+        try:
+            value = self.pop(name, default)
+        except Varies:
+            self.set_input(index, self._by_reference(name))
+            return
+        if value is not None and value != []:
+            with np.errstate(over="ignore"):
+                array = by_numpy(np.asarray, value, dtype)
+            self.set_input(index, self.before.constant(array, role=name))
+
+    def _by_reference(self, name: str) -> str:
+        """A Constant that takes the function's attribute, where every call gives one."""
+        attribute = next(found for found in self.proto.attribute if found.name == name)
+        if attribute.type != attribute.INTS or None in self.node.choices(attribute):
+            raise Stuck(f"its attribute '{name}' differs between the calls of its function")
+        result = self.before.op("Constant")
+        self.before.nodes[-1].attribute.add(
+            name="value_ints", type=attribute.INTS, ref_attr_name=attribute.ref_attr_name
+        )
+        self.drop(name)
+        return result
+
+    def to_typed_input(self, name: str, index: int, default: float | None = None) -> None:
+        """Turn a float attribute into an input of the data's type."""
+        if self.dtype == onnx.TensorProto.STRING:
+            raise Malformed("its input is text")
+        if self.dtype:
+            self.to_input(name, index, numpy_type(self.dtype), default)
+        elif (value := self.pop(name, default)) is not None:
+            if self.opset < 15:
+                raise Stuck("the type of its input is unknown")
+            bound = self.before.constant(value, np.float32, name)
+            self.set_input(index, self.before.op("CastLike", bound, self.node.inputs[0]))
+
+    def count(self, name: str) -> int | None:
+        """How many items a list attribute has; None if it is absent or differs between calls."""
+        try:
+            return len(self.get(name, ())) or None
+        except Varies:
+            return None
+
+    def drop_outputs(self, why: str) -> None:
+        """Keep the first result alone, if the others are unread."""
+        if any(map(self.node.graph.is_needed, self.proto.output[1:])):
+            raise Stuck(why)
+        del self.proto.output[1:]
+
+    def divert_output(self, role: str) -> tuple[str, str]:
+        """Rename the first result, for the nodes after it. Gives its new name and its old one."""
+        old = self.proto.output[0]
+        new = self.proto.output[0] = self.node.graph.model.new_name(f"{old}/{role}")
+        return new, old
+
+    def apply(self) -> Node:
+        """Put the draft and its neighbours in the node's place, and give the new node."""
+        if self.proto == self.node.proto:
+            return self.node
+        place = len(self.before.nodes)
+        self.before.nodes += [self.proto, *self.after.nodes]
+        return self.before.replace([self.node])[place]
