@@ -1,28 +1,38 @@
 """Polynomials over an input, its means, powers and functions of those, parameters and lengths.
 
+An *atom* is something that is not taken apart, such as x or E[x²]. A *monomial* is a product of
+powers of atoms, and a *polynomial* gives each of its monomials a coefficient. A *moment* is a mean
+of x² or of a higher power.
+
 Two laws do the work: a mean is linear, and a factor that does not vary along its axes moves out.
 """
 
 from __future__ import annotations
 
+import math
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ..graph.sizes import Size
+from .errors import Unsupported
 
 _MOST_TERMS = 64
 _CANCELLED = 1e-11
+"""A sum that is this small a share of its last addend is what rounding left of 0."""
 _ODD_FUNCTIONS = frozenset({"Erf", "Tanh"})
 
 Axes = frozenset[int]
 Monomial = frozenset[tuple[Any, float]]
+"""Pairs of an atom and its exponent."""
 Polynomial = dict[Monomial, float]
 
 UNIT: Monomial = frozenset()
+"""The empty product, whose coefficient is a polynomial's constant term."""
 
 
-class TooLarge(ArithmeticError):
-    """No norm has this many terms."""
+class TooLarge(Unsupported):
+    """A polynomial has more terms than any formula, or a coefficient that no float holds."""
 
 
 # The atoms. Each ends in its `kind`, as tuples of different classes are equal if their fields are.
@@ -36,6 +46,8 @@ class Input(NamedTuple):
 
 
 class Mean(NamedTuple):
+    """The mean of a monomial over some axes of x."""
+
     of: Monomial
     axes: Axes
     kind: str = "mean"
@@ -73,6 +85,8 @@ class Parameter(NamedTuple):
 
 
 class Length(NamedTuple):
+    """A length that is known only at run time."""
+
     symbol: str
     kind: str = "length"
 
@@ -81,10 +95,23 @@ def atom(item: Any) -> Polynomial:
     return {frozenset({(item, 1)}): 1.0}
 
 
+def lone_atom(monomial: Monomial) -> Any:
+    """The atom, if a monomial is one atom to the power 1; otherwise None."""
+    if len(monomial) != 1:
+        return None
+    [(item, times)] = monomial
+    return item if times == 1 else None
+
+
 def number(value: Any) -> Polynomial:
+    """A number, or a Size."""
+    monomial = UNIT
     if isinstance(value, Size):
-        return {frozenset((Length(s), p) for s, p in value.powers): float(value.factor)}
-    return {UNIT: float(value)} if value else {}
+        monomial = frozenset((Length(symbol), times) for symbol, times in value.powers)
+        value = value.factor
+    if abs(value) > sys.float_info.max:
+        raise TooLarge("a number is beyond the range of a float")
+    return {monomial: float(value)} if value else {}
 
 
 def add(*polynomials: Polynomial) -> Polynomial:
@@ -96,29 +123,43 @@ def scaled(polynomial: Polynomial, factor: float) -> Polynomial:
 
 
 def multiply(one: Polynomial, other: Polynomial) -> Polynomial:
-    return _collect(
-        term
-        for left, a in one.items()
-        for right, b in other.items()
-        for term in _expanded(_product(left, right), a * b)
-    )
+    terms: list[tuple[Monomial, float]] = []
+    for left, left_value in one.items():
+        for right, right_value in other.items():
+            terms += _expanded(_product(left, right), left_value * right_value)
+    return _collect(terms)
 
 
 def power(base: Polynomial, exponent: float) -> Polynomial:
-    if exponent in (1, 2, 3, 4):
-        return base if exponent == 1 else multiply(base, power(base, exponent - 1))
+    """Small whole powers are multiplied out. Any other power of a sum is a new atom."""
+    if exponent == 1:
+        return base
+    if exponent in (2, 3, 4):
+        return multiply(base, power(base, exponent - 1))
+    if exponent == 0:
+        return number(1)
     if not base:
-        raise ZeroDivisionError
+        raise Unsupported("a root or an inverse of 0")
     if len(base) == 1:
         [(monomial, factor)] = base.items()
         if _distributes(monomial, factor, exponent):
-            raised = frozenset((item, times * exponent) for item, times in monomial if exponent)
-            return _collect(_expanded(raised, factor**exponent))
+            [term] = _term_power(base, exponent).items()
+            return _collect(_expanded(*term))
     # c·E[x²] + … is kept as c · (E[x²] + …/c), so that equal roots are one atom.
-    factor_out = leading_factor(base) or number(1)
-    inner = multiply(base, _monomial_power(factor_out, -1))
+    outer = leading_factor(base) or number(1)
+    inner = multiply(base, _term_power(outer, -1))
     root = {frozenset({(Power(_frozen(inner)), exponent)}): 1.0}
-    return multiply(root, _monomial_power(factor_out, exponent))
+    return multiply(root, _term_power(outer, exponent))
+
+
+def _term_power(term: Polynomial, exponent: float) -> Polynomial:
+    """A power of a polynomial of one term, factor by factor."""
+    [(monomial, value)] = term.items()
+    try:
+        coefficient = value**exponent
+    except (OverflowError, ZeroDivisionError) as error:
+        raise TooLarge("a power is beyond the range of a float") from error
+    return {frozenset((item, times * exponent) for item, times in monomial): coefficient}
 
 
 def _distributes(monomial: Monomial, factor: float, exponent: float) -> bool:
@@ -157,6 +198,7 @@ def is_non_negative(polynomial: Polynomial) -> bool:
     factor = leading_factor(polynomial)
     if factor is None:
         return False
+    # c·Var[x] has the negative term −c·E[x]², and is not negative all the same.
     moment = moments(polynomial)[0]
     x = atom(next(item for item, _ in moment.of if isinstance(item, Input)))
     rest = add(polynomial, scaled(multiply(factor, variance(x, moment.axes)), -1))
@@ -199,17 +241,21 @@ def variance(polynomial: Polynomial, axes: Axes) -> Polynomial:
 
 
 def mean(polynomial: Polynomial, axes: Axes) -> Polynomial:
-    def of(monomial: Monomial) -> Monomial:
-        inner = frozenset(factor for factor in monomial if varies(factor[0]) & axes)
-        if not inner:
-            return monomial
-        along = axes & frozenset().union(*(varies(item) for item, _ in inner))
-        (item, times), *others = inner
-        nested = isinstance(item, Mean) and times == 1 and not others
-        result = Mean(item.of, item.axes | along) if nested else Mean(inner, along)
-        return _product(monomial - inner, frozenset({(result, 1)}))
+    """A mean is linear."""
+    return _collect((_mean_of(monomial, axes), value) for monomial, value in polynomial.items())
 
-    return _collect((of(monomial), value) for monomial, value in polynomial.items())
+
+def _mean_of(monomial: Monomial, axes: Axes) -> Monomial:
+    """The factors that do not vary along the axes move out. A mean of a mean is one mean."""
+    inside = frozenset((item, times) for item, times in monomial if varies(item) & axes)
+    if not inside:
+        return monomial
+    along = axes & _varies_in(inside)
+    if isinstance(inner := lone_atom(inside), Mean):
+        result = Mean(inner.of, inner.axes | along)
+    else:
+        result = Mean(inside, along)
+    return _product(monomial - inside, frozenset({(result, 1)}))
 
 
 def varies(item: Any) -> Axes:
@@ -219,10 +265,14 @@ def varies(item: Any) -> Axes:
     if isinstance(item, Parameter):
         return frozenset(axis for axes in item.along for axis in axes)
     if isinstance(item, Mean):
-        return frozenset().union(*(varies(inner) for inner, _ in item.of)) - item.axes
+        return _varies_in(item.of) - item.axes
     if isinstance(item, Power | Function):
-        return frozenset().union(*(varies(a) for monomial, _ in item.terms for a, _ in monomial))
+        return frozenset().union(*(_varies_in(monomial) for monomial, _ in item.terms))
     return frozenset()
+
+
+def _varies_in(monomial: Monomial) -> Axes:
+    return frozenset().union(*(varies(item) for item, _ in monomial))
 
 
 def atoms(monomials: Iterable[Monomial]) -> Iterator[Any]:
@@ -249,21 +299,15 @@ def moments(monomials: Iterable[Monomial]) -> list[Mean]:
 def leading_factor(polynomial: Polynomial) -> Polynomial | None:
     """c, where the polynomial is c·E[x²] + … with c positive and made of numbers and lengths."""
     for monomial, value in polynomial.items():
-        rest = [(item, times) for item, times in monomial if not isinstance(item, Length)]
-        if len(rest) == 1 and value > 0:
-            [(item, times)] = rest
-            if isinstance(item, Mean) and times == 1 and degree(item.of) == 2:
-                return {monomial - {(item, times)}: value}
+        lengths = frozenset((item, times) for item, times in monomial if isinstance(item, Length))
+        rest = lone_atom(monomial - lengths)
+        if value > 0 and isinstance(rest, Mean) and degree(rest.of) == 2:
+            return {lengths: value}
     return None
 
 
 def equal(one: Polynomial, other: Polynomial) -> bool:
     return not add(one, scaled(other, -1))
-
-
-def _monomial_power(polynomial: Polynomial, exponent: float) -> Polynomial:
-    [(monomial, value)] = polynomial.items()
-    return {frozenset((item, times * exponent) for item, times in monomial): value**exponent}
 
 
 def _product(one: Monomial, other: Monomial) -> Monomial:
@@ -284,13 +328,16 @@ def _expanded(monomial: Monomial, value: float) -> Iterable[tuple[Monomial, floa
 
 
 def _collect(terms: Iterable[tuple[Monomial, float]]) -> Polynomial:
+    """Add up like terms, and drop those that cancel."""
     result: Polynomial = {}
     for monomial, value in terms:
         total = result.get(monomial, 0.0) + value
+        if not math.isfinite(total):
+            raise TooLarge("a coefficient is beyond the range of a float")
         if abs(total) <= _CANCELLED * abs(value):
             result.pop(monomial, None)
         else:
             result[monomial] = total
     if len(result) > _MOST_TERMS:
-        raise TooLarge
+        raise TooLarge(f"more than {_MOST_TERMS} terms")
     return result

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..graph.graph import Node
+from .errors import Unsupported
 from .layout import Layout
 from .polynomial import Polynomial
 
@@ -17,20 +18,28 @@ class Flaw(NamedTuple):
 
 
 class Value(NamedTuple):
+    """A tensor in terms of x. The polynomial can be trusted if there is no flaw and no doubt."""
+
     polynomial: Polynomial
     layout: Layout
     flaw: Flaw | None = None
+    """The first node on the way that does not compute what the polynomial says."""
     summed: bool = False
-    """Whether a root was taken of a sum of squares that no count had divided."""
+    """Whether a root was taken of a sum of squares that no count had divided, as in an L2 norm."""
     floor: int = 0
-    """The highest rank among the constants that went into it."""
+    """The highest rank among the parameters and constants that were broadcast into it.
+    The tensor has at least this many axes, even where the rank of x is unknown."""
     doubt: Flaw | None = None
-    """A node at which floating point parts from the polynomial. It forbids fusing as a flaw does,
-    and is given as the reason only where the polynomial is a norm."""
+    """The first node at which floating point parts from the polynomial. It forbids fusing as a
+    flaw does, and is given as the reason only where the polynomial is a norm."""
+
+    def holding(self, polynomial: Polynomial) -> Value:
+        """The same value with another polynomial."""
+        return Value(polynomial, self.layout, self.flaw, self.summed, self.floor, self.doubt)
 
 
-class Unsupported(ValueError):
-    """The result is no polynomial that is of use, and so counts as a parameter."""
+Values = list[Value | None]
+"""The values of a node's operands. None stands for an operand that has none."""
 
 
 def flawed(value: Value, kind: str, node: Node) -> Value:
@@ -39,3 +48,10 @@ def flawed(value: Value, kind: str, node: Node) -> Value:
 
 def doubted(value: Value, kind: str, node: Node) -> Value:
     return value._replace(doubt=value.doubt or Flaw(kind, node))
+
+
+def only_first(values: Values) -> Value:
+    """The first operand's value, for a node whose other operands must be free of x."""
+    if values[0] is None or any(values[1:]):
+        raise Unsupported("an operand other than the first depends on x")
+    return values[0]

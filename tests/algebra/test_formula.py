@@ -5,10 +5,8 @@ import math
 import numpy as np
 import pytest
 
-from lnfuse_onnx.files.weights import Weights
-from lnfuse_onnx.graph.inference import infer
-from lnfuse_onnx.graph.model import Model
 from lnfuse_onnx.recognise.formula import Pointwise, erf, exp, find_formula, log, tanh
+from tests.algebra.support import indexed
 from tests.support import model
 
 FORMULAS = {
@@ -43,8 +41,7 @@ SPELLINGS = [
 def found(body, inputs="float[2,8,8] x", shape=(), dtype=np.float32, **numbers):
     constants = {name: np.full(shape, value) for name, value in (NUMBERS | numbers).items()}
     made = model(body, inputs, "y", opset=18, dtype=dtype, **constants)
-    index = Model(made, Weights())
-    infer(index)
+    index = indexed(made)
     [anchor] = [node for node in index.main.nodes if node.op in ("Erf", "Tanh")]
     return find_formula(anchor, FORMULAS)
 

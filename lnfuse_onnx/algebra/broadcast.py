@@ -1,0 +1,132 @@
+"""Line up the operands of an elementwise node along the axes of x."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from ..graph.graph import Node
+from ..graph.sizes import Shape
+from . import layout as layouts
+from . import polynomial as poly
+from .errors import Unsupported
+from .layout import Layout, Slot
+from .polynomial import Parameter, Polynomial
+from .value import Flaw, Value, Values
+
+if TYPE_CHECKING:
+    from .evaluate import Algebra
+
+
+def broadcast(
+    algebra: Algebra, node: Node, values: Values, trailing: Sequence[int] = ()
+) -> tuple[list[Polynomial], Value]:
+    """The polynomial of each operand, and the node's value but for its polynomial.
+
+    `trailing` says how many axes of length 1 each operand is taken to have after its own.
+    """
+    trailing = trailing or [0] * len(values)
+    result = _met(node, values, trailing)
+    layout, floor = result.layout, result.floor
+    polynomials = []
+    for name, value, ones in zip(node.inputs, values, trailing, strict=True):
+        if value:
+            polynomials.append(value.polynomial)
+            continue
+        polynomial, layout = _free_operand(algebra, node, name, layout, ones)
+        polynomials.append(polynomial)
+        floor = max(floor, algebra.graph.fact(name).rank or 0)
+    return polynomials, result._replace(layout=layout, floor=floor)
+
+
+def _met(node: Node, values: Values, trailing: Sequence[int]) -> Value:
+    """The operands that depend on x, broadcast together. The polynomial is left empty."""
+    present = []
+    for value, ones in zip(values, trailing, strict=True):
+        if value and ones:
+            present.append(value._replace(layout=value.layout + (Slot(),) * ones))
+        elif value:
+            present.append(value)
+
+    _, layout, flaw, summed, floor, doubt = present[0]
+    misaligned = None
+    for other in present[1:]:
+        both = layouts.merged(layout, other.layout)
+        if both is None:
+            misaligned = Flaw("misaligned", node)
+            both = max(layout, other.layout, key=len)
+        layout = both
+        flaw, doubt = flaw or other.flaw, doubt or other.doubt
+        summed, floor = summed or other.summed, max(floor, other.floor)
+    return Value({}, layout, flaw or misaligned, summed, floor, doubt)
+
+
+def _free_operand(
+    algebra: Algebra, node: Node, name: str, layout: Layout, ones: int
+) -> tuple[Polynomial, Layout]:
+    """An operand that is free of x, and the layout once it has been broadcast into it.
+
+    It is a number or a length if all its elements are the same, and otherwise a parameter.
+    """
+    shape = algebra.graph.fact(name).shape
+    if shape is None:
+        return _unranked_parameter(algebra, name, layout)
+    along = _axes_met(algebra, layout, shape + (1,) * ones)
+    parameter = Parameter(name, along[: len(shape)])
+    layout = _filled(layout, along)
+
+    number = algebra.uniform(name) if _has_lengths_of_x(algebra, parameter, shape) else None
+    erases = node.op == "Mul" and number == 0  # a scale of zeros must not erase the norm
+    if number is None or erases:
+        return poly.atom(parameter), layout
+    return poly.number(number), layout
+
+
+def _unranked_parameter(algebra: Algebra, name: str, layout: Layout) -> tuple[Polynomial, Layout]:
+    """A tensor of unknown rank may vary along any axis, so each axis must be in its place."""
+    own = layouts.own(algebra.shape)
+    along = tuple(slot.axes for slot in layout)
+    if along != tuple(slot.axes for slot in own):
+        raise Unsupported("a tensor of unknown rank meets axes that have moved")
+    return poly.atom(Parameter(name, along)), own
+
+
+def _axes_met(algebra: Algebra, layout: Layout, shape: Shape) -> tuple[tuple[int, ...], ...]:
+    """For each axis of an operand, the axes of x that it varies along: none if its length is 1."""
+    rank = len(algebra.shape)
+    slots = layouts.padded(layout, len(shape))
+    along: list[tuple[int, ...]] = []
+    for axis, dim in enumerate(shape, -len(shape)):
+        if dim == 1:
+            along.append(())
+        elif slots[axis].axes:
+            along.append(slots[axis].axes)
+        elif axis < -rank and len(layout) >= rank:
+            along.append((axis,))  # a new axis, in front of all those of x
+        else:
+            raise Unsupported("a parameter varies along an axis that stands for none of x")
+    return tuple(along)
+
+
+def _filled(layout: Layout, along: Sequence[tuple[int, ...]]) -> Layout:
+    """The layout with full slots wherever an operand varies."""
+    layout = layouts.padded(layout, len(along))
+    slots = list(layout)
+    for position, axes in enumerate(along, -len(along)):
+        if axes:
+            slots[position] = Slot(axes, full=True)
+    filled = tuple(slots)
+    if filled != layout and layouts.repeats_an_axis(filled):
+        raise Unsupported("a parameter varies along an axis that the value has elsewhere")
+    return filled
+
+
+def _has_lengths_of_x(algebra: Algebra, parameter: Parameter, shape: Shape) -> bool:
+    """Whether each axis of a parameter has length 1 or that of x, so that it cannot widen x."""
+    for axes, dim in zip(parameter.along, shape, strict=True):
+        if not axes:
+            continue
+        is_new = min(axes) < -len(algebra.shape)
+        if is_new or dim != layouts.length(algebra.shape, axes):
+            return False
+    return True

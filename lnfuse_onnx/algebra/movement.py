@@ -1,0 +1,193 @@
+"""The meanings of operators that move or repeat elements. They change only a value's layout."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ..graph import folding
+from ..graph.graph import Node
+from ..graph.sizes import Shape, Size, refine, symbols
+from . import arithmetic
+from . import layout as layouts
+from . import polynomial as poly
+from .errors import Unsupported
+from .layout import Slot
+from .value import Value, Values, flawed, only_first
+
+if TYPE_CHECKING:
+    from .evaluate import Algebra
+
+
+def named_slots(
+    algebra: Algebra, node: Node, value: Value, axes: list[int], rank: int
+) -> tuple[set[int], Value]:
+    """The positions among `rank` slots of the axes that a node names, and the value.
+
+    The value gains a flaw if the node counts from the front of a tensor of unknown rank.
+    """
+    if not algebra.open and not _has_a_slot_for_each_axis(node, value):
+        raise Unsupported("the rank of the operand is not known")
+    if not all(-rank <= axis < rank for axis in axes):
+        raise Unsupported("an axis is out of range")
+    if algebra.open and any(axis >= 0 for axis in axes):
+        value = flawed(value, "rank", node)
+    return {axis % rank for axis in axes}, value
+
+
+def _has_a_slot_for_each_axis(node: Node, value: Value) -> bool:
+    return node.graph.fact(node.inputs[0]).rank == len(value.layout)
+
+
+def transpose(algebra: Algebra, node: Node, values: Values) -> Value | None:
+    value = only_first(values)
+    if algebra.open or not _has_a_slot_for_each_axis(node, value):
+        return None
+    axes = list(range(len(value.layout)))
+    perm = node.attribute("perm") or axes[::-1]
+    if sorted(perm) != axes:
+        return None
+    return value._replace(layout=tuple(value.layout[axis] for axis in perm))
+
+
+def reshape(algebra: Algebra, node: Node, values: Values) -> Value | None:
+    """Reshape, Flatten, Squeeze and Unsqueeze. All are read from the shape of their result."""
+    value = only_first(values)
+    axes = folding.integers(node, "axes", 1) if node.op in ("Squeeze", "Unsqueeze") else None
+    if algebra.open and axes:  # there is no such shape, but the axes say enough
+        return _squeezed_or_unsqueezed(algebra, node, value, axes)
+
+    target = algebra.graph.fact(node.outputs[0]).shape
+    if algebra.open or target is None:
+        return _misplaced_statistic(algebra, node, value)
+    layout = layouts.regrouped(value.layout, algebra.shape, target)
+    if layout is not None:
+        return value._replace(layout=layout, floor=0)
+    if _is_statistic(value):
+        return _misplaced_statistic(algebra, node, value)
+    return _split(algebra, node, value, target)
+
+
+def _squeezed_or_unsqueezed(algebra: Algebra, node: Node, value: Value, axes: list[int]) -> Value:
+    slots = list(value.layout)
+    if node.op == "Unsqueeze":
+        positions, value = named_slots(algebra, node, value, axes, len(slots) + len(axes))
+        for position in sorted(positions):
+            slots.insert(position, Slot())
+    else:
+        positions, value = named_slots(algebra, node, value, axes, len(slots))
+        if any(slots[position].full for position in positions):
+            raise Unsupported("an axis that is squeezed may have any length")
+        slots = [slot for position, slot in enumerate(slots) if position not in positions]
+    return value._replace(layout=layouts.labelled(tuple(slots), algebra.shape))
+
+
+def _split(algebra: Algebra, node: Node, value: Value, target: Shape) -> Value | None:
+    """Data after a Reshape that splits an axis of x, which no layout can express.
+
+    The result is a new x. It is followed here, with a flaw, only to explain a norm that takes its
+    statistics after the split and applies them before it.
+    """
+    in_order = layouts.full_axes(value.layout) == layouts.full_axes(layouts.own(algebra.shape))
+    pieces = refine(algebra.shape, target) if in_order else None
+    if not pieces:
+        return None
+    slots = []
+    for axis in range(-len(target), 0):
+        sources = tuple(source for source, destination, _ in pieces if destination == axis)
+        slots.append(Slot(sources, full=bool(sources)))
+    return flawed(value._replace(layout=tuple(slots)), "split", node)
+
+
+def _is_statistic(value: Value) -> bool:
+    """Whether x is in a value only through its means."""
+    return not any(poly.degree(monomial) for monomial in value.polynomial)
+
+
+def _misplaced_statistic(algebra: Algebra, node: Node, value: Value) -> Value | None:
+    """The result of a node through which axes cannot be followed.
+
+    A statistic is put back where it came from, with a flaw, so that its norm can be explained.
+    """
+    if not _is_statistic(value):
+        return None
+    full = layouts.full_axes(value.layout)
+    layout = tuple(Slot((axis,), axis in full) for axis in range(-len(algebra.shape), 0))
+    return flawed(value._replace(layout=layout), "reshaped", node)
+
+
+def gather(algebra: Algebra, node: Node, values: Values) -> Value | None:
+    return _misplaced_statistic(algebra, node, only_first(values))
+
+
+def expand(algebra: Algebra, node: Node, values: Values) -> Value | None:
+    """Expand and Tile."""
+    value = only_first(values)
+    if model := _expanded_like(algebra, node):
+        if layout := layouts.merged(value.layout, model.layout):
+            return value._replace(layout=layout)
+    return _stretched(algebra, node, value) or _misplaced_statistic(algebra, node, value)
+
+
+def _expanded_like(algebra: Algebra, node: Node) -> Value | None:
+    """The value of t, if the node is Expand(…, Shape(t)). That needs no known rank."""
+    shape = algebra.graph.producer(node.inputs[1])
+    if node.op != "Expand" or shape is None or shape.op != "Shape" or shape.proto.attribute:
+        return None
+    return algebra.value(shape.inputs[0])
+
+
+def _stretched(algebra: Algebra, node: Node, value: Value) -> Value | None:
+    """A value repeated to the node's shape, which may only give axes of x their length back."""
+    target = algebra.graph.fact(node.outputs[0]).shape
+    if target is None:
+        return None
+    if len(target) < len(value.layout):
+        raise Unsupported("the result has fewer axes than the operand")
+    slots = []
+    for slot, dim in zip(layouts.padded(value.layout, len(target)), target, strict=True):
+        if dim != 1 and dim != layouts.length(algebra.shape, slot.axes):
+            return None
+        slots.append(Slot(slot.axes, full=dim != 1))
+    if not value.flaw and layouts.repeats_an_axis(slots):
+        return None
+    return value._replace(layout=tuple(slots))
+
+
+def where(algebra: Algebra, node: Node, values: Values) -> Value | None:
+    """A Where whose condition is known is one branch, broadcast with the other two operands."""
+    condition, if_true, if_false = node.inputs
+    holds = _verdict(algebra, condition)
+    if holds is None:
+        return arithmetic.alter(algebra, node, values)
+    value, unused = (values[1], if_false) if holds else (values[2], if_true)
+    if value is None:
+        return None
+    if algebra.graph.fact(condition).rank == 0 and algebra.graph.fact(unused).rank == 0:
+        return value
+    return _stretched(algebra, node, value)
+
+
+def _verdict(algebra: Algebra, condition: str) -> bool | None:
+    """Whether a condition holds, if it is constant or compares a count of x's elements with 0.
+
+    Exporters guard a mean against a count of 0, for which the result is empty anyway.
+    """
+    graph = algebra.graph
+    if (constant := graph.fact(condition).uniform) is not None:
+        return bool(constant)
+    test = graph.producer(condition)
+    if test is None or test.op not in ("Equal", "Greater", "Less"):
+        return None
+    left, right = (graph.fact(name).uniform for name in test.inputs)
+    if _is_count(algebra, left) and right == 0:
+        return test.op == "Greater"
+    if left == 0 and _is_count(algebra, right):
+        return test.op == "Less"
+    return None
+
+
+def _is_count(algebra: Algebra, number: object) -> bool:
+    """Whether a number is made of the dynamic lengths of x, and positive unless x is empty."""
+    if not isinstance(number, Size):
+        return False
+    return number.factor > 0 and set(symbols([number])) <= set(symbols(algebra.shape))

@@ -1,0 +1,11 @@
+"""A model as the algebra sees it."""
+
+from lnfuse_onnx.files.weights import Weights
+from lnfuse_onnx.graph.inference import infer
+from lnfuse_onnx.graph.model import Model
+
+
+def indexed(made):
+    index = Model(made, Weights())
+    infer(index)
+    return index
