@@ -1,1 +1,21 @@
-"""Find norms with the algebra, and describe each in a frozen record. Nothing here edits a graph."""
+"""Find norms, and describe each in a frozen record. Nothing here edits a graph.
+
+Patterns find the structure, and the algebra proves the arithmetic. For this LayerNorm,
+
+    c = Cast(input)    d = c − mean(c)    v = mean(d²)    n = d / √(v + ε)    y = n · scale
+
+the words of this package mean the following.
+
+- *x* is the tensor that the algebra writes all others in terms of: c, once it is found.
+- A *moment* is a mean of x² or of a higher power. The variance v is made from one.
+- The *anchor* is the reduction that takes the moment, where the search starts: the node of v.
+- The *core* is the least that is a norm: from c to n.
+- The *surroundings* are the affine, Casts, Transposes and Reshapes before and after a core.
+- An *extent* is a core with some of its surroundings *absorbed*, such as from input to y.
+- A *look-alike* divides x by something made from its moment, and yet is no norm.
+- A norm is *open* if the rank of its input is unknown, so that only its last axes can be named.
+
+`core.examine` goes from an anchor to cores: `candidates` proposes x, `form` proves the formula,
+and `record` makes the `Norm`. `surroundings.extents` then grows it, by the steps of `affine`,
+`casts` and `rearranging`.
+"""

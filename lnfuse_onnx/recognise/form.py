@@ -2,23 +2,29 @@
 
 A · (x − E[x]) · (E[x²] − E[x]² + ε)^(−1/2) + B      or, with no centring,
 A · x · (E[x²] + ε)^(−1/2) + B                       with A and B free of x.
+
+The *root* is the factor with the power −1/2, and its *base* is what is under it. The *count* is
+the number of elements that a sum must be divided by to be a mean.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
+from functools import lru_cache
+from types import UnionType
 from typing import Any, NamedTuple
 
 from ..algebra import polynomial as poly
 from ..algebra.evaluate import Algebra
 from ..algebra.meanings import reduces
 from ..algebra.polynomial import Input, Length, Mean, Parameter, Polynomial, Power
-from ..algebra.value import Flaw, Value
+from ..algebra.value import Value
 from ..base.dtypes import FLOAT, rounded
 from ..graph import folding
 from ..graph.graph import Node
 from ..graph.site import Refusal
+from .flaws import explain_flaw
 
 
 class Form(NamedTuple):
@@ -34,102 +40,101 @@ def classify(algebra: Algebra, value: Value, nodes: list[Node]) -> Form | Refusa
 
     `nodes` lead from the moment to the value, and are there for a refusal to point at.
     """
-    divisors = (
-        (item, exponent)
-        for monomial in value.polynomial
-        for item, exponent in monomial
-        if isinstance(item, Power) and exponent < 0 and poly.degree(monomial)
-        if poly.moments(item.base)
-    )
-    root, exponent = next(divisors, (None, 0))
-    if root is None:
+    divisor = _divisor(value.polynomial)
+    if divisor is None:
         return _reversed(value, nodes[-1])
+    root, exponent = divisor
     if value.summed and _is_l2(value.polynomial, root):
         return None
     if value.flaw:
-        return _explain_flaw(value.flaw)
+        return explain_flaw(value.flaw)
     form = _Check(algebra, nodes).form(value.polynomial, root, exponent)
     if value.doubt and isinstance(form, Form):
-        return _explain_flaw(value.doubt)
+        return explain_flaw(value.doubt)
     return form
 
 
+def has_atom(monomials: Iterable[poly.Monomial], kind: type | UnionType) -> bool:
+    """Whether an atom of this kind occurs, at any depth."""
+    return any(isinstance(item, kind) for item in poly.atoms(monomials))
+
+
+def _powers(monomial: poly.Monomial) -> list[tuple[Power, float]]:
+    """The factors that are a power of a polynomial, each with its exponent."""
+    return [(item, exponent) for item, exponent in monomial if isinstance(item, Power)]
+
+
+def _divisor(polynomial: Polynomial) -> tuple[Power, float] | None:
+    """The first factor that divides x and is made from a moment, with its exponent."""
+    for monomial in polynomial:
+        for root, exponent in _powers(monomial):
+            if exponent < 0 and poly.degree(monomial) and poly.moments(root.base):
+                return root, exponent
+    return None
+
+
 def _reversed(value: Value, node: Node) -> Refusal | None:
+    """The refusal for a value that is the deviation divided by the data, if it is that."""
     for monomial in value.polynomial:
-        powers = [(item.base, times) for item, times in monomial if isinstance(item, Power)]
-        below = any(times < 0 and any(map(poly.degree, base)) for base, times in powers)
-        if below and any(times > 0 and poly.moments(base) for base, times in powers):
+        data_below = moment_above = False
+        for root, exponent in _powers(monomial):
+            if exponent < 0 and any(map(poly.degree, root.base)):
+                data_below = True
+            if exponent > 0 and poly.moments(root.base):
+                moment_above = True
+        if data_below and moment_above:
             found = "the deviation is divided by the data"
             return Refusal("division-reversed", found, "the data divided by the deviation", node)
     return None
 
 
 def _is_l2(polynomial: Polynomial, root: Power) -> bool:
-    """Whether a root of a plain sum of squares is never made up for by the count."""
+    """Whether a division by the root of a plain sum of squares is an L2 normalisation.
+
+    That is another function, and no look-alike. As √Σx² is √N · √E[x²], its root has a factor
+    of √N or 1/√N. In a norm the count makes up for that, and leaves a factor of 1.
+    """
     means = [item for item in poly.atoms(root.base) if isinstance(item, Mean)]
-    if any(poly.degree(item.of) == 1 for item in means) and not _has(polynomial, Length):
-        return False  # centred, and so a LayerNorm with another scale
-    factors = (
-        value
-        for terms in (polynomial, root.base)
-        for monomial, value in terms.items()
-        if any(isinstance(item, Power) and abs(times) == 0.5 for item, times in monomial)
-        if not any(isinstance(item, Length) for item, _ in monomial)
-    )
-    return not any(math.isclose(abs(factor), 1, rel_tol=1e-2) for factor in factors)
+    centred = any(poly.degree(mean.of) == 1 for mean in means)
+    if centred and not has_atom(polynomial, Length):
+        return False  # a LayerNorm with another scale
+    for monomial, factor in (*polynomial.items(), *root.base.items()):
+        has_root = any(abs(exponent) == 0.5 for _, exponent in _powers(monomial))
+        has_length = any(isinstance(item, Length) for item, _ in monomial)
+        if has_root and not has_length and math.isclose(abs(factor), 1, rel_tol=1e-2):
+            return False
+    return True
 
 
-def _has(monomials: Iterable[poly.Monomial], kind: type) -> bool:
-    return any(isinstance(item, kind) for item in poly.atoms(monomials))
+class _Statistics(NamedTuple):
+    """The polynomials that the formula is made of."""
+
+    x: Polynomial
+    centred: Polynomial
+    """x − E[x]"""
+    mean_square: Polynomial
+    """E[x²]"""
+    squared_mean: Polynomial
+    """E[x]²"""
 
 
-_FLAWS = {
-    "quantised": ("quantised-inside", "{} rounds a value inside it to integers", "float values"),
-    "rounded": ("altered-inside", "{} rounds a value inside it to integers", "float values"),
-    "altered": ("altered-inside", "{} changes a value inside it", "the plain mean and variance"),
-    "cancels": (
-        "altered-inside",
-        "{} takes away a term that has rounded the rest while it was there",
-        "no terms that cancel only in exact arithmetic",
-    ),
-    "range": (
-        "altered-inside",
-        "{} scales a value inside it beyond the range of its type",
-        "values that neither underflow nor overflow",
-    ),
-    "sign": (
-        "altered-inside",
-        "{} takes a root or a logarithm of a value that may be negative",
-        "one of a square or a variance",
-    ),
-    "misaligned": (
-        "axes-misaligned",
-        "{} broadcasts a statistic along other axes than those that it was taken over",
-        "each row to meet its own statistic",
-    ),
-    "axes": ("axes-not-constant", "the axes of {} are known only at run time", "constant axes"),
-    "exponent": ("exponent-not-constant", "the exponent of {} is no constant scalar", "a constant"),
-    "rank": (
-        "shape-unknown",
-        "{} counts axes from the front of a tensor of unknown rank",
-        "that rank, or negative axes",
-    ),
-    "split": (
-        "unknown-form",
-        "its statistics are taken after {} has split an axis, and applied to the unsplit tensor",
-        "both on the same tensor",
-    ),
-    "reshaped": (
-        "shape-unknown",
-        "{} gives a statistic a shape that cannot be shown to match the input's",
-        "each row to meet its own statistic",
-    ),
-}
+@lru_cache(maxsize=64)  # nearly all the norms of a model have the same
+def _statistics(item: Input, axes: poly.Axes) -> _Statistics:
+    x = poly.atom(item)
+    mean = poly.mean(x, axes)
+    centred = poly.add(x, poly.scaled(mean, -1))
+    return _Statistics(x, centred, poly.mean(poly.power(x, 2), axes), poly.power(mean, 2))
 
 
-def _explain_flaw(flaw: Flaw) -> Refusal:
-    code, found, needed = _FLAWS[flaw.kind]
-    return Refusal(code, found.format(flaw.node), needed, flaw.node)
+def _factored(polynomial: Polynomial, factor: tuple[Any, float]) -> tuple[Polynomial, Polynomial]:
+    """a and b, where the polynomial is a · factor + b."""
+    quotient, remainder = {}, {}
+    for monomial, value in polynomial.items():
+        if factor in monomial:
+            quotient[monomial - {factor}] = value
+        else:
+            remainder[monomial] = value
+    return quotient, remainder
 
 
 class _Check:
@@ -141,42 +146,44 @@ class _Check:
 
     def form(self, polynomial: Polynomial, root: Power, exponent: float) -> Form | Refusal:
         base = root.base
-        refusal = self.powers(base, exponent) or self.parameters(base) or self.axes(polynomial)
-        if refusal:
+        moments = poly.moments(base)
+        refusal = self.powers(base, moments, exponent) or self.parameters(base)
+        if refusal := refusal or self.axes(polynomial):
             return refusal
-        axes = poly.moments(base)[0].axes
-        x = poly.atom(self.algebra.input)
-        mean, square = poly.mean(x, axes), poly.mean(poly.power(x, 2), axes)
+        axes = moments[0].axes
+        statistics = _statistics(self.algebra.input, axes)
+
+        # The base must be E[x²] + ε, less E[x]² if the norm is centred.
         epsilon = base.get(poly.UNIT, 0.0)
-        rest = poly.add(base, poly.scaled(square, -1), poly.number(-epsilon))
+        rest = poly.add(base, poly.scaled(statistics.mean_square, -1), poly.number(-epsilon))
         centred = bool(rest)
-        if centred and not poly.equal(rest, poly.scaled(poly.power(mean, 2), -1)):
+        if centred and not poly.equal(rest, poly.scaled(statistics.squared_mean, -1)):
             return self.count(rest, axes)
         if epsilon < 0 or abs(float(rounded(epsilon, FLOAT)) - epsilon) > 1e-6 * epsilon:
             needed = "one that is not negative, and that float32 holds"
             return Refusal("epsilon-out-of-range", f"epsilon is {epsilon:g}", needed, self.root())
-        factor = (root, exponent)
-        above = {m - {factor}: value for m, value in polynomial.items() if factor in m}
-        bias = {m: value for m, value in polynomial.items() if factor not in m}
-        linear = (self.algebra.input, 1)
-        scale = {m - {linear}: value for m, value in above.items() if linear in m}
-        data = poly.add(x, poly.scaled(mean, -1)) if centred else x
+
+        # What the root divides must be scale · x, or scale · (x − E[x]). All else is the bias.
+        above, bias = _factored(polynomial, (root, exponent))
+        scale, _ = _factored(above, (self.algebra.input, 1))
+        data = statistics.centred if centred else statistics.x
         if not poly.equal(above, poly.multiply(scale, data)):
             return self.centring(above, centred, axes)
-        if _has(scale, Length):
+        if has_atom(scale, Length):
             return self.count(scale, axes)
         if not all(isinstance(item, Parameter) for item in poly.atoms([*scale, *bias])):
             found = "its scale or bias is itself made from the input or its statistics"
             return Refusal("unknown-form", found, "an affine that is free of them", self.nodes[-1])
         return Form(axes, epsilon, centred, scale, bias)
 
-    def powers(self, base: Polynomial, exponent: float) -> Refusal | None:
-        highest = max(poly.degree(moment.of) for moment in poly.moments(base))
+    def powers(self, base: Polynomial, moments: list[Mean], exponent: float) -> Refusal | None:
+        """The data must be squared, and the base raised to −1/2 with no root inside it."""
+        highest = max(poly.degree(moment.of) for moment in moments)
         if highest != 2:
             found = f"its statistic is the mean of power {highest:g} of the data"
             source = self.nodes[0].graph.producer(self.nodes[0].input(0))
             return Refusal("not-a-square", found, "the mean of squares", source)
-        inner = [times for monomial in base for item, times in monomial if isinstance(item, Power)]
+        inner = [times for monomial in base for _, times in _powers(monomial)]
         if inner == [0.5] and exponent == -1:
             found = "epsilon is added after the root is taken"
             adds = self.first(lambda node: node.op in ("Add", "Sum", "Sub"), after=self.root())
@@ -189,29 +196,18 @@ class _Check:
         return None
 
     def parameters(self, base: Polynomial) -> Refusal | None:
+        """No tensor but x may go into the base. The refusal says what part another one plays."""
         graph = self.algebra.graph
         names = sorted({item.name for item in poly.atoms(base) if isinstance(item, Parameter)})
         if not names:
             return None
-        if all(
-            graph.fact(name).constant is None and folding.measures(graph, name) for name in names
-        ):
+        if all(map(self.is_dynamic_count, names)):
             return self.count(poly.atom(Length(names[0])), poly.moments(base)[0].axes)
-        added = all(not _has([m], Input) for m in base if _has([m], Parameter))
-        reader = next(iter(graph.readers(names[0])), None)
-        reader = self.first(lambda node: names[0] in node.inputs) or reader
-        if added and folding.constant(graph, names[0]) is not None:
-            shape = list(graph.fact(names[0]).shape or ())
-            found = (
-                f"epsilon '{names[0]}' has shape {shape}, and differs along it or widens the data"
-            )
-            return Refusal("epsilon-not-scalar", found, "one finite number", reader)
-        if added:
-            origin = "is computed at run time"
-            if (scope := graph.scope_of(names[0])) and names[0] in scope.inputs:
-                origin = "is an input, which a caller can set"
-            found = f"epsilon '{names[0]}' {origin}"
-            return Refusal("epsilon-not-constant", found, "a constant", reader)
+        reader = self.first(lambda node: names[0] in node.inputs)
+        reader = reader or next(iter(graph.readers(names[0])), None)
+        terms = [monomial for monomial in base if has_atom([monomial], Parameter)]
+        if not has_atom(terms, Input):  # it is only added, as an epsilon is
+            return self.epsilon(names[0], reader)
         for name in names:
             node = graph.producer(name)
             if node and reduces(node):
@@ -220,25 +216,43 @@ class _Check:
         found = f"'{names[0]}' goes into the statistics, as a weight, a count or an offset"
         return Refusal("weighted-statistics", found, "the plain mean and variance", reader)
 
+    def is_dynamic_count(self, name: str) -> bool:
+        graph = self.algebra.graph
+        return graph.fact(name).constant is None and folding.measures(graph, name)
+
+    def epsilon(self, name: str, reader: Node | None) -> Refusal:
+        """Why a tensor that is added to the variance is not one constant number."""
+        graph = self.algebra.graph
+        if folding.constant(graph, name) is not None:
+            shape = list(graph.fact(name).shape or ())
+            found = f"epsilon '{name}' has shape {shape}, and differs along it or widens the data"
+            return Refusal("epsilon-not-scalar", found, "one finite number", reader)
+        scope = graph.scope_of(name)
+        if scope and name in scope.inputs:
+            found = f"epsilon '{name}' is an input, which a caller can set"
+        else:
+            found = f"epsilon '{name}' is computed at run time"
+        return Refusal("epsilon-not-constant", found, "a constant", reader)
+
     def axes(self, polynomial: Polynomial) -> Refusal | None:
+        """Every mean must be over the axes of the moment."""
         outer = poly.moments(polynomial)[0].axes
-        means = (item.axes for item in poly.atoms(polynomial) if isinstance(item, Mean))
-        others = sorted(
-            (axes for axes in means if axes != outer), key=lambda a: (len(a), sorted(a))
-        )
+        others = {item.axes for item in poly.atoms(polynomial) if isinstance(item, Mean)} - {outer}
         if not others:
             return None
-        found = f"the mean is over {self.show(others[0])}, the variance over {self.show(outer)}"
+        fewest = min(others, key=lambda axes: (len(axes), sorted(axes)))
+        found = f"the mean is over {self.show(fewest)}, the variance over {self.show(outer)}"
         return Refusal("axes-differ", found, "both over the same axes", self.nodes[0])
 
     def count(self, terms: Polynomial, axes: frozenset[int]) -> Refusal:
+        """Why these terms are left over: most often, a sum was not divided by its count."""
         culprit = self.first(lambda node: node.op in ("Mul", "Div")) or self.nodes[0]
-        if _has(terms, Length):
+        if has_atom(terms, Length):
             found = f"the length of {self.show(axes)} is dynamic, and the statistics depend on it"
             return Refusal(
                 "count-not-proven", found, "the plain mean and variance at every length", culprit
             )
-        if set(terms) == set(poly.power(poly.mean(poly.atom(self.algebra.input), axes), 2)):
+        if set(terms) == set(_statistics(self.algebra.input, axes).squared_mean):
             [count] = self.algebra.count(axes).values()
             found = f"its sums over {self.show(axes)} are not divided by their {count:g} elements"
             return Refusal("wrong-count", found, "the true mean", culprit)
@@ -246,9 +260,10 @@ class _Check:
         return Refusal("unknown-form", found, "one of the two, plus epsilon", self.root())
 
     def centring(self, above: Polynomial, centred: bool, axes: frozenset[int]) -> Refusal:
-        if _has(above, Length):
+        """Why what the root divides does not go with its base."""
+        if has_atom(above, Length):
             return self.count(above, axes)
-        if _has(above, Mean) == centred:
+        if has_atom(above, Mean) == centred:
             found = "what it divides is neither the data nor the data less its mean"
         elif centred:
             found = "the data is divided by its deviation, but its own mean is not subtracted"

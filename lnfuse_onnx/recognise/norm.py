@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
-from ..base.dtypes import FLOAT, holding
-from ..graph import folding
-from ..graph.graph import Graph, Node
+from ..base.dtypes import FLOAT, FLOATS, holding
+from ..base.limits import MAX_RANK
+from ..graph.graph import Graph, Malformed, Node, Unreadable, axis_index
 from ..graph.sizes import Dim, Shape, substitute
-from .operand import ONE, ZERO, Operand, read
+from .operand import ONE, ZERO, Operand, joint_shape, read
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,10 +50,16 @@ class Norm:
         return substitute(self.shape[axis], self.lengths)
 
     @property
+    def transposed_shape(self) -> Shape:
+        """The shape of the result after `perm`, and before `view`."""
+        return tuple(self.shape[axis] for axis in self.perm)
+
+    @cached_property
     def types(self) -> tuple[int, int]:
+        """The element types of the source and of the output."""
         return self.graph.fact(self.source).dtype, self.graph.fact(self.output).dtype
 
-    @property
+    @cached_property
     def dtype(self) -> int:
         """The type to compute in: that of its ends, unless the affine needs a wider one."""
         ends = holding(*self.types)
@@ -82,44 +89,62 @@ FUSED = {
 
 def of_fused(node: Node) -> Norm | None:
     """The record of a norm operator, for the rules that merge it with its neighbours."""
-    graph = node.graph
     try:
-        source, axis = node.inputs[0], node.attribute("axis", -1)
-        epsilon = node.attribute("epsilon", 1e-5)
-    except folding.MALFORMED:
+        return _of_fused(node)
+    except Unreadable:
         return None
-    shape, per_channel = graph.fact(source).shape, node.op == "InstanceNormalization"
-    typed = graph.fact(source).dtype and graph.fact(node.outputs[0]).dtype
-    if any(node.outputs[1:]) or not typed or (shape is None and (per_channel or axis >= 0)):
+
+
+def _of_fused(node: Node) -> Norm | None:
+    graph, source, output = node.graph, node.inputs[0], node.outputs[0]
+    gives_statistics = any(node.outputs[1:])
+    if gives_statistics or not {graph.fact(source).dtype, graph.fact(output).dtype} <= FLOATS:
         return None
-    frame = tuple(graph.trailing(source, a) for a in range(axis, 0)) if shape is None else shape
-    first = 2 if per_channel else axis
-    axes = tuple(a for a in range(-len(frame), 0)[first:] if frame[a] != 1)
-    affine: list[Operand | None] = [ONE, ZERO]
-    for index, name in enumerate(node.inputs[1:3]):
-        if name and per_channel and len(frame) > 2:
-            operand = read(graph, name, frame[1:2])
-            affine[index] = operand.reshaped(
-                (*(operand.shape or frame[1:2]), *[1] * (len(frame) - 2))
-            )
-        elif name:
-            affine[index] = read(graph, name, frame)
-    scale, bias = affine
-    if not (axes and scale and bias):
+    per_channel = node.op == "InstanceNormalization"
+    first_axis = 2 if per_channel else node.attribute("axis", -1)
+    shape = graph.fact(source).shape
+    is_open = shape is None
+    if shape is None:
+        if not -MAX_RANK <= first_axis < 0:
+            return None
+        shape = tuple(graph.trailing(source, axis) for axis in range(first_axis, 0))
+    rank = len(shape)
+    last_axes = range(axis_index(first_axis, rank) - rank, 0)
+    axes = tuple(axis for axis in last_axes if shape[axis] != 1)
+    if not axes:
         return None
-    if per_channel:  # PyTorch's GroupNorm has ones and zeros here, and its affine later
-        scale, bias = ONE if scale.is_all(1) else scale, ZERO if bias.is_all(0) else bias
+
+    if per_channel:
+        scale = _per_channel(node, node.input(1), shape, ONE)
+        bias = _per_channel(node, node.input(2), shape, ZERO)
+    else:
+        scale = read(graph, node.input(1), shape)
+        bias = read(graph, node.input(2), shape) if node.input(2) else ZERO
+    if scale is None or bias is None:
+        return None
+    joint_shape(scale, bias)  # they must fit each other
     return Norm(
         graph,
-        source,
-        node.outputs[0],
-        frame,
-        axes,
-        epsilon,
-        FUSED[node.op],
-        tuple(range(len(frame))),
-        scale,
-        bias,
-        open=shape is None,
+        source=source,
+        output=output,
+        shape=shape,
+        axes=axes,
+        epsilon=node.attribute("epsilon", 1e-5),
+        centred=FUSED[node.op],
+        perm=tuple(range(rank)),
+        scale=scale,
+        bias=bias,
+        open=is_open,
         fused=node,
     )
+
+
+def _per_channel(node: Node, name: str, shape: Shape, neutral: Operand) -> Operand | None:
+    """The scale or the bias of an InstanceNormalization, as it is broadcast against the input."""
+    channels = shape[1:2]
+    operand = read(node.graph, name, channels)
+    if len(operand.shape or ()) > 1:
+        raise Malformed(f"the scale or the bias of {node} is no vector")
+    if operand.is_all(1 if neutral is ONE else 0):
+        return neutral  # PyTorch's GroupNorm has ones and zeros here, and its affine later
+    return operand.reshaped((*(operand.shape or channels), *[1] * (len(shape) - 2)))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from ..base.dtypes import DOUBLE, FLOATS, ULP, Array, holding, rounded
 from ..graph import folding
-from ..graph.graph import Graph
+from ..graph.graph import Graph, Malformed
 from ..graph.shapes import broadcast
 from ..graph.sizes import Shape, product, refine, static
 
@@ -109,7 +108,10 @@ class Operand:
         return self._mapped(move)
 
     def reshaped(self, shape: Shape) -> Operand | None:
+        """The same elements in another shape, unless that cannot be shown to hold them."""
         if self.array is not None:
+            if static(shape) is None or product(shape) != self.array.size:
+                return None
             return Operand.of(self.array.reshape(shape), self.dtype, self.name)
         # A Reshape can leave one length open, and no more.
         simple = shape == self.shape or sum(not isinstance(dim, int) for dim in shape) <= 1
@@ -132,15 +134,24 @@ ONE = Operand.of(1.0)
 ZERO = Operand.of(0.0)
 
 
+def joint_shape(one: Operand, other: Operand) -> Shape | None:
+    """The shape that two operands broadcast to. Lengths that cannot are `Malformed`."""
+    for pair in zip(reversed(one.shape or ()), reversed(other.shape or ()), strict=False):
+        if pair[0] != pair[1] and 1 not in pair and static(pair):
+            raise Malformed(f"the shapes {one.shape} and {other.shape} do not broadcast")
+    return broadcast([one.shape, other.shape])
+
+
 def combine(op: str, left: Operand, right: Operand) -> Operand:
     """Arithmetic on two operands, folded where both are constant and stay small."""
     neutral = ZERO if op in ("Add", "Sub") else ONE
-    if right is neutral or (left is ZERO and neutral is ONE):
+    if right is neutral or (left is ZERO and op in ("Mul", "Div")):
         return left
     if left is neutral and op in ("Add", "Mul"):
         return right
-    shape = broadcast([left.shape, right.shape])
-    dtype = holding(*({left.dtype, right.dtype} - {0} or {0}))
+    shape = joint_shape(left, right)
+    stored_types = {left.dtype, right.dtype} - {0}
+    dtype = holding(*stored_types) if stored_types else 0
     if left.array is not None and right.array is not None:
         if product(shape or ()) <= max(ROOMY, left.array.size, right.array.size):
             with np.errstate(all="ignore"):
@@ -155,24 +166,38 @@ def read(graph: Graph, name: str, against: Shape) -> Operand:
         return read(graph, node.inputs[0], against)
     fact = graph.fact(name)
     array = folding.constant(graph, name) if fact.dtype in FLOATS else None
-    if array is not None:
-        origin = name
-        while (node := graph.producer(origin)) and node.op == "Identity":
-            origin = node.inputs[0]
-        kept = origin if graph.producer(origin) is None or folding.stored(graph, origin) else ""
-        return _collapsed(Operand.of(array, fact.dtype, kept), against)
-    # Look through what the emitter would redo or undo.
+    if array is None:
+        return _run_time(graph, name)
+    return _collapsed(Operand.of(array, fact.dtype, _stored_name(graph, name)), against)
+
+
+def _stored_name(graph: Graph, name: str) -> str:
+    """The stored tensor that a constant is a copy of; "" if it is computed."""
+    while (node := graph.producer(name)) and node.op == "Identity":
+        name = node.inputs[0]
+    return name if node is None or folding.stored(graph, name) else ""
+
+
+def _run_time(graph: Graph, name: str) -> Operand:
+    """A run-time tensor, from before the Reshapes and Casts that a replacement makes for itself."""
+    fact = graph.fact(name)
+    dtype = fact.dtype
     while (node := graph.producer(name)) and node.inputs:
         source = graph.fact(node.inputs[0])
-        fixed = static(fact.shape) is not None and static(source.shape) is not None
-        widens = source.dtype in FLOATS and holding(source.dtype, fact.dtype) == fact.dtype
-        if not ((node.op in folding.RESHAPES and fixed) or (node.op in folding.CASTS and widens)):
+        if node.op in folding.RESHAPES:
+            harmless = static(fact.shape) is not None and static(source.shape) is not None
+        elif node.op in folding.CASTS:
+            harmless = source.dtype in FLOATS and holding(source.dtype, dtype) == dtype
+        else:
+            harmless = False
+        if not harmless:
             break
-        name, fact = node.inputs[0], fact._replace(dtype=source.dtype or fact.dtype)
-    return Operand(fact.shape, fact.dtype or DOUBLE, name=name)
+        name, dtype = node.inputs[0], source.dtype or dtype
+    return Operand(fact.shape, dtype or DOUBLE, name=name)
 
 
 def _adds_nothing(shape: Shape | None, against: Shape) -> bool:
+    """Whether a tensor of shape `against` keeps it when it is broadcast with one of `shape`."""
     if shape is None or len(shape) > len(against):
         return False
     return all(dim in (1, other) for dim, other in zip(shape[::-1], against[::-1], strict=False))
@@ -182,13 +207,9 @@ def _collapsed(operand: Operand, against: Shape) -> Operand:
     """Undo a broadcast that a constant folder has carried out."""
     array = operand.array
     assert array is not None
-    if len(operand.axes) < 2 or not _adds_nothing(operand.shape, against):
+    if len(operand.axes) < 2 or not array.size or not _adds_nothing(operand.shape, against):
         return operand
     for axis in operand.axes:
         if (array == (first := array.take([0], axis))).all():
             array = first
-    return (
-        operand
-        if math.prod(array.shape) == product(operand.shape or ())
-        else Operand.of(array, operand.dtype)
-    )
+    return operand if array.shape == operand.shape else Operand.of(array, operand.dtype)
