@@ -26,8 +26,7 @@ def broadcast(
     `trailing` says how many axes of length 1 each operand is taken to have after its own.
     """
     trailing = trailing or [0] * len(values)
-    result = _met(node, values, trailing)
-    layout, floor = result.layout, result.floor
+    _, layout, flaw, summed, floor, doubt = _met(node, values, trailing)
     polynomials = []
     for name, value, ones in zip(node.inputs, values, trailing, strict=True):
         if value:
@@ -36,11 +35,11 @@ def broadcast(
         polynomial, layout = _free_operand(algebra, node, name, layout, ones)
         polynomials.append(polynomial)
         floor = max(floor, algebra.graph.fact(name).rank or 0)
-    return polynomials, result._replace(layout=layout, floor=floor)
+    return polynomials, Value({}, layout, flaw, summed, floor, doubt)
 
 
 def _met(node: Node, values: Values, trailing: Sequence[int]) -> Value:
-    """The operands that depend on x, broadcast together. The polynomial is left empty."""
+    """The operands that depend on x, broadcast together. Its polynomial means nothing."""
     present = []
     for value, ones in zip(values, trailing, strict=True):
         if value and ones:
@@ -48,6 +47,8 @@ def _met(node: Node, values: Values, trailing: Sequence[int]) -> Value:
         elif value:
             present.append(value)
 
+    if len(present) == 1:
+        return present[0]
     _, layout, flaw, summed, floor, doubt = present[0]
     misaligned = None
     for other in present[1:]:

@@ -42,7 +42,7 @@ def uniform(graph: Graph, name: str, shape: Shape, lengths: Mapping[str, Dim]) -
     if fact.dtype not in FLOATS:
         return float(number)
     # It is allowed the rounding of the type that it is used in, whatever it was stored as.
-    assumed_shape = tuple(substitute(dim, lengths) for dim in shape)
+    assumed_shape = tuple(substitute(dim, lengths) for dim in shape) if lengths else shape
     return unrounded(float(number), fact.dtype, assumed_shape)
 
 
