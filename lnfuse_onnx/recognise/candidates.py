@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from ..algebra.meanings import reduces, understands
+from ..algebra.meanings import understands
+from ..algebra.reductions import reduces
 from ..graph.graph import Graph, Node, data_inputs
 
 _MOST_TENSORS = 24

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from ..algebra import polynomial as poly
 from ..algebra.evaluate import Algebra
-from ..algebra.meanings import MEANING, reduces, understands
+from ..algebra.meanings import understands
+from ..algebra.reductions import REDUCTIONS, reduces
 from ..algebra.value import Value
 from ..graph.graph import Graph, Node, Unreadable
 from ..graph.site import Refusal
@@ -19,7 +20,7 @@ from .form import Form, classify, has_atom
 from .norm import Norm
 from .record import record
 
-REDUCTION = op(tuple(MEANING), where=reduces)
+REDUCTION = op([*sorted(REDUCTIONS), "MatMul", "Einsum"], where=reduces)
 """The anchor of every norm: a node that takes a sum or a mean."""
 
 _MOST_NODES = 64

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 
 from ..algebra import polynomial as poly
 from ..algebra.evaluate import Algebra
-from ..algebra.meanings import reduces
 from ..algebra.polynomial import Input, Length, Mean, Parameter, Polynomial, Power
+from ..algebra.reductions import reduces
 from ..algebra.value import Value
 from ..base.dtypes import FLOAT, rounded
 from ..graph import folding
