@@ -35,7 +35,9 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that `lnfuse --help` does not wait for onnx."""
-    for module in (".match.pattern", ".rules.custom", ".api") if name in __all__ else ():
-        if hasattr(found := import_module(module, __name__), name):
-            return getattr(found, name)
+    if name in __all__:
+        for path in (".match.pattern", ".rules.custom", ".api"):
+            module = import_module(path, __name__)
+            if hasattr(module, name):
+                return getattr(module, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

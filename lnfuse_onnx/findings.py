@@ -7,90 +7,107 @@ from collections.abc import Sequence
 
 from .base.codes import REMEDIES
 from .graph.graph import Node
-from .graph.site import Site
-from .report.record import Report
+from .graph.site import Refusal, Site
+from .report.record import SITE_INPUT, Report
 from .verify.checks import Verification
 from .verify.outcome import Outcome
 
 
 def findings(sites: Sequence[Site], verification: Verification) -> Report:
-    """The part of the record that tells of the sites and their checks."""
+    """The part of the record that tells of the sites and their checks.
+
+    A *spelling* is the wiring of a site before and after. Sites that are wired alike share one.
+    """
     spellings: dict[str, Report] = {}
     entries = []
     for site in sites:
-        drawing = _drawing(site)
-        spelling = spellings.setdefault(repr(drawing), {"id": len(spellings), **drawing})
-        entry = _site(site) | {"spelling": spelling["id"]}
+        spelling = _spelling(site)
+        shared = spellings.setdefault(repr(spelling), {"id": len(spellings), **spelling})
+        entry = _site(site) | {"spelling": shared["id"]}
         if site.boundary:
             entry["reached"] = site in verification.reached
         if outcome := verification.each.get(site):
-            entry["verification"] = _outcome(outcome)
+            entry["verification"] = _check(outcome)
         entries.append(entry)
-    record = {
+
+    outcomes = {"sites": verification.sites, "model": verification.model, "load": verification.load}
+    record: Report = {
         "sites": entries,
         "spellings": list(spellings.values()),
-        "verification": {
-            "sites": _outcome(verification.sites),
-            "model": _outcome(verification.model),
-            "load": _outcome(verification.load),
-        },
-        "warnings": [
-            *verification.sites.warnings,
-            *verification.model.warnings,
-            *verification.load.warnings,
-        ],
+        "verification": {name: _check(outcome) for name, outcome in outcomes.items()},
+        "warnings": [warning for outcome in outcomes.values() for warning in outcome.warnings],
     }
-    return record | ({"bench": verification.bench} if verification.bench else {})
+    if verification.bench:
+        record["bench"] = verification.bench
+    return record
 
 
 def _site(site: Site) -> Report:
-    entry: Report = {"status": "skipped" if site.refusal else "fused", "location": site.location}
-    entry["calls"] = site.before[0].graph.root.call_count if site.before else 1
+    entry: Report = {
+        "status": "skipped" if site.refusal else "fused",
+        "location": site.location,
+        "calls": site.before[0].graph.root.call_count if site.before else 1,
+    }
     if site.rule:
         entry["rule"] = site.rule
-    if not (refusal := site.refusal):
-        return entry | {
-            "op": site.op,
-            "nodes": {"before": len(site.before), "after": len(site.after)},
-        }
-    remedy = refusal.remedy or REMEDIES[refusal.code]
-    return entry | {
+    if site.refusal:
+        return entry | _refusal(site.refusal)
+    return entry | {"op": site.op, "nodes": {"before": len(site.before), "after": len(site.after)}}
+
+
+def _refusal(refusal: Refusal) -> Report:
+    return {
         "code": refusal.code,
         "reason": f"{refusal.found}; fusing needs {refusal.needed}",
         "found": refusal.found,
         "needed": refusal.needed,
-        "remedy": remedy,
-        "node": refusal.node and refusal.node.label,
+        "remedy": refusal.remedy or REMEDIES[refusal.code],
+        "node": refusal.node.label if refusal.node else None,
     }
 
 
-def _drawing(site: Site) -> Report:
-    def wiring(nodes: Sequence[Node]) -> list[Report]:
-        nodes = [node for node in nodes if node.op != "Constant"]
-        index = {name: i for i, node in enumerate(nodes) for name in node.outputs}
-        inputs = list(site.boundary.inputs)[: site.boundary.data] if site.boundary else []
-        index |= dict.fromkeys(
-            inputs or [name for node in nodes[:1] for name in node.inputs[:1]], -1
-        )
-        return [
-            {
-                "op": str(node.proto.op_type),
-                "inputs": sorted({index[n] for n in node.inputs if n in index}),
-            }
-            for node in nodes
-        ]
-
-    culprit = site.refusal and site.refusal.node
-    shown = [node for node in site.before if node.op != "Constant"]
+def _spelling(site: Site) -> Report:
+    before = [node for node in site.before if node.op != "Constant"]
+    after = [node for node in site.after if node.op != "Constant"]
+    data = list(site.boundary.inputs)[: site.boundary.data] if site.boundary else []
+    stopped_at = None
+    if site.refusal and site.refusal.node in before:
+        stopped_at = before.index(site.refusal.node)
     return {
-        "before": wiring(site.before),
-        "after": wiring(site.after),
-        "stopped_at": shown.index(culprit) if culprit and culprit in shown else None,
+        "before": _drawing(before, data),
+        "after": _drawing(after, data),
+        "stopped_at": stopped_at,
     }
 
 
-def _outcome(outcome: Outcome) -> Report:
-    entry = {"status": outcome.status, "reason": outcome.reason}
-    values = entry | {"error": outcome.error, "limit": outcome.limit} | outcome.details
-    # JSON has no infinity: a difference without a size is null.
-    return {k: None if v == math.inf else v for k, v in values.items() if v is not None}
+def _drawing(nodes: Sequence[Node], data: Sequence[str]) -> list[Report]:
+    """Each node's operator, and the indices of the nodes that it reads.
+
+    The tensors in `data` are the input of the site. With none, it is the first node's first input.
+    """
+    if not nodes:
+        return []
+    source_of = {name: index for index, node in enumerate(nodes) for name in node.outputs}
+    for name in data or nodes[0].inputs[:1]:
+        source_of[name] = SITE_INPUT
+    drawing = []
+    for node in nodes:
+        sources = {source_of[name] for name in node.inputs if name in source_of}
+        drawing.append({"op": str(node.proto.op_type), "inputs": sorted(sources)})
+    return drawing
+
+
+def _check(outcome: Outcome) -> Report:
+    """An outcome as JSON, which has no infinity: a difference without a size is null."""
+    fields = {
+        "status": outcome.status,
+        "reason": outcome.reason,
+        "error": outcome.error,
+        "limit": outcome.limit,
+        **outcome.details,
+    }
+    check: Report = {}
+    for key, value in fields.items():
+        if value is not None:
+            check[key] = None if value == math.inf else value
+    return check

@@ -4,46 +4,61 @@ from __future__ import annotations
 
 import html
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from . import record, wording
 from .record import Report
 
 # Markup, and what GitHub would turn into a link, a mention or an emoji.
-_SPECIAL = re.compile(r"[\\`*\[\]|~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.")
+_SPECIAL = re.compile(
+    r"""
+      [\\`*\[\]|~$\#@]
+    | (?<![^\W_])_ | _(?![^\W_])  # an underscore, unless it is inside a word
+    | :(?=\S)                     # as in https://host and :smile:
+    | (?<=www)\.
+    """,
+    re.VERBOSE,
+)
 
 
 def render(report: Report) -> str:
-    return "\n".join(line for model in record.models(report) for line in _section(model))
+    return "\n".join(line for model in record.models(report) for line in _model(model))
 
 
-def _text(value: object) -> str:
-    return _SPECIAL.sub(r"\\\g<0>", html.escape(wording.printable(value), quote=False))
-
-
-def _table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
-    if lines := [f"| {' | '.join(map(_text, row))} |" for row in rows]:
-        yield from (f"| {' | '.join(heads)} |", "|" + "---|" * len(heads), *lines, "")
-
-
-def _section(report: Report) -> Iterator[str]:
-    yield from (f"## lnfuse: {_text(wording.title(report))}", "")
+def _model(report: Report) -> Iterator[str]:
+    yield f"## lnfuse: {_escaped(wording.title(report))}\n"
     if "error" in report:
-        yield from (f"**Stopped:** {_text(report['error'])}", "")
+        yield f"**Stopped:** {_escaped(report['error'])}\n"
     if "sites" not in report:
         return
-    yield from (f"**{wording.headline(report)}.**", "")
-    yield from _table(("What", "Result"), (line[:2] for line in wording.overview(report)))
-    fused = record.grouped(record.fused(report))
-    yield from _table(
-        ("Sites", "Rule", "Operator", "Where"),
-        ((len(g), g[0]["rule"], g[0]["op"], wording.places(g)) for g in fused),
-    )
-    skipped = record.grouped(site for site in report["sites"] if site["status"] == "skipped")
-    yield from _table(
-        ("Left", "Code", "Where", "Why", "What to do"),
-        (
-            (len(g), g[0]["code"], wording.places(g), g[0]["reason"], g[0]["remedy"])
-            for g in skipped
-        ),
-    )
+    yield f"**{wording.headline(report)}.**\n"
+    overview = [(line.label, line.text) for line in wording.overview(report)]
+    yield from _table(("What", "Result"), overview)
+
+    fused = []
+    for group in record.grouped(record.fused(report)):
+        first = group[0]
+        fused.append((len(group), first["rule"], first["op"], wording.places(group)))
+    yield from _table(("Sites", "Rule", "Operator", "Where"), fused)
+
+    skipped = []
+    for group in record.grouped(record.skipped(report)):
+        first, where = group[0], wording.places(group)
+        skipped.append((len(group), first["code"], where, first["reason"], first["remedy"]))
+    yield from _table(("Left", "Code", "Where", "Why", "What to do"), skipped)
+
+
+def _table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> Iterator[str]:
+    if not rows:
+        return
+    yield f"| {' | '.join(headings)} |"
+    yield "|" + "---|" * len(headings)
+    for row in rows:
+        yield f"| {' | '.join(map(_escaped, row))} |"
+    yield ""
+
+
+def _escaped(value: object) -> str:
+    """A value as text that Markdown shows as it is."""
+    text = html.escape(wording.printable(value), quote=False)
+    return _SPECIAL.sub(r"\\\g<0>", text)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
 from ..base.codes import BY_REQUEST
 
 SCHEMA_VERSION = 1
+SITE_INPUT = -1
+"""In a drawing, where nodes are known by their index, this stands for the input of the site."""
 
 Report = dict[str, Any]
 
@@ -21,18 +24,25 @@ def fused(report: Report) -> list[Report]:
     return [site for site in report.get("sites", ()) if site["status"] == "fused"]
 
 
+def skipped(report: Report) -> list[Report]:
+    return [site for site in report.get("sites", ()) if site["status"] == "skipped"]
+
+
 def left(report: Report) -> list[Report]:
     """What looks like a norm and stays decomposed, other than at the user's request."""
-    skipped = (site for site in report.get("sites", ()) if site["status"] == "skipped")
-    return [site for site in skipped if site["code"] not in BY_REQUEST]
+    return [site for site in skipped(report) if site["code"] not in BY_REQUEST]
+
+
+def site_checks(report: Report) -> list[Report]:
+    """The check of each site that has one."""
+    return [site["verification"] for site in report["sites"] if "verification" in site]
 
 
 def grouped(sites: Iterable[Report]) -> list[list[Report]]:
-    """Sites that differ only in where they are."""
+    """Sites that differ only in where they are. The first of a group can speak for it."""
     groups: dict[object, list[Report]] = {}
     for site in sites:
-        key = (site.get("rule"), site.get("op"), site.get("code"))
-        # The reason is part of what is said, so it must agree too, but for the names in it.
-        said = "".join(site.get("reason", "").split("'")[::2])
-        groups.setdefault((key, said), []).append(site)
+        reason_without_names = re.sub("'[^']*'?", "", site.get("reason", ""))
+        key = (site.get("rule"), site.get("op"), site.get("code"), reason_without_names)
+        groups.setdefault(key, []).append(site)
     return list(groups.values())

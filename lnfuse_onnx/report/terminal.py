@@ -14,33 +14,33 @@ _COLOURS = {"good": "green", "doubt": "yellow", "bad": "red"}
 
 
 def render(report: Report, colour: bool = False) -> str:
-    blocks = []
-    for model in record.models(report):
-        if "error" in model and "sites" not in model:
-            continue  # that goes to standard error
-        heading = printable(f"{wording.title(model)}: {wording.headline(model)}")
-        rows = [click.style(heading, bold=True) if colour else heading]
-        for label, text, tone in _lines(model):
-            padded = f"{label:<12}"
-            shown = click.style(padded, fg=_COLOURS[tone]) if colour and tone else padded
-            rows.append(f"  {shown} {printable(text)}")
-        blocks.append("\n".join(rows) + "\n")
-    return "\n".join(blocks)
+    # A model that stopped before it had sites has only an error, which goes to standard error.
+    examined = [model for model in record.models(report) if "sites" in model]
+    return "\n".join(_model(model, colour) for model in examined)
 
 
-def _lines(report: Report) -> Iterator[Line]:
-    for sites in record.grouped(record.fused(report)):
-        site, calls = sites[0], sum(site["calls"] for site in sites)
-        called = f" ({calls:,} calls)" if calls > len(sites) else ""
-        what = f"{len(sites):,} x {site['rule']} -> {site['op']}{called}"
-        yield Line(
-            "fused" if report.get("output") else "can fuse",
-            f"{what}  at {wording.places(sites)}",
-            "good",
-        )
-    for sites in record.grouped(s for s in report["sites"] if s["status"] == "skipped"):
-        site = sites[0]
-        yield Line("left", f"{len(sites):,} x {site['code']}  at {wording.places(sites)}", "doubt")
-        yield Line("", f"  {site['reason']}.")
-        yield Line("", f"  {site['remedy']}.")
-    yield from wording.overview(report)
+def _model(report: Report, colour: bool) -> str:
+    heading = printable(f"{wording.title(report)}: {wording.headline(report)}")
+    rows = [click.style(heading, bold=True) if colour else heading]
+    for line in (*_sites(report), *wording.overview(report)):
+        label = f"{line.label:<12}"
+        if colour and line.tone:
+            label = click.style(label, fg=_COLOURS[line.tone])
+        rows.append(f"  {label} {printable(line.text)}")
+    return "\n".join(rows) + "\n"
+
+
+def _sites(report: Report) -> Iterator[Line]:
+    label = "fused" if report.get("output") else "can fuse"
+    for group in record.grouped(record.fused(report)):
+        first = group[0]
+        what = f"{len(group):,} x {first['rule']} -> {first['op']}"
+        calls = sum(site["calls"] for site in group)
+        if calls > len(group):
+            what += f" ({calls:,} calls)"
+        yield Line(label, f"{what}  at {wording.places(group)}", "good")
+    for group in record.grouped(record.skipped(report)):
+        first = group[0]
+        yield Line("left", f"{len(group):,} x {first['code']}  at {wording.places(group)}", "doubt")
+        yield Line("", f"  {first['reason']}.")
+        yield Line("", f"  {first['remedy']}.")

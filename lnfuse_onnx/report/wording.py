@@ -44,7 +44,8 @@ def headline(report: Report) -> str:
     what = counted(norms, "norm")
     if norms < len(fused):
         what += f" and {counted(len(fused) - norms, 'other site')}"
-    verb = "fused" if report.get("output") or not report["input"]["path"] else "to fuse"
+    in_memory = not report["input"]["path"]
+    verb = "fused" if report.get("output") or in_memory else "to fuse"
     return f"{what} {verb}, {left:,} left decomposed"
 
 
@@ -58,21 +59,27 @@ def overview(report: Report) -> Iterator[Line]:
     yield from _model_check(report)
     if "load" in checks:
         yield _load_check(checks["load"])
-    halves = [
-        s["verification"]["float16"]
-        for s in report["sites"]
-        if "float16" in s.get("verification", ())
-    ]
-    if halves:
-        old, new = (sum(h[f"{form}_overflows"] for h in halves) for form in ("decomposed", "fused"))
-        text = f"on the stress inputs, {old} of {counted(len(halves), 'site')} overflow decomposed"
-        yield Line("float16", f"{text}, and {new or 'none'} fused", "doubt" if new else "")
-    for row in report.get("bench", ()):
-        times = f"{row['before'] * 1e3:.3g} -> {row['after'] * 1e3:.3g} ms"
-        how = f"{row['provider']}, optimiser {'on' if row['optimiser'] else 'off'}"
-        yield Line("bench", f"{times}, {row['speedup']:.2f}x ({how}, median of {row['runs']})")
+    yield from _float16(report)
+    yield from map(_timing, report.get("bench", ()))
     for warning in report["warnings"]:
         yield Line("warning", warning, "doubt")
+
+
+def _float16(report: Report) -> Iterator[Line]:
+    overflows = [check["float16"] for check in record.site_checks(report) if "float16" in check]
+    if not overflows:
+        return
+    before = sum(overflow["decomposed_overflows"] for overflow in overflows)
+    after = sum(overflow["fused_overflows"] for overflow in overflows)
+    share = f"{before} of {counted(len(overflows), 'site')}"
+    text = f"on the stress inputs, {share} overflow decomposed, and {after or 'none'} fused"
+    yield Line("float16", text, "doubt" if after else "")
+
+
+def _timing(row: Report) -> Line:
+    times = f"{row['before'] * 1e3:.3g} -> {row['after'] * 1e3:.3g} ms"
+    how = f"{row['provider']}, optimiser {'on' if row['optimiser'] else 'off'}"
+    return Line("bench", f"{times}, {row['speedup']:.2f}x ({how}, median of {row['runs']})")
 
 
 def _model_check(report: Report) -> Iterator[Line]:
@@ -98,12 +105,19 @@ def _load_check(check: Report) -> Line:
 
 
 def _check(label: str, check: Report) -> Line:
-    status, text = check["status"], check.get("reason")
-    if status == "passed":
-        text = f"worst error {check.get('error', 0):.1e}, limit {check.get('limit', 0):.1e}"
-        if "fusions" in check:
-            raised = check["raised_nodes"]
-            also = f", {counted(raised, 'node')} raised to the new opset" if raised else ""
-            text = f"{text} ({counted(check['fusions'], 'fusion')}{also})"
-            text = text if "error" in check else "no node had to change"
-    return Line(label, f"{status}: {text}", _TONES[status])
+    status = check["status"]
+    detail = _measurement(check) if status == "passed" else check.get("reason")
+    return Line(label, f"{status}: {detail}", _TONES[status])
+
+
+def _measurement(check: Report) -> str:
+    """What a check that passed has measured."""
+    worst = f"worst error {check.get('error', 0):.1e}, limit {check.get('limit', 0):.1e}"
+    if "fusions" not in check:  # only the site check counts them
+        return worst
+    if "error" not in check:
+        return "no node had to change"
+    covered = counted(check["fusions"], "fusion")
+    if check["raised_nodes"]:
+        covered += f", {counted(check['raised_nodes'], 'node')} raised to the new opset"
+    return f"{worst} ({covered})"

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..runtimes.protocol import Feeds
+from ..runtimes.session import Session
 from .pair import Pair
 
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 3, 7, 200
@@ -15,25 +16,38 @@ _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 3, 7, 200
 
 def bench(pair: Pair, inputs: Feeds, provider: str) -> Iterator[dict[str, Any]]:
     """Median seconds for one run of each, and the ratios of the runs taken in pairs."""
-    seconds = pair.fused.patience(inputs)
+    patience = pair.fused.patience(inputs)
     for optimise in (True, False):
-        sessions = [model.session(provider, optimise) for model in (pair.original, pair.fused)]
-        for session in sessions:  # the first run allocates
-            session.time(inputs, seconds)
-        times: tuple[list[float], list[float]] = ([], [])
-        end = time.perf_counter() + _SECONDS
-        for turn in range(_MOST_RUNS):
-            if turn >= _FEWEST_RUNS and time.perf_counter() > end:
-                break
-            for index in (0, 1) if turn % 2 else (1, 0):
-                times[index].append(sessions[index].time(inputs, seconds))
-        low, middle, high = statistics.quantiles(old / new for old, new in zip(*times, strict=True))
+        original = pair.original.session(provider, optimise)
+        fused = pair.fused.session(provider, optimise)
+        before, after = _time_in_turns(original, fused, inputs, patience)
+        speedups = [old / new for old, new in zip(before, after, strict=True)]
+        low, median, high = statistics.quantiles(speedups)
         yield {
             "provider": provider,
             "optimiser": optimise,
-            "runs": len(times[0]),
-            "before": statistics.median(times[0]),
-            "after": statistics.median(times[1]),
-            "speedup": middle,
+            "runs": len(speedups),
+            "before": statistics.median(before),
+            "after": statistics.median(after),
+            "speedup": median,
             "quartiles": [low, high],
         }
+
+
+def _time_in_turns(
+    original: Session, fused: Session, inputs: Feeds, patience: float
+) -> tuple[list[float], list[float]]:
+    """The seconds of each run of the two. `patience` is the longest that one run may take."""
+    for session in (original, fused):  # the first run allocates
+        session.time(inputs, patience)
+    before: list[float] = []
+    after: list[float] = []
+    order = [(fused, after), (original, before)]
+    deadline = time.perf_counter() + _SECONDS
+    for turn in range(_MOST_RUNS):
+        if turn >= _FEWEST_RUNS and time.perf_counter() > deadline:
+            break
+        for session, times in order:
+            times.append(session.time(inputs, patience))
+        order.reverse()  # so that neither always goes first
+    return before, after

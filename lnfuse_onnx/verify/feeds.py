@@ -12,7 +12,6 @@ import onnx
 from onnx import TensorProto
 
 from ..base.dtypes import BOOL, FLOATS, Array, numpy_type
-from ..base.errors import LnfuseError
 from ..base.limits import MAX_GENERATED, MAX_RANK
 from ..graph.folding import CASTS, RESHAPES
 from ..graph.graph import Node
@@ -20,26 +19,29 @@ from ..graph.model import Model
 from ..graph.site import Boundary
 from ..graph.sizes import substitute
 from ..runtimes.protocol import Feeds, Unrunnable
+from .signature import Dimension, Signature, dimensions
 
 
 class _Guess(NamedTuple):
+    """One choice of the lengths that neither the model nor the user settles."""
+
     batch: int
     length: int
     past: int
     """The length of a decoder's cache. When it is empty, masks are as long as the input."""
-    plain: bool = False
+    all_ones: bool = False
     """Whether every integer is 1."""
 
 
-_GUESSES = (
-    _Guess(2, 16, 0),
-    _Guess(1, 64, 0),
-    _Guess(5, 16, 0),
-    _Guess(1, 16, 16),
-    _Guess(1, 1, 0),
-    _Guess(1, 224, 0),
-    _Guess(1, 16, 1, plain=True),
-    _Guess(1, 16000, 0),
+_FIRST_GUESS = _Guess(batch=2, length=16, past=0)
+_LATER_GUESSES = (
+    _Guess(batch=1, length=64, past=0),
+    _Guess(batch=5, length=16, past=0),
+    _Guess(batch=1, length=16, past=16),
+    _Guess(batch=1, length=1, past=0),
+    _Guess(batch=1, length=224, past=0),
+    _Guess(batch=1, length=16, past=1, all_ones=True),
+    _Guess(batch=1, length=16000, past=0),
 )
 _LARGEST_GUESS = 1 << 22
 """Elements that a guessed length may give an input."""
@@ -56,75 +58,51 @@ class InputMaker:
         sites: Sequence[Boundary],
     ) -> None:
         self._graph = model.main
+        self._signature = Signature(model.proto.graph, given, shapes)
+        self._missing = self._signature.missing()
         self._assumed = {symbol: size for site in sites for symbol, size in site.lengths.items()}
         self._elements = 0
-        graph = model.proto.graph
-        types = {value.name: value.type for value in graph.input}
-        defaults = self._defaults = {tensor.name: tensor for tensor in graph.initializer}
-        self._given = {n: _converted(n, given[n], types[n]) for n in given if n in types}
-        self._wanted = {n: t for n, t in types.items() if n not in defaults and n not in given}
-        self._shapes = {name: tuple(shapes[name]) for name in shapes if name in types}
-        self._shapes |= {n: v.shape for n, v in self._given.items() if isinstance(v, np.ndarray)}
-        names = {dim.dim_param for kind in types.values() for dim in _dims(kind) or ()}
-        self._named = {n: shape[0] for n, shape in shapes.items() if n in names and len(shape) == 1}
-        self.unused = [n for n in (*given, *shapes) if n not in types and n not in self._named]
+        """How many the attempt in progress has made up."""
+        self.unused = self._signature.unused
         """What the user named, and this model does not have."""
-        for name, shape in self._shapes.items():
-            self._adopt(name, shape, _dims(types[name]))
-        inner = (_dims(kind) or [] for kind in types.values())
-        self._inner = {d.dim_param for dims in inner for d in (dims[1:] if len(dims) > 1 else ())}
-
-    def _adopt(self, name: str, shape: tuple[int, ...], dims: list[Any] | None) -> None:
-        if dims is None:
-            return
-        pairs = list(zip(dims, shape, strict=False))
-        if len(dims) != len(shape) or any(0 < dim.dim_value != size for dim, size in pairs):
-            declared = [dim.dim_value or dim.dim_param or "?" for dim in dims]
-            raise LnfuseError(
-                f"input '{name}' is given the shape {list(shape)}, and the model declares "
-                f"{declared}. Mend --inputs or --shape"
-            )
-        self._named |= {dim.dim_param: size for dim, size in pairs if dim.dim_param}
 
     @property
     def guesses_lengths(self) -> bool:
         """Whether a length of an input is our choice, and neither the model's nor the user's."""
-        for name, kind in self._wanted.items():
-            dims = _dims(kind)
-            known = dims is not None and all(
-                d.dim_value or d.dim_param in self._named for d in dims
-            )
-            if not known and name not in self._shapes:
-                return True
-        return False
+        return not all(map(self._signature.settles_shape, self._missing))
 
     def may_vary(self, name: str, inputs: Feeds) -> bool:
         """Whether an input is a numeric tensor that the user has not given."""
         value = inputs.get(name)
         numeric = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
-        return numeric and name not in self._given
+        return numeric and name not in self._signature.values
 
     def defaults(self, names: Iterable[str]) -> Feeds:
         """The values that the model has for those of these inputs that a caller may leave out."""
-        stored = (self._defaults[name] for name in names if name in self._defaults)
-        return {tensor.name: self._graph.model.weights.read(tensor) for tensor in stored}
+        stored, weights = self._signature.defaults, self._graph.model.weights
+        return {name: weights.read(stored[name]) for name in names if name in stored}
 
     def attempts(self, seed: int, lengths: Sequence[int] = ()) -> Iterator[Feeds]:
-        """Ever other guesses, for as long as the caller wants them. `lengths` are tried first."""
-        seen: list[object] = []
-        asked = [_Guess(*sizes) for n in lengths for sizes in ((2, n, 0), (n, 16, 0), (1, 16, n))]
-        for guess in (*_GUESSES[:1], *asked, *_GUESSES[1:]):
-            rng, self._elements = np.random.default_rng(seed), 0
+        """Whole sets of inputs, each from another guess. `lengths` are tried early."""
+        if not self._missing:
+            yield dict(self._signature.values)
+            return
+        tried: list[object] = []
+        for guess in _guesses(lengths):
             try:
-                made = {n: self._value(n, kind, guess, rng) for n, kind in self._wanted.items()}
+                made = self._make_up(guess, np.random.default_rng(seed))
             except Unrunnable:
-                if seen:
-                    continue
-                raise
-            key = ([getattr(value, "shape", None) for value in made.values()], guess.plain)
-            if key not in seen and not (seen and not made):
-                seen.append(key)
-                yield made | self._given
+                if not tried:
+                    raise
+                continue
+            shapes = [getattr(value, "shape", None) for value in made.values()]
+            if (shapes, guess.all_ones) not in tried:
+                tried.append((shapes, guess.all_ones))
+                yield made | self._signature.values
+
+    def _make_up(self, guess: _Guess, rng: np.random.Generator) -> Feeds:
+        self._elements = 0
+        return {name: self._value(name, kind, guess, rng) for name, kind in self._missing.items()}
 
     def _value(
         self, name: str, kind: onnx.TypeProto, guess: _Guess, rng: np.random.Generator
@@ -133,63 +111,97 @@ class InputMaker:
             return self._value(name, kind.optional_type.elem_type, guess, rng)
         if kind.HasField("sequence_type"):
             return [self._value(name, kind.sequence_type.elem_type, guess, rng) for _ in range(2)]
-        if not kind.tensor_type.elem_type:
-            raise Unrunnable(f"no value can be made up for the input '{name}'")
-        shape = self._shapes.get(name)
-        if shape is None:
-            shape = self._shape(name, _dims(kind), guess)
-        guessed = guess.length > _GUESSES[0].length and name not in self._shapes
-        self._elements += math.prod(shape)
-        if self._elements > MAX_GENERATED or (guessed and math.prod(shape) > _LARGEST_GUESS):
-            raise Unrunnable(f"its inputs have more than {MAX_GENERATED:,} elements")
         dtype = kind.tensor_type.elem_type
+        impossible = f"no value can be made up for the input '{name}'"
+        if not dtype:
+            raise Unrunnable(impossible)
+
+        shape = self._signature.shapes.get(name)
+        guessed_too_large = False
+        if shape is None:
+            shape = self._guessed_shape(name, dimensions(kind), guess)
+            long_guess = guess.length > _FIRST_GUESS.length
+            guessed_too_large = long_guess and math.prod(shape) > _LARGEST_GUESS
+        self._elements += math.prod(shape)
+        if guessed_too_large or self._elements > MAX_GENERATED:
+            raise Unrunnable(f"its inputs have more than {MAX_GENERATED:,} elements")
+
         try:
             return np.asarray(self._fill(name, dtype, shape, guess, rng)).astype(numpy_type(dtype))
         except (KeyError, ValueError):
-            raise Unrunnable(f"no value can be made up for the input '{name}'") from None
+            raise Unrunnable(impossible) from None
 
-    def _shape(self, name: str, dims: list[Any] | None, guess: _Guess) -> tuple[int, ...]:
+    def _guessed_shape(
+        self, name: str, dims: list[Dimension] | None, guess: _Guess
+    ) -> tuple[int, ...]:
         if dims is not None:
             return tuple(self._length(name, dims, axis, guess) for axis in range(len(dims)))
-        assumed = {
-            a: substitute(self._graph.trailing(name, a), self._assumed) for a in range(-MAX_RANK, 0)
-        }
-        known = {axis: length for axis, length in assumed.items() if isinstance(length, int)}
+        # The rank is unknown. Take 3, or as many axes as the fusions assume a length for.
+        assumed = {}
+        for axis in range(-MAX_RANK, 0):
+            length = substitute(self._graph.trailing(name, axis), self._assumed)
+            if isinstance(length, int):
+                assumed[axis] = length
+        first_axis = min([-3, *assumed])
         # A length of 1 would broadcast where the fusions assume the length of a scale.
-        return tuple(known.get(a, max(2, guess.length)) for a in range(min([-3, *known]), 0))
+        return tuple(assumed.get(axis, max(2, guess.length)) for axis in range(first_axis, 0))
 
-    def _length(self, name: str, dims: list[Any], axis: int, guess: _Guess) -> int:
+    def _length(self, name: str, dims: list[Dimension], axis: int, guess: _Guess) -> int:
+        """The length of one axis of an input, from the best evidence that there is."""
         label = dims[axis].dim_param
-        if dims[axis].dim_value > 0 or label in self._named:
-            return int(self._named.get(label, dims[axis].dim_value))
+        if label in self._signature.lengths:
+            return int(self._signature.lengths[label])
+        if dims[axis].dim_value > 0:
+            return dims[axis].dim_value
         if shape := self._graph.fact(name).shape:
-            if isinstance(assumed := substitute(shape[axis], self._assumed), int):
+            assumed = substitute(shape[axis], self._assumed)
+            if isinstance(assumed, int):
                 return assumed
+        demanded = self._length_that_a_weight_demands(name, axis, rank=len(dims))
+        if demanded is not None:
+            return demanded
+        if self._is_batch(label, axis):
+            return guess.batch
+        terms = str(label).split("+")  # exporters write labels such as "past_length + 1"
+        return sum(self._length_of_term(term.strip(), guess) for term in terms)
+
+    def _length_that_a_weight_demands(self, name: str, axis: int, rank: int) -> int | None:
+        """The channels of a Conv, or the inner length of a MatMul, that reads the input."""
         for node in self._readers(name, through=CASTS):
             weight = self._graph.fact(node.input(1)).shape or ()
-            if len(weight) > 1 and node.inputs[1] != name:
-                if node.op == "Conv" and axis == 1 and isinstance(weight[1], int):
-                    return weight[1] * int(node.attribute("group", 1))
-                if node.op == "MatMul" and axis == len(dims) - 1 and isinstance(weight[-2], int):
-                    return weight[-2]
-        if "batch" in label.lower() or (axis == 0 and not (label and label in self._inner)):
-            return guess.batch
-        return sum(self._term(term.strip(), guess) for term in str(label).split("+"))
+            if len(weight) < 2 or node.inputs[1] == name:
+                continue
+            if node.op == "Conv" and axis == 1 and isinstance(weight[1], int):
+                return weight[1] * int(node.attribute("group", 1))
+            if node.op == "MatMul" and axis == rank - 1 and isinstance(weight[-2], int):
+                return weight[-2]
+        return None
 
-    def _term(self, label: str, guess: _Guess) -> int:
-        if label.isdecimal() or label in self._named:
-            return self._named[label] if label in self._named else int(label)
-        if "total" in label.lower():
+    def _is_batch(self, label: str, axis: int) -> bool:
+        """A first axis is the batch, unless an input has its label on a later axis."""
+        if "batch" in label.lower():
+            return True
+        if axis > 0:
+            return False
+        return not label or label not in self._signature.labels(from_axis=1)
+
+    def _length_of_term(self, term: str, guess: _Guess) -> int:
+        if term in self._signature.lengths:
+            return self._signature.lengths[term]
+        if term.isdecimal():
+            return int(term)
+        if "total" in term.lower():
             return guess.length + guess.past
-        return guess.past if "past" in label.lower() else guess.length
+        return guess.past if "past" in term.lower() else guess.length
 
     def _fill(
         self, name: str, dtype: int, shape: tuple[int, ...], guess: _Guess, rng: np.random.Generator
     ) -> Any:
+        """Plausible values, going by the input's type and by the words in its name."""
         words = set(re.findall("[a-z]+", name.lower()))
         if dtype == TensorProto.STRING:
             return rng.choice(["one", "two", "three"], shape)
-        if "mask" in words or (guess.plain and dtype not in FLOATS):
+        if "mask" in words or (guess.all_ones and dtype not in FLOATS):
             return np.ones(shape)
         if dtype in FLOATS and len(shape) < 2 and math.prod(shape) <= 4:
             return rng.uniform(0.5, 1, shape)  # settings, such as a speed, which are positive
@@ -198,19 +210,29 @@ class InputMaker:
         if dtype == BOOL:
             return np.full(shape, "cache" not in words)
         if words & {"length", "lengths", "len", "lens"}:
-            return np.full(shape, next(iter(self._named.values()), guess.length) or 1)
+            length = next(iter(self._signature.lengths.values()), guess.length)
+            return np.full(shape, length or 1)
         if words & {"position", "positions"} and shape:
             return np.broadcast_to(np.arange(shape[-1]), shape)
-        return rng.integers(0, 256 if dtype == TensorProto.UINT8 else self._rows(name), shape)
+        bound = 256 if dtype == TensorProto.UINT8 else self._index_bound(name)
+        return rng.integers(0, bound, shape)
 
-    def _rows(self, name: str) -> int:
+    def _index_bound(self, name: str) -> int:
         """The rows of the smallest table that an input indexes; 2 if it indexes none."""
-        gathers = (n for n in self._readers(name, CASTS | RESHAPES) if n.op == "Gather")
-        tables = (self._graph.fact(n.inputs[0]) for n in gathers if n.inputs[0] != name)
-        rows = [fact.shape[0] for fact in tables if fact.shape and fact.dtype != TensorProto.INT64]
-        return min((count for count in rows if isinstance(count, int) and count), default=2)
+        row_counts = []
+        for node in self._readers(name, through=CASTS | RESHAPES):
+            if node.op != "Gather" or node.inputs[0] == name:
+                continue
+            table = self._graph.fact(node.inputs[0])
+            if not table.shape or table.dtype == TensorProto.INT64:
+                continue
+            rows = table.shape[0]
+            if isinstance(rows, int) and rows:
+                row_counts.append(rows)
+        return min(row_counts, default=2)
 
     def _readers(self, name: str, through: frozenset[str]) -> Iterator[Node]:
+        """The nodes that read a tensor, looking past Identity and the operators in `through`."""
         pending = [name]
         while pending:
             for node in self._graph.readers(pending.pop()):
@@ -220,18 +242,11 @@ class InputMaker:
                     yield node
 
 
-def _dims(kind: onnx.TypeProto) -> list[Any] | None:
-    tensor = kind.tensor_type
-    return list(tensor.shape.dim) if tensor.HasField("shape") else None
-
-
-def _converted(name: str, value: Any, kind: onnx.TypeProto) -> Any:
-    if not kind.HasField("tensor_type"):
-        return value
-    array = np.asarray(value)
-    wanted = numpy_type(kind.tensor_type.elem_type) if kind.tensor_type.elem_type else array.dtype
-    if (array.dtype.kind in "fSU" and wanted.kind in "iub") or (array.dtype.kind in "SU") != (
-        wanted.kind == "O"
-    ):
-        raise LnfuseError(f"input '{name}' is given as {array.dtype}, not {wanted}. Mend --inputs")
-    return array.astype(wanted)
+def _guesses(lengths: Sequence[int]) -> Iterator[_Guess]:
+    """The first guess, then each of `lengths` in each of the three roles, then the others."""
+    yield _FIRST_GUESS
+    for length in lengths:
+        yield _Guess(batch=2, length=length, past=0)
+        yield _Guess(batch=length, length=16, past=0)
+        yield _Guess(batch=1, length=16, past=length)
+    yield from _LATER_GUESSES

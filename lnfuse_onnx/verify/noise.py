@@ -11,6 +11,7 @@ import onnx
 from ..base.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, FLOATS, ULP
 from ..base.protos import clone
 from ..graph.build import Builder
+from ..graph.graph import Node
 from ..graph.model import Model
 from ..graph.site import Boundary
 
@@ -21,17 +22,18 @@ NUDGES = {DOUBLE: (1e7, 1e8, 1e9), FLOAT: (1, 4, 16, 64), FLOAT16: (1, 2, 4), BF
 def nudged_model(original: Model, sites: Sequence[Boundary], nudge: float) -> onnx.ModelProto:
     """A copy in which the tensors at both ends of each site are slightly off."""
     model = Model(clone(original.proto), original.weights)
-    graphs, typed = ({graph.key: graph for graph in each.graphs} for each in (model, original))
+    copies = {graph.key: graph for graph in model.graphs}
+    originals = {graph.key: graph for graph in original.graphs}  # only these know the types
     for site in sites:
-        graph = graphs[site.scope]
-        for name in (*list(site.inputs)[: site.data], *site.outputs):
-            node, dtype = graph.producer(name), typed[site.scope].fact(name).dtype
-            if node and node.graph is graph and not node.bodies and dtype in FLOATS:
-                build, exact = Builder(graph, "noise"), model.new_name("exact")
-                build.nodes.append(onnx.NodeProto.FromString(node.proto.SerializeToString()))
-                build.nodes[0].output[node.outputs.index(name)] = exact
-                build.finish(_nudged(build, exact, dtype, nudge), name)
-                build.replace([node])
+        graph = copies[site.scope]
+        data = list(site.inputs)[: site.data]
+        for name in (*data, *site.outputs):
+            producer = graph.producer(name)
+            if producer is None or producer.graph is not graph or producer.bodies:
+                continue
+            dtype = originals[site.scope].fact(name).dtype
+            if dtype in FLOATS:
+                _nudge_result(producer, name, dtype, nudge)
     model.commit()
     model.proto.ir_version = max(model.proto.ir_version, 4)
     return model.proto
@@ -39,18 +41,28 @@ def nudged_model(original: Model, sites: Sequence[Boundary], nudge: float) -> on
 
 def nudged_inputs(inputs: dict[str, Any], seed: int) -> dict[str, Any]:
     """Each float one step up or down. A mask of ones stays as it is."""
-    rng, moved = np.random.default_rng(seed), dict(inputs)
+    rng = np.random.default_rng(seed)
+    nudged = dict(inputs)
     for name, value in inputs.items():
-        if isinstance(value, np.ndarray) and value.dtype.kind == "f" and not (value == 1).all():
-            towards = rng.choice([-np.inf, np.inf], value.shape)
-            moved[name] = np.asarray(np.nextafter(value, np.asarray(towards, value.dtype)))
-    return moved
+        is_float = isinstance(value, np.ndarray) and value.dtype.kind == "f"
+        if is_float and not (value == 1).all():
+            towards = np.asarray(rng.choice([-np.inf, np.inf], value.shape), value.dtype)
+            nudged[name] = np.asarray(np.nextafter(value, towards))
+    return nudged
 
 
-def _nudged(build: Builder, name: str, dtype: int, nudge: float) -> str:
-    """x + x · δ · sin(k · x): a rounding error that is the same in every run."""
-    phase = build.op(
-        "Mul", build.op("Cast", name, to=FLOAT), build.constant(7919 + nudge, np.float32)
-    )
+def _nudge_result(node: Node, name: str, dtype: int, nudge: float) -> None:
+    """Turn a node's result x into x + x · δ · sin(k · x): an error that each run repeats."""
+    exact = node.graph.model.new_name("exact")
+    renamed = onnx.NodeProto()
+    renamed.CopyFrom(node.proto)
+    renamed.output[node.outputs.index(name)] = exact
+
+    build = Builder(node.graph, "noise")
+    build.nodes.append(renamed)
+    as_float = build.op("Cast", exact, to=FLOAT)
+    phase = build.op("Mul", as_float, build.constant(7919 + nudge, np.float32))
     share = build.op("Mul", build.op("Sin", phase), build.constant(nudge * ULP[dtype], np.float32))
-    return build.op("Add", name, build.op("Mul", name, build.op("Cast", share, to=dtype)))
+    error = build.op("Mul", exact, build.op("Cast", share, to=dtype))
+    build.finish(build.op("Add", exact, error), name)
+    build.replace([node])

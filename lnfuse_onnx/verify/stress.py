@@ -1,12 +1,16 @@
-"""The shapes and values that one site is run on."""
+"""The shapes and values that one site is run on.
+
+A *sizing* gives every input a shape, and a *trial* is a few sizings that are judged together. A
+*regime* is a kind of values, such as those with a large mean. A *draw* is one array for each input,
+and a *case* is several draws of one sizing in one regime.
+"""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,13 +23,17 @@ from ..graph.sizes import Shape, Size, substitute, symbols, unknown
 from .compare import ENOUGH_VALUES
 
 ORDINARY, LARGE_MEAN, OUTLIERS, ZEROS = "ordinary", "large mean", "outliers", "zero"
-REGIMES = (ORDINARY, "tiny variance", "vanishing variance", LARGE_MEAN, OUTLIERS, ZEROS)
+_TINY_VARIANCE, _VANISHING_VARIANCE = "tiny variance", "vanishing variance"
+REGIMES = (ORDINARY, _TINY_VARIANCE, _VANISHING_VARIANCE, LARGE_MEAN, OUTLIERS, ZEROS)
 
 _WORTH_SHORTENING = 4096
+"""Data with more elements than this is first tried with shorter axes."""
 _MOST_DRAWN = 1 << 19
 """Elements in all the draws of one case, unless a single draw has more."""
 _LENGTHS = ((3, 5, 4, 6, 2, 7), (4, 3, 7, 5, 6, 2))
 """Two sizes for each dynamic axis. Neighbours differ, or a wrong Transpose could pass."""
+_RANKS = (4, 3, 5, 2, 1)
+"""For an input of unknown rank, the likeliest first."""
 
 
 class Sizing(NamedTuple):
@@ -39,6 +47,7 @@ class Sizing(NamedTuple):
         return sum(map(math.prod, self.shapes))
 
     def values(self, fact: Fact) -> Array:
+        """The elements of a tensor that is computed from lengths, at this sizing."""
         assert fact.value is not None
         items = [_number(item, self.lengths) for item in fact.value.ravel().tolist()]
         return np.array(items).reshape(fact.value.shape).astype(numpy_type(fact.dtype))
@@ -62,7 +71,7 @@ class Case(NamedTuple):
         rng = np.random.default_rng(0)
 
         def nudge(array: Array) -> Array:
-            if array.dtype not in map(numpy_type, FLOATS):
+            if not _is_float(array):
                 return array
             signs = rng.choice([-1, 1], array.shape)
             return np.asarray(array.astype(np.float64) * (1 + share * signs))
@@ -79,45 +88,65 @@ class Trial(NamedTuple):
 def trials(boundary: Boundary, hints: Sequence[int]) -> Iterator[Trial]:
     """Ways to size the inputs, the best first. `hints` are lengths that the nodes may demand."""
     facts = list(boundary.inputs.values())
-    ranks = (4, 3, 5, 2, 1) if any(fact.shape is None for fact in facts) else (0,)
+    any_rank_unknown = any(fact.shape is None for fact in facts)
+    ranks = _RANKS if any_rank_unknown else _RANKS[:1]
+    # A choice has one list of lengths for each sizing. After the first, all lengths are alike.
     choices: list[Sequence[Sequence[int]]] = [_LENGTHS]
-    choices += ([[length]] for length in dict.fromkeys([6, *hints, 1]))
-    for sizes, rank in itertools.product(choices, ranks):
+    for length in dict.fromkeys([6, *hints, 1]):
+        choices.append([[length]])
+
+    for choice, rank in itertools.product(choices, ranks):
         guess = tuple(unknown() for _ in range(rank))
         shapes = [guess if fact.shape is None else fact.shape for fact in facts]
         short = _shortened(shapes, boundary)
-        for option in [short, shapes] if short != shapes else [shapes]:
-            yield Trial([_sizing(option, boundary, row) for row in sizes], option is not shapes)
+        if short != shapes:
+            yield Trial([_sizing(short, boundary, lengths) for lengths in choice], shortened=True)
+        yield Trial([_sizing(shapes, boundary, lengths) for lengths in choice], shortened=False)
 
 
 def _shortened(shapes: list[Shape], boundary: Boundary) -> list[Shape]:
-    data = shapes[: boundary.data]
-    if all(math.prod(d for d in s if isinstance(d, int)) <= _WORTH_SHORTENING for s in data):
+    """The shapes, with large data cut down along the axes that the site does not depend on."""
+    data, parameters = shapes[: boundary.data], shapes[boundary.data :]
+    if all(_static_elements(shape) <= _WORTH_SHORTENING for shape in data):
         return shapes
+    shortened = []
+    for shape in data:
+        dims = list(shape)
+        for axis, dim in enumerate(shape, start=-len(shape)):
+            if isinstance(dim, int) and axis not in boundary.fixed:
+                dims[axis] = min(dim, 2 - axis)  # 3, 4, 5, … from the last, so neighbours differ
+        shortened.append(tuple(dims))
+    return [*shortened, *parameters]
 
-    def short(shape: Shape) -> Shape:
-        return tuple(
-            min(dim, 2 - axis) if isinstance(dim, int) and axis not in boundary.fixed else dim
-            for axis, dim in enumerate(shape, -len(shape))
-        )
 
-    return [*map(short, data), *shapes[boundary.data :]]
+def _static_elements(shape: Shape) -> int:
+    return math.prod(dim for dim in shape if isinstance(dim, int))
 
 
-def _sizing(shapes: list[Shape], boundary: Boundary, sizes: Sequence[int]) -> Sizing:
-    def resolved(dim: Any) -> Any:
+def _sizing(shapes: list[Shape], boundary: Boundary, offered: Sequence[int]) -> Sizing:
+    """Give the dynamic lengths the `offered` numbers in turn, within what the site requires."""
+
+    def required(dim: Any) -> Any:
+        """Twice, as a length can be tied to one that is tied to a third."""
         return substitute(substitute(dim, boundary.lengths), boundary.lengths)
 
-    dims = [resolved(dim) for shape in shapes for dim in shape]
-    lengths: dict[str, Any] = dict(zip(symbols(dims), itertools.cycle(sizes)))
-    for dim in dims:  # what a Reshape divides must be divisible
-        if isinstance(dim, Size) and (short := Fraction(substitute(dim, lengths)).denominator) > 1:
-            lengths[max(dim.powers, key=lambda factor: factor[1])[0]] *= short
-    lengths |= {symbol: _number(resolved(unknown(symbol)), lengths) for symbol in boundary.lengths}
-    return Sizing([tuple(int(_number(d, lengths)) for d in shape) for shape in shapes], lengths)
+    dims = [required(dim) for shape in shapes for dim in shape]
+    lengths: dict[str, Any] = dict(zip(symbols(dims), itertools.cycle(offered)))
+    for dim in dims:
+        if not isinstance(dim, Size):
+            continue
+        divisor = Fraction(substitute(dim, lengths)).denominator
+        if divisor > 1:  # what a Reshape divides must be divisible
+            dividend, _ = max(dim.powers, key=lambda factor: factor[1])
+            lengths[dividend] *= divisor
+    lengths |= {symbol: _number(required(unknown(symbol)), lengths) for symbol in boundary.lengths}
+
+    numeric = [tuple(int(_number(dim, lengths)) for dim in shape) for shape in shapes]
+    return Sizing(numeric, lengths)
 
 
 def _number(item: Any, lengths: dict[str, Any]) -> Any:
+    """A symbolic item as a number. A symbol that `lengths` lacks is 3."""
     value = substitute(item, {symbol: lengths.get(symbol, 3) for symbol in symbols([item])})
     return float(value) if isinstance(value, Fraction) else value
 
@@ -126,41 +155,64 @@ def cases(
     boundary: Boundary, sizing: Sizing, regimes: Sequence[str], rng: np.random.Generator
 ) -> Iterator[Case]:
     """One case for each regime, with enough draws to show the size of every channel."""
-    bases = [_base_values(boundary, sizing, regimes, rng) for _ in range(_draws(sizing, regimes))]
-    types = [numpy_type(fact.dtype or FLOAT) for fact in boundary.inputs.values()]
+    count = _draw_count(sizing, regimes)
+    bases = [_bases(boundary, sizing, regimes, rng) for _ in range(count)]
     for regime in regimes:
-        draws = [
-            [
-                np.asarray(make(regime)).astype(dtype)
-                for make, dtype in zip(base, types, strict=True)
-            ]
-            for base in bases
-        ]
+        draws = []
+        for inputs in bases:
+            draws.append([base.in_regime(regime, rng) for base in inputs])
         if regime == ZEROS:
             data, parameters = draws[0][: boundary.data], draws[0][boundary.data :]
             draws.append([*map(_all_zero, data), *parameters])
         yield Case(regime, sizing, draws)
 
 
+def _is_float(array: Array) -> bool:
+    return array.dtype in map(numpy_type, FLOATS)
+
+
 def _all_zero(array: Array) -> Array:
-    return np.zeros_like(array) if array.dtype in map(numpy_type, FLOATS) else array
+    return np.zeros_like(array) if _is_float(array) else array
 
 
-def _draws(sizing: Sizing, regimes: Sequence[str]) -> int:
-    if len(regimes) == 1 or not sizing.shapes or not (size := math.prod(sizing.shapes[0])):
+def _draw_count(sizing: Sizing, regimes: Sequence[str]) -> int:
+    if len(regimes) == 1 or not sizing.shapes:
         return 1
-    in_thinnest_channel = size // max(sizing.shapes[0], default=1)
+    shape = sizing.shapes[0]
+    if 0 in shape:
+        return 1
+    in_thinnest_channel = math.prod(shape) // max(shape, default=1)
     affordable = max(1, _MOST_DRAWN // sizing.elements)
     return min(math.ceil(ENOUGH_VALUES / in_thinnest_channel), affordable)
 
 
-def _base_values(
+class _Base(NamedTuple):
+    """The values of one input in one draw, from which those of each regime are made."""
+
+    values: Array
+    dtype: int
+    stressed: bool
+    """Whether the regime changes them. A parameter is the same in every regime."""
+
+    def in_regime(self, regime: str, rng: np.random.Generator) -> Array:
+        if not self.stressed or not self.values.size:
+            values = self.values
+        elif regime == ZEROS:
+            values = np.where(rng.random(self.values.shape) < 0.1, 0, self.values)
+        elif self.dtype in FLOATS:
+            values = _stressed_floats(self.values, self.dtype, regime, rng)
+        else:
+            values = _stressed_integers(self.values.shape, regime, rng)
+        return np.asarray(values).astype(numpy_type(self.dtype))
+
+
+def _bases(
     boundary: Boundary, sizing: Sizing, regimes: Sequence[str], rng: np.random.Generator
-) -> list[Callable[[str], Array]]:
-    """For each input, a function from a regime to its values."""
-    makers: list[Callable[[str], Array]] = []
-    for fact, shape in zip(boundary.inputs.values(), sizing.shapes, strict=True):
-        dtype, stressed = fact.dtype or FLOAT, False
+) -> list[_Base]:
+    bases = []
+    for index, fact in enumerate(boundary.inputs.values()):
+        shape, dtype = sizing.shapes[index], fact.dtype or FLOAT
+        stressed = False
         if fact.value is not None and None not in fact.value.ravel().tolist():
             values = sizing.values(fact)
         elif dtype == TensorProto.STRING:
@@ -168,36 +220,32 @@ def _base_values(
         elif dtype not in FLOATS:
             values = rng.integers(0, 2, shape)
             stressed = dtype != TensorProto.BOOL and len(regimes) > 1
-        elif stressed := len(makers) < boundary.data:
+        elif index < boundary.data:
             values = rng.standard_normal(shape)
+            stressed = True
         else:
             values = rng.uniform(1, 2, shape)
-        makers.append(partial(_in_regime, np.asarray(values), dtype, rng if stressed else None))
-    return makers
+        bases.append(_Base(np.asarray(values), dtype, stressed))
+    return bases
 
 
-def _in_regime(values: Array, dtype: int, rng: np.random.Generator | None, regime: str) -> Array:
-    """`rng` is None for an input that is no data, and is the same in every regime."""
-    if rng is None or not values.size:
-        return values
-    if regime == ZEROS:
-        return np.where(rng.random(values.shape) < 0.1, 0, values)
-    if dtype not in FLOATS:  # 1 suits most nodes
-        signs = rng.choice([-1, 1], values.shape) if regime == OUTLIERS else 1
-        return (
-            np.ones_like(values)
-            if regime == ORDINARY
-            else np.asarray(signs * rng.integers(1, 9, values.shape))
-        )
+def _stressed_integers(shape: tuple[int, ...], regime: str, rng: np.random.Generator) -> Array:
+    if regime == ORDINARY:
+        return np.ones(shape, np.int64)  # 1 suits most nodes
+    signs = rng.choice([-1, 1], shape) if regime == OUTLIERS else 1
+    return np.asarray(signs * rng.integers(1, 9, shape))
+
+
+def _stressed_floats(values: Array, dtype: int, regime: str, rng: np.random.Generator) -> Array:
     if regime == ORDINARY:
         return values
-    if regime == "tiny variance":  # where an epsilon of 1e-5 shows
+    if regime == _TINY_VARIANCE:  # where an epsilon of 1e-5 shows
         return values * 3e-3
-    if regime == "vanishing variance":  # where one of 1e-12 does, in the types that reach so low
+    if regime == _VANISHING_VARIANCE:  # where one of 1e-12 does, in the types that reach so low
         return values * (1e-4 if dtype == FLOAT16 else 1e-6)
     if regime == LARGE_MEAN:
         return values + (10 if dtype in (FLOAT16, BFLOAT16) else 100)
-    values = values.copy()
+    with_outliers = values.copy()
     places = rng.integers(0, values.size, 1 + values.size // 100)
-    values.flat[places] = rng.choice([-1000, 1000], len(places))  # whose squares exceed float16
-    return values
+    with_outliers.flat[places] = rng.choice([-1000, 1000], len(places))  # squares exceed float16
+    return with_outliers

@@ -1,0 +1,77 @@
+"""A plot of each site's worst error beside its limit."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from .record import Report
+from .svg import escaped, picture
+
+# In pixels: the picture, and the edges of the plot inside it.
+_WIDTH, _HEIGHT = 860, 250
+_LEFT, _TOP, _BOTTOM = 56, 12, 210
+
+_MOST_GRID_LINES = 9
+_CAPTION = "sites in the order of the graph: the dot is the error, the bar its limit"
+
+
+class _LogScale(NamedTuple):
+    """The vertical axis, from one power of ten to another."""
+
+    lowest: int
+    highest: int
+
+    @classmethod
+    def around(cls, values: Sequence[float]) -> _LogScale:
+        """The scale that holds these positive values, with a little room at both ends."""
+        lowest = math.floor(math.log10(min(values, default=1e-8)) - 0.2)
+        highest = math.ceil(math.log10(max(values, default=1e-4)) + 0.2)
+        return cls(lowest, highest)
+
+    def y(self, value: float) -> float:
+        """Where a value is drawn. Zero is drawn at the bottom."""
+        power = math.log10(value) if value else self.lowest
+        return _BOTTOM - (_BOTTOM - _TOP) * (power - self.lowest) / (self.highest - self.lowest)
+
+
+def draw(sites: Sequence[Report]) -> str:
+    """Draw a column for each site. Each must have been checked."""
+    values = []
+    for site in sites:
+        values += [site["verification"].get("error"), site["verification"].get("limit")]
+    scale = _LogScale.around([value for value in values if value])
+
+    elements = list(_grid(scale))
+    column_width = (_WIDTH - _LEFT) / len(sites)
+    for index, site in enumerate(sites):
+        elements += _column(site, _LEFT + column_width * (index + 0.5), column_width, scale)
+    elements.append(f'<text x="{(_LEFT + _WIDTH) / 2:.0f}" y="{_HEIGHT - 12}">{_CAPTION}</text>')
+    return picture(_WIDTH, _HEIGHT, _CAPTION, elements)
+
+
+def _grid(scale: _LogScale) -> Iterator[str]:
+    step = 1 + (scale.highest - scale.lowest) // _MOST_GRID_LINES
+    for power in range(scale.lowest, scale.highest + 1, step):
+        y = scale.y(10.0**power)
+        yield f'<path class="grid" d="M{_LEFT} {y:.0f}H{_WIDTH}"/>'
+        yield f'<text class="tick" x="{_LEFT - 8}" y="{y + 4:.0f}">1e{power}</text>'
+
+
+def _column(site: Report, centre: float, width: float, scale: _LogScale) -> Iterator[str]:
+    """A bar for the site's limit, and a dot for its error."""
+    check = site["verification"]
+    if limit := check.get("limit"):
+        bar = min(width, 48)
+        yield f'<path class="limit" d="M{centre - bar / 2:.1f} {scale.y(limit):.1f}h{bar:.1f}"/>'
+
+    error = check.get("error")
+    if error is None:  # which is how the record writes infinity
+        y, shown = float(_TOP), "inf"
+    else:
+        y, shown = scale.y(error), f"{error:.1e}"
+    tooltip = escaped(f"{site['location']}: error {shown}")
+    radius = 4 if width > 8 else 2
+    dot = f'class="{check["status"]}" cx="{centre:.1f}" cy="{y:.1f}" r="{radius}"'
+    yield f"<circle {dot}><title>{tooltip}</title></circle>"

@@ -1,0 +1,117 @@
+"""A model's declared inputs, and what the user's --inputs and --shape settle about them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from ..base.dtypes import Array, numpy_type
+from ..base.errors import LnfuseError
+
+Dimension = onnx.TensorShapeProto.Dimension
+
+
+class Signature:
+    """A *label* is the name of a dynamic dimension, such as "batch".
+
+    `given` holds the user's values. `shapes` holds the shape of an input under its name, or one
+    length under a label. What contradicts the model is an LnfuseError.
+    """
+
+    def __init__(
+        self,
+        graph: onnx.GraphProto,
+        given: Mapping[str, Array],
+        shapes: Mapping[str, Sequence[int]],
+    ) -> None:
+        self.types = {value.name: value.type for value in graph.input}
+        self.defaults = {tensor.name: tensor for tensor in graph.initializer}
+        self.values: dict[str, Any] = {}
+        """The user's values, each in the type of its input."""
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        """The shapes that the user has settled, by input."""
+        self.lengths: dict[str, int] = {}
+        """The lengths that the user has settled, by label."""
+        self.unused: list[str] = []
+        """What the user named, and this model does not have."""
+
+        labels = self.labels()
+        for name, shape in shapes.items():
+            if name in self.types:
+                self.shapes[name] = tuple(shape)
+            if name in labels and len(shape) == 1:
+                self.lengths[name] = shape[0]
+        for name, value in given.items():
+            if name in self.types:
+                self._take_value(name, value)
+        for name in (*given, *shapes):
+            if name not in self.types and name not in self.lengths:
+                self.unused.append(name)
+        for name, settled in self.shapes.items():
+            self._take_lengths(name, settled)
+
+    def missing(self) -> dict[str, onnx.TypeProto]:
+        """The inputs that have neither a default nor a value from the user."""
+        supplied = {*self.defaults, *self.values}
+        return {name: kind for name, kind in self.types.items() if name not in supplied}
+
+    def labels(self, from_axis: int = 0) -> set[str]:
+        """The labels that the inputs have on this axis or a later one."""
+        found: set[str] = set()
+        for kind in self.types.values():
+            dims = dimensions(kind) or []
+            found.update(dim.dim_param for dim in dims[from_axis:])
+        return found
+
+    def settles_shape(self, name: str) -> bool:
+        """Whether the model and the user, between them, leave no length of an input open."""
+        if name in self.shapes:
+            return True
+        dims = dimensions(self.types[name])
+        if dims is None:
+            return False
+        return all(dim.dim_value or dim.dim_param in self.lengths for dim in dims)
+
+    def _take_value(self, name: str, value: Any) -> None:
+        value = self.values[name] = _converted(name, value, self.types[name])
+        if isinstance(value, np.ndarray):
+            self.shapes[name] = value.shape
+
+    def _take_lengths(self, name: str, shape: tuple[int, ...]) -> None:
+        """An input's shape must be one that the model declares, and settles the labels in it."""
+        dims = dimensions(self.types[name])
+        if dims is None:
+            return
+        pairs = list(zip(dims, shape, strict=False))
+        contradicts = any(dim.dim_value > 0 and dim.dim_value != length for dim, length in pairs)
+        if contradicts or len(dims) != len(shape):
+            declared = [dim.dim_value or dim.dim_param or "?" for dim in dims]
+            raise LnfuseError(
+                f"input '{name}' is given the shape {list(shape)}, and the model declares "
+                f"{declared}. Mend --inputs or --shape"
+            )
+        for dim, length in pairs:
+            if dim.dim_param:
+                self.lengths[dim.dim_param] = length
+
+
+def dimensions(kind: onnx.TypeProto) -> list[Dimension] | None:
+    """The declared dimensions; None for a tensor of unknown rank, and for what is no tensor."""
+    tensor = kind.tensor_type
+    return list(tensor.shape.dim) if tensor.HasField("shape") else None
+
+
+def _converted(name: str, value: Any, kind: onnx.TypeProto) -> Any:
+    """The user's value in the element type of its input, unless that would change its meaning."""
+    if not kind.HasField("tensor_type"):
+        return value
+    array = np.asarray(value)
+    wanted = numpy_type(kind.tensor_type.elem_type) if kind.tensor_type.elem_type else array.dtype
+    loses_fractions = array.dtype.kind == "f" and wanted.kind in "iub"
+    is_text, wants_text = array.dtype.kind in "SU", wanted.kind == "O"
+    if loses_fractions or is_text != wants_text:
+        raise LnfuseError(f"input '{name}' is given as {array.dtype}, not {wanted}. Mend --inputs")
+    return array.astype(wanted)
