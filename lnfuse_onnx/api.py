@@ -48,9 +48,7 @@ def fuse(model: Any, **options: Any) -> Result:
     proto = _as_proto(model)
     with batch.guarded(None):
         done = process(Source(proto, Weights()), settings, _quiet)
-    report: Report = (
-        batch.preamble() | {"input": {"path": None, "sha256": None}, "output": None} | done.report
-    )
+    report = batch.new_record(None) | done.report
     if any(tensor.data_location == tensor.EXTERNAL for tensor in tensors(proto)):
         report["warnings"].append(
             "its external data is not loaded, and so is unknown; use fuse_file"
@@ -110,12 +108,11 @@ def _as_proto(model: Any) -> onnx.ModelProto:
         )
     graph = model.copy()
     # The exporter writes into the list of imports, which it shares with the caller's model.
-    domains = [entry for entry in model.import_domains or () if entry.domain not in STANDARD]
-    opsets = [entry.version for entry in model.import_domains or () if entry not in domains]
-    graph.import_domains = [
-        onnx.helper.make_opsetid("", max(opsets, default=model.opset)),
-        *domains,
-    ]
+    imports = model.import_domains or []
+    opsets = [entry.version for entry in imports if entry.domain in STANDARD]
+    others = [entry for entry in imports if entry.domain not in STANDARD]
+    standard = onnx.helper.make_opsetid("", max(opsets, default=model.opset))
+    graph.import_domains = [standard, *others]
     proto: onnx.ModelProto = onnx_graphsurgeon.export_onnx(graph)
     if not getattr(model, "ir_version", None):  # onnx's default is newer than onnxruntime reads
         proto.ir_version = runnable_ir(proto)

@@ -35,6 +35,11 @@ def preamble() -> Report:
     }
 
 
+def new_record(path: str | None) -> Report:
+    """The record of one model, before anything is known of it."""
+    return preamble() | {"input": {"path": path, "sha256": None}, "output": None}
+
+
 class Batch:
     """`destination` is a file for one file, a folder for one folder, or None to write no model."""
 
@@ -79,6 +84,10 @@ class Batch:
                 except LnfuseError as error:
                     records[-1]["error"] = str(error)
                     self.errors.append(error)
+        raise self._failure(report, records)
+
+    def _failure(self, report: Report, records: list[Report]) -> LnfuseError:
+        """Write the reports of a run that wrote no model, and give the error to raise."""
         for entry in records:
             entry["output"] = None
         worst = max(self.errors, key=lambda error: error.exit_status)
@@ -88,7 +97,7 @@ class Batch:
         except LnfuseError as error:  # the first error is the one that the status is for
             causes = dict.fromkeys(filter(None, [records[-1].get("error"), str(error)]))
             records[-1]["error"] = "; ".join(causes)
-        raise worst
+        return worst
 
     def model(self) -> onnx.ModelProto:
         """The one fused model with all of its weights, if its files are still those of the run."""
@@ -134,7 +143,8 @@ class Batch:
                 folder.check_destination(source, destination)
                 if self._carries():
                     self._carry(models, others, staging)
-            yield from ((m, destination and destination / m.relative_to(source)) for m in models)
+            for model in models:
+                yield model, destination / model.relative_to(source) if destination else None
 
     def _carry(self, models: list[Path], others: list[Path], staging: Staging) -> None:
         source, destination = self.sources[0], self.destination
@@ -148,16 +158,16 @@ class Batch:
         self._carried = folder.carry(others, source, destination, staging)
 
     def _carries(self) -> bool:
-        destination = self.destination
-        return bool(
-            self.many and destination and destination.resolve() != self.sources[0].resolve()
-        )
+        """Whether a folder is written to another, so that its other files must be copied too."""
+        if not self.many or self.destination is None:
+            return False
+        return self.destination.resolve() != self.sources[0].resolve()
 
     def _hash(self, file: LoadedFile | None) -> str | None:
         return file.sha256() if file and self.hashes else None
 
     def _one(self, path: Path, destination: Path | None, staging: Staging) -> Report:
-        report: Report = preamble() | {"input": {"path": str(path), "sha256": None}, "output": None}
+        report = new_record(str(path))
         try:
             with guarded(path):
                 self.progress(f"reading {path}")

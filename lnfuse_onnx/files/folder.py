@@ -48,7 +48,9 @@ def check_overwrites(files: list[Path], source: Path, destination: Path) -> None
         if folder.resolve() != folder:
             raise LnfuseError(f"{folder}: it is a link to another folder. Remove the link")
     for model in sorted(filter(is_model, root.rglob("*"))):
-        for real in data_files(model).values() if model not in targets else ():
+        if model in targets:
+            continue
+        for real in data_files(model).values():
             if real in targets:
                 raise LnfuseError(f"{real}: it holds the data of {model}. Choose another folder")
 

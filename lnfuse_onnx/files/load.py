@@ -1,34 +1,21 @@
-"""Read a model's graph, leave its weights on disk, and say what a file is when it is no model."""
+"""Read a model's graph, and leave its weights on disk."""
 
 from __future__ import annotations
 
 import contextlib
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
 
-from ..base.errors import LnfuseError, damaged, first_line
+from ..base.errors import LnfuseError, damaged
 from ..base.protos import clone, tensors
 from . import wire
-from .loaded import Window, changed
+from .identify import BINARY_START, identify, unreadable
+from .loaded import LoadedFile, Window, changed
+from .text import parse_text, text_format
 from .weights import Weights
-
-_EXPORT = "Export it to ONNX first"
-_SIGNATURES = (
-    (b"version https://git-lfs", "a Git LFS pointer, not the model. Run `git lfs pull`"),
-    (b"<!doctype", "an HTML page. Download the raw file, not the page that shows it"),
-    (b"<html", "an HTML page. Download the raw file, not the page that shows it"),
-    (b"<?xml", f"an XML document. {_EXPORT}"),
-    (b"pk\x03\x04", f"a zip archive or PyTorch checkpoint. Unpack it, or {_EXPORT.lower()}"),
-    *((bytes([0x80, v]), f"a pickle or PyTorch checkpoint. {_EXPORT}") for v in range(2, 6)),
-    (b"\x1f\x8b", "a gzip archive. Unpack it"),
-    (b"\x89hdf", f"an HDF5 (Keras) file. {_EXPORT}"),
-    (b"gguf", f"a GGUF file. {_EXPORT}"),
-)
-_MAX_BRACKETS = 200
 
 
 @dataclass(frozen=True)
@@ -43,12 +30,6 @@ class Source:
         model = clone(self.model)
         self.weights.embed(model)
         return model
-
-
-def text_format(path: Path) -> str | None:
-    """onnx's name for the text format that the file's ending stands for."""
-    name = onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower())
-    return None if name == "protobuf" else name
 
 
 def load(path: Path) -> Source:
@@ -77,13 +58,17 @@ def _open(path: Path) -> Weights:
 def _parse(weights: Weights) -> onnx.ModelProto:
     path, file = weights.path, weights.file
     assert path and file
-    head = file.read(0, min(256, file.size))
+    head, format_name = _head(file), text_format(path)
     try:
-        if (format_name := text_format(path)) and not head.startswith(b"\x08"):
+        if format_name and not head.startswith(BINARY_START):
             return parse_text(file.read(0, file.size), format_name)
         return onnx.ModelProto.FromString(wire.lift(Window(file), weights.key))
     except (DecodeError, ValueError) as error:
-        raise LnfuseError(_identify(head) or _unreadable(head, error)) from None
+        raise LnfuseError(identify(head) or unreadable(head, error)) from None
+
+
+def _head(file: LoadedFile) -> bytes:
+    return file.read(0, min(256, file.size))
 
 
 def _find_data(model: onnx.ModelProto, weights: Weights) -> None:
@@ -91,8 +76,7 @@ def _find_data(model: onnx.ModelProto, weights: Weights) -> None:
     assert file
     if not (model.ir_version and model.HasField("graph") and model.opset_import):
         cause = "it is truncated or no ONNX model: it lacks an IR version, a graph or an opset"
-        head = file.read(0, min(256, file.size))
-        raise LnfuseError(_identify(head) or f"{cause}. Download or copy it again")
+        raise LnfuseError(identify(_head(file)) or f"{cause}. Download or copy it again")
     for tensor in tensors(model):
         if any(dim < 0 for dim in tensor.dims):
             raise damaged(f"tensor '{tensor.name}' has a negative dimension")
@@ -129,44 +113,3 @@ def named_data(path: Path) -> set[Path]:
             if entry.key == "location" and isinstance(entry.value, str) and "\0" not in entry.value:
                 found.add(path.parent / entry.value)
     return found
-
-
-def parse_text(data: bytes, format_name: str) -> onnx.ModelProto:
-    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    depth = 0
-    for character in text if format_name == "onnxtxt" else "":  # its parser has no limit
-        depth += (character in "{(") - (character in "})")
-        if depth > _MAX_BRACKETS:
-            raise ValueError("brackets are nested too deeply")
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            lines = text.replace("\r\n", "\n").replace("\r", "\n")
-            return onnx.load_model_from_string(lines.encode(), format_name)
-    except Exception as error:  # each format has a parser, and errors, of its own
-        detail = error.args[0] if error.args else ""
-        if isinstance(detail, bytes):
-            raise ValueError(" ".join(detail.decode(errors="replace").split())) from None
-        raise ValueError(first_line(error)) from None
-
-
-def _identify(head: bytes) -> str | None:
-    start = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    if head[4:8] == b"ORTM":
-        return "it is a .ort file, onnxruntime's own format. Use the .onnx that it was made from"
-    if head[4:8] == b"TFL3":
-        return f"it is a TensorFlow Lite model. {_EXPORT}"
-    if head[8:10] == b'{"' and head[5:8] == b"\0\0\0":
-        return f"it is a safetensors file, which has weights and no graph. {_EXPORT}"
-    return next((f"it is {what}" for magic, what in _SIGNATURES if start.startswith(magic)), None)
-
-
-def _unreadable(head: bytes, error: Exception) -> str:
-    if isinstance(error, ValueError):
-        return f"it is not a model in the text format of its ending: {first_line(error)}. Mend it"
-    if head.startswith(b"\x08"):  # ir_version comes first
-        return "it is a truncated or damaged ONNX model. Download or copy it again"
-    return (
-        "it is not an ONNX model. Check the path; a model in a text format needs the ending "
-        ".onnxtxt, .textproto or .json"
-    )

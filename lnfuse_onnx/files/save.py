@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import os
-import warnings
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -14,9 +12,10 @@ import onnx
 from ..base.errors import LnfuseError
 from ..base.protos import tensors
 from . import wire
-from .load import Source, data_files, is_model, parse_text, text_format
+from .load import Source, data_files, is_model
 from .loaded import LoadedFile, Span, Stamp
 from .staging import Staging, same_entry
+from .text import as_text, text_format
 from .weights import Weights
 
 _PROTOBUF_LIMIT = 2**31 - 1
@@ -38,15 +37,22 @@ def save(
         staging.retire(path)
     entries = (entry for tensor in tensors(model) for entry in tensor.external_data)
     locations = [entry for entry in entries if entry.key == "location"]
-    needed = {e.value: weights.files[e.value] for e in locations if e.value in weights.files}
+    needed = {}
+    for entry in locations:
+        if entry.value in weights.files:
+            needed[entry.value] = weights.files[entry.value]
     moved = {} if carried else _stage_data(weights, needed, path, staging)
-    if model is source.model and not moved and text_format(path) == text_format(weights.path):
+
+    format_name = text_format(path)
+    unchanged = model is source.model and not moved
+    if unchanged and format_name == text_format(weights.path):
         return staging.write(path, weights.file.whole().chunks())
     for entry in locations:
         entry.value = moved.get(entry.value, entry.value)
     chunks = _binary(model, weights)
-    if format_name := text_format(path):
-        chunks = iter([_text(onnx.ModelProto.FromString(b"".join(chunks)), format_name, path)])
+    if format_name:
+        whole = onnx.ModelProto.FromString(b"".join(chunks))
+        return staging.write(path, [as_text(whole, format_name, path)])
     return staging.write(path, chunks)
 
 
@@ -68,37 +74,6 @@ def _binary(model: onnx.ModelProto, weights: Weights) -> Iterator[bytes]:
             yield piece
         else:
             yield from Span(weights.file, piece.offset, piece.length).chunks()
-
-
-def _text(model: onnx.ModelProto, format_name: str, path: Path) -> bytes:
-    """The model as text. These formats drop fields silently, so the text is read back."""
-    with warnings.catch_warnings(), contextlib.suppress(ValueError):
-        warnings.simplefilter("ignore")
-        data = onnx.serialization.registry.get(format_name).serialize_proto(model)
-        if _plain(parse_text(data, format_name)) == _plain(model):
-            return data
-    raise LnfuseError(f"the format of {path} cannot hold all of this model. Write a .onnx file")
-
-
-def _plain(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy without the choices of encoding that a text format is free to make."""
-    plain = onnx.ModelProto.FromString(model.SerializeToString())
-    for tensor in tensors(plain):
-        if (values := Weights().read(tensor)) is not None:
-            notes = onnx.TensorProto(
-                doc_string=tensor.doc_string, metadata_props=tensor.metadata_props
-            )
-            tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
-            tensor.MergeFrom(notes)
-    pending = [plain]
-    while pending:
-        message = pending.pop()
-        for field, value in message.ListFields():
-            if field.message_type:
-                pending += [value] if hasattr(value, "ListFields") else value
-            elif value == "":
-                message.ClearField(field.name)
-    return plain
 
 
 def _stage_data(
@@ -141,9 +116,11 @@ def _stage_data(
 def _names(location: str, source: Path, path: Path) -> Iterator[str]:
     """Names for the copy of a data file, the most natural first."""
     flat = PurePosixPath(location).name
-    if location.startswith((f"{source.stem}.", f"{source.stem}_")):
-        prefix = "name" if location.startswith(source.name) else "stem"
-        yield getattr(path, prefix) + location.removeprefix(getattr(source, prefix))
+    named_after_source = location.startswith((f"{source.stem}.", f"{source.stem}_"))
+    if named_after_source and location.startswith(source.name):  # in.onnx.data → out.onnx.data
+        yield path.name + location.removeprefix(source.name)
+    elif named_after_source:  # in.bin → out.bin
+        yield path.stem + location.removeprefix(source.stem)
     elif source.parent.resolve() != path.parent.resolve():
         yield location
     yield f"{path.name}.{flat}"
@@ -153,6 +130,10 @@ def _names(location: str, source: Path, path: Path) -> Iterator[str]:
 def _data_of(path: Path) -> set[str]:
     """The data files that belong to the model at `path` alone. No other file is overwritten."""
     own = data_files(path)
-    siblings = (file for file in path.parent.iterdir() if is_model(file)) if own else ()
-    shared = {real for f in siblings if f.name != path.name for real in data_files(f).values()}
+    if not own:
+        return set()
+    shared: set[Path] = set()
+    for sibling in path.parent.iterdir():
+        if is_model(sibling) and sibling.name != path.name:
+            shared.update(data_files(sibling).values())
     return {location for location, real in own.items() if real not in shared}

@@ -90,8 +90,10 @@ def _edges(nodes: Sequence[Report], layout: _Layout) -> Iterator[str]:
                 yield f'<path d="M{start.centre:.0f} {bottom}L{end.centre:.0f} {end.top}"/>'
                 continue
             lean = start.centre + end.centre - layout.width
-            if lean:
-                side = _RIGHT if lean > 0 else _LEFT
+            if lean > 0:
+                side = _RIGHT
+            elif lean < 0:
+                side = _LEFT
             else:  # edges down the middle take the two sides in turn
                 side = -side
             clearance = max(widths_between) / 2 + 50 + min(40, 6 * len(widths_between))
