@@ -18,7 +18,6 @@ from .files.load import Source, is_model, load
 from .files.loaded import LoadedFile, Stamp, changed
 from .files.save import save
 from .files.staging import Staging, check_replaceable
-from .files.weights import Weights
 from .options import Options
 from .pipeline import Processed, Progress, process
 from .report import formats, record
@@ -60,7 +59,7 @@ class Batch:
         self.last: Source | None = None
         """The fused form of the last model."""
         self._reports = [Path(path) for path in options.report]
-        self._carried: dict[Path, Stamp] = {}
+        self._export: folder.Export | None = None
         self._written: set[Stamp | None] = set()
 
     def run(self, announce: Callable[[Report], None] = lambda report: None) -> Report:
@@ -72,7 +71,7 @@ class Batch:
         with Staging() as staging:
             with guarded(None):
                 start(self.options, [*self.sources, *filter(None, [self.destination])])
-                jobs = list(self._jobs(staging))
+                jobs = list(self._jobs())
             records = [self._one(source, destination, staging) for source, destination in jobs]
             report = preamble() | {"models": records} if self.many else records[0]
             if not self.errors:
@@ -119,6 +118,8 @@ class Batch:
 
     def _commit(self, report: Report, staging: Staging, announce: Callable[[Report], None]) -> None:
         with guarded(None):
+            if self._export:
+                self._export.carry_rest(staging)
             reports.keep_off(self._reports, staging.written, "a file of the output")
             stage_reports(report, self.options, staging)
             staging.check()
@@ -129,7 +130,7 @@ class Batch:
             home = home.parent
         staging.commit(lock=home, first=self._reports)
 
-    def _jobs(self, staging: Staging) -> Iterator[tuple[Path, Path | None]]:
+    def _jobs(self) -> Iterator[tuple[Path, Path | None]]:
         destination = self.destination
         for source in self.sources:
             if not source.is_dir():
@@ -141,12 +142,13 @@ class Batch:
             reports.keep_off_models(self._reports, models)
             if destination:
                 folder.check_destination(source, destination)
-                if self._carries():
-                    self._carry(models, others, staging)
+                self._export = folder.Export(source, destination, models, others)
+                if self._export.carries:
+                    self._check_copies(models, others)
             for model in models:
                 yield model, destination / model.relative_to(source) if destination else None
 
-    def _carry(self, models: list[Path], others: list[Path], staging: Staging) -> None:
+    def _check_copies(self, models: list[Path], others: list[Path]) -> None:
         source, destination = self.sources[0], self.destination
         assert destination
         files = [*models, *others]
@@ -155,13 +157,6 @@ class Batch:
         reports.keep_off(self._reports, copies, "a file of the output")
         reports.keep_off_models(self._reports, list(filter(is_model, destination.rglob("*"))))
         folder.check_overwrites(files, source, destination)
-        self._carried = folder.carry(others, source, destination, staging)
-
-    def _carries(self) -> bool:
-        """Whether a folder is written to another, so that its other files must be copied too."""
-        if not self.many or self.destination is None:
-            return False
-        return self.destination.resolve() != self.sources[0].resolve()
 
     def _hash(self, file: LoadedFile | None) -> str | None:
         return file.sha256() if file and self.hashes else None
@@ -172,10 +167,13 @@ class Batch:
             with guarded(path):
                 self.progress(f"reading {path}")
                 source = load(path)
-                with contextlib.closing(source.weights):
+                with contextlib.closing(source.weights), contextlib.ExitStack() as cleanup:
+                    cleanup.callback(source.weights.discard_retyped)
                     done = self._process(source, report)
                     if destination and not self.errors:
                         report["output"] = self._save(source, done.model, destination, staging)
+                    if not (destination or self.many):  # `model` will need the retyped weights
+                        cleanup.pop_all()
                 self.last = Source(done.model, source.weights)
         except LnfuseError as error:
             report["error"] = str(error)
@@ -199,27 +197,19 @@ class Batch:
 
     def _save(self, source: Source, model: onnx.ModelProto, path: Path, staging: Staging) -> Report:
         self.progress(f"writing {path}")
-        self._check_carried(source.weights)
-        staged = save(source, model, path, staging, carried=self._carries())
+        export, weights = self._export, source.weights
+        assert weights.path
+        reserved: set[Path] = set()
+        if export and weights.outdates_data_files(model):
+            reserved = export.leave_data(weights.path)
+        elif export:
+            export.carry_data(weights, staging)
+        carried = export is not None and export.carries
+        staged = save(source, model, path, staging, carried=carried, reserved=reserved)
         for file in source.weights.loaded():
             file.check(by_path=False)
         with contextlib.closing(LoadedFile(staged)) as file:
             return {"path": str(path), "sha256": self._hash(file)}
-
-    def _check_carried(self, weights: Weights) -> None:
-        """A folder's data files were copied before the model was loaded: are they the same ones?"""
-        assert weights.path
-        if not self._carries():
-            return
-        for location, file in weights.files.items():
-            path = weights.path.parent / location
-            if path not in self._carried:
-                raise LnfuseError(
-                    f"its data file '{location}' is not among the files that were copied from the "
-                    "folder. Fuse this model by itself"
-                )
-            if self._carried[path] != file.stamp:
-                raise changed(path)
 
 
 def start(options: Options, models: Sequence[Path] = ()) -> None:

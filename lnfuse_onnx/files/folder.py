@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
+from functools import cached_property
 from pathlib import Path
 
 from ..base.errors import LnfuseError
-from .load import data_files, is_model
-from .loaded import LoadedFile, Stamp
+from .load import data_files, is_model, may_be_model, named_data
+from .loaded import LoadedFile, Stamp, changed
 from .staging import Staging
+from .weights import Weights
 
 
 def contents(folder: Path) -> tuple[list[Path], list[Path]]:
@@ -55,17 +57,77 @@ def check_overwrites(files: list[Path], source: Path, destination: Path) -> None
                 raise LnfuseError(f"{real}: it holds the data of {model}. Choose another folder")
 
 
-def carry(
-    files: list[Path], source: Path, destination: Path, staging: Staging
-) -> dict[Path, Stamp]:
-    """Stage a copy of each file, and give the stamps of the originals."""
-    stamps = {}
-    for file in files:
-        if not file.is_file():
-            raise LnfuseError(f"{file}: it is a broken link or no regular file. Remove it")
+class Export:
+    """A folder whose models are written to `destination`, which may be the folder itself.
+
+    If it is another, the other files are *carried* there: each data file ahead of its model, and
+    the rest at the end. Data that only converted models used is left behind.
+    """
+
+    def __init__(
+        self, source: Path, destination: Path, models: list[Path], others: list[Path]
+    ) -> None:
+        self._source, self._destination = source, destination
+        self._models, self._others = models, others
+        self.carries = destination.resolve() != source.resolve()
+        self._stamps = {file: Stamp.at(file) for file in others}
+        self._copied: set[Path] = set()
+        self._converted: set[Path] = set()
+        """The models that get new data files."""
+        for file in others:
+            if self.carries and not file.is_file():
+                raise LnfuseError(f"{file}: it is a broken link or no regular file. Remove it")
+
+    def target(self, file: Path) -> Path:
+        return self._destination / file.relative_to(self._source)
+
+    def carry_data(self, weights: Weights, staging: Staging) -> None:
+        """Stage the data files of a model that uses them as they are."""
+        assert weights.path
+        if not self.carries:
+            return
+        for location, loaded in weights.files.items():
+            file = weights.path.parent / location
+            if file not in self._stamps:
+                raise LnfuseError(
+                    f"its data file '{location}' is not among the files that were copied from the "
+                    "folder. Fuse this model by itself"
+                )
+            if self._stamps[file] != loaded.stamp:
+                raise changed(file)
+            self._carry(file, staging)
+
+    def leave_data(self, model: Path) -> set[Path]:
+        """Note that a model gets new data files, and give the real paths that are not for those."""
+        self._converted.add(model)
+        alone = {file for file, users in self._users.items() if users == {model}}
+        files = {*self._models, *self._others} - alone
+        return {Path(os.path.realpath(self.target(file))) for file in files}
+
+    def carry_rest(self, staging: Staging) -> None:
+        if not self.carries:
+            return
+        outdated = set()
+        if self._converted:
+            outdated = {file for file, users in self._users.items() if users <= self._converted}
+        for file in self._others:
+            if file not in outdated:
+                self._carry(file, staging)
+
+    @cached_property
+    def _users(self) -> dict[Path, set[Path]]:
+        """The models that name each data file."""
+        users: dict[Path, set[Path]] = {}
+        for model in filter(may_be_model, [*self._models, *self._others]):
+            for file in named_data(model):
+                users.setdefault(file, set()).add(model)
+        return users
+
+    def _carry(self, file: Path, staging: Staging) -> None:
+        if file in self._copied:
+            return
         with contextlib.closing(LoadedFile(file)) as loaded:
-            staging.write(
-                destination / file.relative_to(source), loaded.whole().chunks(), like=file
-            )
-        stamps[file] = loaded.stamp
-    return stamps
+            if loaded.stamp != self._stamps[file]:
+                raise changed(file)
+            staging.write(self.target(file), loaded.whole().chunks(), like=file)
+        self._copied.add(file)

@@ -90,6 +90,11 @@ def is_model(path: Path) -> bool:
     return path.suffix.lower() == ".onnx"
 
 
+def may_be_model(path: Path) -> bool:
+    """Whether a file in a folder may be a model, in any format, whose data must be spared."""
+    return is_model(path) or text_format(path) is not None
+
+
 def data_files(path: Path) -> dict[str, Path]:
     """A model's data files by their location; none if it is no model that loads."""
     try:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
 import onnx
 
 from ..base.errors import LnfuseError
-from ..base.protos import tensors
+from ..base.protos import clone, tensors
 from . import wire
-from .load import Source, data_files, is_model
-from .loaded import LoadedFile, Span, Stamp
+from .load import Source, data_files, may_be_model
+from .loaded import Stamp
+from .packing import pack
 from .staging import Staging, same_entry
 from .text import as_text, text_format
 from .weights import Weights
@@ -22,11 +23,19 @@ _PROTOBUF_LIMIT = 2**31 - 1
 
 
 def save(
-    source: Source, model: onnx.ModelProto, path: Path, staging: Staging, *, carried: bool = False
+    source: Source,
+    model: onnx.ModelProto,
+    path: Path,
+    staging: Staging,
+    *,
+    carried: bool = False,
+    reserved: Collection[Path] = (),
 ) -> Path:
     """Stage `model`, which is the source's own or an edited copy, and give the staged file.
 
-    `carried` says that the caller brings the data files along under the names that they have.
+    `carried` says that the model's folder is copied to that of `path`, and that the caller brings
+    the data files along under the names that they have, unless retyping has outdated them.
+    `reserved` holds the real paths that new data files must leave to others.
     """
     weights = source.weights
     assert weights.path and weights.file
@@ -35,25 +44,32 @@ def save(
         staging.expect(path, weights.file.stamp)
     if carried and weights.files:
         staging.retire(path)
-    entries = (entry for tensor in tensors(model) for entry in tensor.external_data)
-    locations = [entry for entry in entries if entry.key == "location"]
-    needed = {}
-    for entry in locations:
-        if entry.value in weights.files:
-            needed[entry.value] = weights.files[entry.value]
-    moved = {} if carried else _stage_data(weights, needed, path, staging)
+    if weights.outdates_data_files(model):
+        model = clone(model)
+        moved = _stage_packed(model, weights, path, staging, carried, reserved)
+    elif carried:
+        moved = {}
+    else:
+        moved = _stage_copies(model, weights, path, staging)
 
     format_name = text_format(path)
     unchanged = model is source.model and not moved
     if unchanged and format_name == text_format(weights.path):
         return staging.write(path, weights.file.whole().chunks())
-    for entry in locations:
+    for entry in _locations(model):
         entry.value = moved.get(entry.value, entry.value)
     chunks = _binary(model, weights)
     if format_name:
         whole = onnx.ModelProto.FromString(b"".join(chunks))
         return staging.write(path, [as_text(whole, format_name, path)])
     return staging.write(path, chunks)
+
+
+def _locations(model: onnx.ModelProto) -> Iterator[onnx.StringStringEntryProto]:
+    for tensor in tensors(model):
+        for entry in tensor.external_data:
+            if entry.key == "location":
+                yield entry
 
 
 def _check_not_data(path: Path, weights: Weights) -> None:
@@ -64,7 +80,6 @@ def _check_not_data(path: Path, weights: Weights) -> None:
 
 
 def _binary(model: onnx.ModelProto, weights: Weights) -> Iterator[bytes]:
-    assert weights.file
     written = 0
     for piece in wire.restore(model.SerializeToString(), weights.key):
         written += len(piece) if isinstance(piece, bytes) else piece.length
@@ -73,15 +88,19 @@ def _binary(model: onnx.ModelProto, weights: Weights) -> Iterator[bytes]:
         if isinstance(piece, bytes):
             yield piece
         else:
-            yield from Span(weights.file, piece.offset, piece.length).chunks()
+            yield from weights.span_of(piece).chunks()
 
 
-def _stage_data(
-    weights: Weights, needed: dict[str, LoadedFile], path: Path, staging: Staging
+def _stage_copies(
+    model: onnx.ModelProto, weights: Weights, path: Path, staging: Staging
 ) -> dict[str, str]:
     """Copy each needed data file to lie beside `path`, and give the locations that changed."""
     source = weights.path
     assert source
+    needed = {}
+    for entry in _locations(model):
+        if entry.value in weights.files:
+            needed[entry.value] = weights.files[entry.value]
     home = source.parent.resolve()
     # A model that takes the place of a link can no longer reach data that is linked elsewhere.
     reachable = all(real.path.is_relative_to(home) for real in needed.values())
@@ -89,25 +108,69 @@ def _stage_data(
         for location, real in needed.items():
             staging.need(path.parent / location, real.stamp)
         return {}
-    in_use = {(source.parent / name).resolve() for name in weights.files}
+    contents = {location: real.whole().chunks() for location, real in needed.items()}
+    return _stage_data(contents, source, path, staging, _data_of(path) - _in_use(weights, path))
+
+
+def _stage_packed(
+    model: onnx.ModelProto,
+    weights: Weights,
+    path: Path,
+    staging: Staging,
+    carried: bool,
+    reserved: Collection[Path],
+) -> dict[str, str]:
+    """Write new data files with just the model's tensors, and give the locations that changed."""
+    source = weights.path
+    assert source
+    contents = {location: file.chunks() for location, file in pack(model, weights).items()}
     replaceable = _data_of(path)
+    in_place = same_entry(source, path)
+    if in_place:
+        for location, real in weights.files.items():
+            staging.expect(path.parent / location, real.stamp)
+    elif carried:  # their copies would have taken these places
+        replaceable |= set(contents)
+    else:
+        replaceable -= _in_use(weights, path)
+    keep_names = in_place or carried
+    return _stage_data(contents, source, path, staging, replaceable, reserved, keep_names)
+
+
+def _in_use(weights: Weights, path: Path) -> set[str]:
+    """Those data files of the model at `path` that the source reads as well."""
+    assert weights.path
+    used = {(weights.path.parent / location).resolve() for location in weights.files}
+    return {location for location, real in data_files(path).items() if real in used}
+
+
+def _stage_data(
+    contents: Mapping[str, Iterable[bytes]],
+    source: Path,
+    path: Path,
+    staging: Staging,
+    replaceable: Collection[str],
+    reserved: Collection[Path] = (),
+    keep_names: bool = False,
+) -> dict[str, str]:
+    """Write each location's bytes under a name that is free, or that is `replaceable`."""
     moved: dict[str, str] = {}
-    taken = {path}
-    for location, real in needed.items():
-        for name in _names(location, source, path):
+    for location, chunks in contents.items():
+        own_name = [location] if keep_names else []
+        for name in itertools.chain(own_name, _names(location, source, path)):
             file = path.parent / name
             occupant = Stamp.at(file)
-            free = not os.path.lexists(file) or (
-                name in replaceable and file.resolve() not in in_use
+            free = not os.path.lexists(file) or name in replaceable
+            taken = (
+                file == path or file in staging.written or Path(os.path.realpath(file)) in reserved
             )
             inside = file.parent.resolve().is_relative_to(path.parent.resolve())
-            if free and inside and file not in taken:
+            if free and inside and not taken:
                 break
         if os.path.lexists(file):
             staging.retire(path)
         staging.expect(file, occupant)
-        staging.write(file, real.whole().chunks())
-        taken.add(file)
+        staging.write(file, chunks)
         if name != location:
             moved[location] = name
     return moved
@@ -134,6 +197,6 @@ def _data_of(path: Path) -> set[str]:
         return set()
     shared: set[Path] = set()
     for sibling in path.parent.iterdir():
-        if is_model(sibling) and sibling.name != path.name:
+        if may_be_model(sibling) and sibling.name != path.name:
             shared.update(data_files(sibling).values())
     return {location for location, real in own.items() if real not in shared}

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 import os
 import secrets
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
+import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
 
@@ -15,9 +17,15 @@ from ..base.errors import LnfuseError, damaged
 from ..base.protos import tensors
 from . import wire
 from .loaded import LoadedFile, Span
+from .scratch import ScratchFile
 
 _HELD_FILES = 64
 """How many of a model's files stay open. A process may be allowed as few as 256."""
+
+_CHUNK_ELEMENTS = 1 << 20
+_SCRATCH_MARK = "lnfuse_scratch"
+"""The entry of an external tensor whose offset and length are those in the scratch file."""
+_DATA_FIELDS = ("raw_data", "float_data", "int32_data", "external_data", "data_location")
 
 
 class Weights:
@@ -31,6 +39,9 @@ class Weights:
         self.files: dict[str, LoadedFile] = {}
         """Each external location that the model names, and the real file behind it."""
         self._referred: set[LoadedFile] = set()
+        self._scratch: ScratchFile | None = None
+        self._retyped: dict[tuple[Span, int, int, float | None], Span] = {}
+        """The result of each conversion, so that none is written twice."""
 
     def loaded(self) -> list[LoadedFile]:
         return [self.file, *self.files.values()] if self.file else []
@@ -39,6 +50,11 @@ class Weights:
         """Let go of the files. They can still be read for as long as they stay at their paths."""
         for file in self.loaded():
             file.close()
+
+    def discard_retyped(self) -> None:
+        """Remove the scratch file now, and not only when these weights are dropped."""
+        if self._scratch:
+            self._scratch.remove()
 
     def check(self) -> None:
         """Raise if a file was rewritten, or if a path that `refer` gave out led to another."""
@@ -51,8 +67,23 @@ class Weights:
             return None
         if tensor.data_location != TensorProto.EXTERNAL:
             payload = wire.read_token(tensor.raw_data, self.key)
-            return Span(self.file, payload.offset, payload.length) if payload else None
-        entries = {entry.key: entry.value for entry in tensor.external_data}
+            return self.span_of(payload) if payload else None
+        entries = _entries(tensor)
+        if self._scratch and entries.get(_SCRATCH_MARK) == self.key.hex():
+            return Span(self._scratch, int(entries["offset"]), int(entries["length"]))
+        return self._external_span(tensor, entries)
+
+    def span_of(self, payload: wire.Payload) -> Span:
+        file = self._scratch if payload.in_scratch else self.file
+        assert file
+        return Span(file, payload.offset, payload.length)
+
+    def outdates_data_files(self, model: onnx.ModelProto) -> bool:
+        """Whether one of the model's external tensors was retyped."""
+        mark = self.key.hex()
+        return any(_entries(tensor).get(_SCRATCH_MARK) == mark for tensor in tensors(model))
+
+    def _external_span(self, tensor: TensorProto, entries: dict[str, str]) -> Span:
         location = entries.get("location", "")
         file = self.files.get(location) or self._locate(location)
         size = file.size
@@ -84,7 +115,68 @@ class Weights:
                 return None
             return numpy_helper.to_array(tensor)
         except (ValueError, TypeError, KeyError, NotImplementedError):
-            raise damaged(f"the data of tensor '{tensor.name}' does not fit its type") from None
+            raise _misfit(tensor) from None
+
+    def values(self, tensor: TensorProto) -> Iterator[Array]:
+        """A float tensor's elements, flat, a few MB at a time; none where `read` gives None."""
+        span = self.span(tensor)
+        if span is None:
+            whole = self.read(tensor)
+            if whole is not None:
+                flat = whole.reshape(-1)
+                for start in range(0, flat.size, _CHUNK_ELEMENTS):
+                    yield flat[start : start + _CHUNK_ELEMENTS]
+            return
+        dtype = numpy_type(tensor.data_type)
+        if span.length != math.prod(tensor.dims) * dtype.itemsize:
+            raise _misfit(tensor)
+        for chunk in span.chunks():
+            yield np.frombuffer(chunk, dtype)
+
+    def retype(self, tensor: TensorProto, dtype: int, limit: float | None = None) -> None:
+        """Change a float32 or float16 tensor to `dtype` in place, after clipping it to ±`limit`.
+
+        The bytes of a large or external tensor go to a scratch file, and it becomes a placeholder
+        for them. It must belong to a copy: `save` takes the loaded model itself for unchanged.
+        """
+        external = tensor.data_location == TensorProto.EXTERNAL
+        if external and self.file is None:
+            raise LnfuseError(
+                f"the data of tensor '{tensor.name}' is external and not loaded, so it cannot be "
+                "converted. Load the model with its data, or use fuse_file"
+            )
+        size = math.prod(tensor.dims) * numpy_type(dtype).itemsize
+        stays_in_memory = self.file is None or (size < wire.LARGE and not external)
+        if stays_in_memory:
+            _set_raw_data(tensor, b"".join(self._converted(tensor, dtype, limit)))
+        elif external:
+            span = self._convert_to_scratch(tensor, dtype, limit)
+            point_at(tensor, _entries(tensor)["location"], span.offset, span.length)
+            tensor.external_data.add(key=_SCRATCH_MARK, value=self.key.hex())
+        else:
+            span = self._convert_to_scratch(tensor, dtype, limit)
+            _set_raw_data(tensor, wire.scratch_token(span.offset, span.length, self.key))
+        tensor.data_type = dtype
+
+    def _converted(self, tensor: TensorProto, dtype: int, limit: float | None) -> Iterator[bytes]:
+        for chunk in self.values(tensor):
+            with np.errstate(all="ignore"):
+                if limit is not None:
+                    chunk = np.clip(chunk.astype(np.float32, copy=False), -limit, limit)
+                data = chunk.astype(numpy_type(dtype)).tobytes()
+            yield data
+
+    def _convert_to_scratch(self, tensor: TensorProto, dtype: int, limit: float | None) -> Span:
+        assert self.file
+        self._scratch = self._scratch or ScratchFile(self.file.path)
+        chunks = self._converted(tensor, dtype, limit)
+        source = self.span(tensor)
+        if source is None:
+            return self._scratch.append(chunks)
+        conversion = (source, tensor.data_type, dtype, limit)
+        if conversion not in self._retyped:
+            self._retyped[conversion] = self._scratch.append(chunks)
+        return self._retyped[conversion]
 
     def embed(self, model: onnx.ModelProto) -> None:
         """Read every tensor's bytes into the model."""
@@ -111,12 +203,8 @@ class Weights:
                 tensor.ClearField("data_location")
                 continue
             self._referred.add(span.file)
-            tensor.ClearField("raw_data")
-            tensor.data_location = TensorProto.EXTERNAL
             location = span.file.path.relative_to(folder).as_posix()
-            tensor.external_data.add(key="location", value=location)
-            tensor.external_data.add(key="offset", value=str(span.offset))
-            tensor.external_data.add(key="length", value=str(span.length))
+            point_at(tensor, location, span.offset, span.length)
         return folder
 
     def _locate(self, location: str) -> LoadedFile:
@@ -142,6 +230,30 @@ class Weights:
         if len(self.files) >= _HELD_FILES:
             loaded.close()
         return loaded
+
+
+def point_at(tensor: TensorProto, location: str, offset: int, length: int) -> None:
+    """Make the tensor an external one whose bytes lie there."""
+    tensor.ClearField("raw_data")
+    tensor.ClearField("external_data")
+    tensor.data_location = TensorProto.EXTERNAL
+    tensor.external_data.add(key="location", value=location)
+    tensor.external_data.add(key="offset", value=str(offset))
+    tensor.external_data.add(key="length", value=str(length))
+
+
+def _set_raw_data(tensor: TensorProto, data: bytes) -> None:
+    for field in _DATA_FIELDS:
+        tensor.ClearField(field)
+    tensor.raw_data = data
+
+
+def _entries(tensor: TensorProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in tensor.external_data}
+
+
+def _misfit(tensor: TensorProto) -> LnfuseError:
+    return damaged(f"the data of tensor '{tensor.name}' does not fit its type")
 
 
 def _byte_size(tensor: TensorProto) -> int:

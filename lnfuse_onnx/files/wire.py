@@ -23,7 +23,7 @@ _RAW_DATA = 9
 _PAYLOADS = (4, _RAW_DATA, 10)
 _DELIMITED = 2
 _DEEPEST = 100  # protobuf's own limit
-_TOKEN = struct.Struct("<16sBQQ")
+_TOKEN = struct.Struct("<16sBQQ?")
 
 Buffer = bytes | Window
 
@@ -34,6 +34,8 @@ class Payload(NamedTuple):
     field: int
     offset: int
     length: int
+    in_scratch: bool = False
+    """Whether they lie in the scratch file of retyped weights instead."""
 
 
 Piece = bytes | Payload
@@ -54,7 +56,7 @@ def lift(buffer: Buffer, key: bytes) -> bytes:
         if len(fields) != 1 or not fields[0].delimited or fields[0].end - fields[0].start < LARGE:
             return None
         field = fields[0]
-        token = _TOKEN.pack(key, field.number, field.start, field.end - field.start)
+        token = _TOKEN.pack(key, *Payload(field.number, field.start, field.end - field.start))
         return field, _framed(_RAW_DATA, [token])
 
     pieces = _rewrite(buffer, lambda start, end: end - start >= LARGE, swap)
@@ -71,6 +73,10 @@ def restore(buffer: bytes, key: bytes) -> list[Piece]:
         return None
 
     return _rewrite(buffer, lambda start, end: buffer.find(key, start, end) >= 0, swap)
+
+
+def scratch_token(offset: int, length: int, key: bytes) -> bytes:
+    return _TOKEN.pack(key, *Payload(_RAW_DATA, offset, length, in_scratch=True))
 
 
 def read_token(raw_data: bytes, key: bytes) -> Payload | None:
