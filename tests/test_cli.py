@@ -94,7 +94,7 @@ def test_one_bad_model_stops_the_whole_folder(tmp_path):
 @pytest.mark.parametrize(
     ("options", "said"),
     [
-        (["--enable", "batch-norm"], "Choose from group-norm"),
+        (["--enable", "batch-norm"], "Choose from gelu, group-norm"),
         (["--enable", "rms-norm", "--disable", "rms-norm"], "both"),
         (["--report", "report.txt"], ".json, .md or .html"),
         (["--shape", "x"], "NAME=1x128"),

@@ -86,12 +86,7 @@ def test_a_package_may_import_only_those_above_it():
         assert ALLOWED[package] <= set(PACKAGES[:index])
 
 
-NOT_YET = pytest.mark.xfail(strict=True, reason="it does not follow the table yet")
-
-
-@pytest.mark.parametrize(
-    "package", [pytest.param(p, marks=NOT_YET) if p in ("emit", "rules") else p for p in PACKAGES]
-)
+@pytest.mark.parametrize("package", PACKAGES)
 def test_a_package_imports_only_what_the_table_allows(package):
     allowed = {package, *ALLOWED[package]}
     forbidden = []

@@ -137,6 +137,13 @@ def function(algebra: Algebra, node: Node, values: Values) -> Value:
     return value.holding(poly.function(node.op, value.polynomial))
 
 
+def erfc(algebra: Algebra, node: Node, values: Values) -> Value:
+    """ONNX has no such operator, and Keras exports it all the same."""
+    value = only_first(values)
+    erf = poly.function("Erf", value.polynomial)
+    return value.holding(poly.add(poly.number(1), poly.scaled(erf, -1)))
+
+
 def log_of_moment(algebra: Algebra, node: Node, values: Values) -> Value | None:
     """A Log, where it may be the first half of a root of a variance: exp(−½ · log v)."""
     value = only_first(values)

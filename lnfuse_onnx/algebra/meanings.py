@@ -56,7 +56,11 @@ MEANING: dict[str, Meaning] = {
 }
 """For norms. An activation ends the polynomial, so that what follows it is a new x."""
 
-POINTWISE_MEANING = MEANING | dict.fromkeys(("Erf", "Tanh", "Exp", "Log"), arithmetic.function)
+POINTWISE_MEANING = (
+    MEANING
+    | dict.fromkeys(("Erf", "Tanh", "Exp", "Log"), arithmetic.function)
+    | {"Erfc": arithmetic.erfc}
+)
 """For elementwise formulas, of which these functions are a part."""
 
 

@@ -33,8 +33,6 @@ from .sizes import static
 RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze"})
 CASTS = frozenset({"Cast", "CastLike"})
 
-MALFORMED = (Unreadable, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
-"""What a node with unknown or senseless operands raises. Nothing is then known of its result."""
 
 _DEEPEST = 32
 """The most nodes in a row that `constant` folds."""

@@ -32,7 +32,7 @@ REDUCTIONS = frozenset(
     f"Reduce{kind}" for kind in ("Mean", "Sum", "SumSquare", "L1", "L2", "Max", "Min", "Prod")
 )
 UNARY = frozenset(
-    {"Abs", "Clip", "Erf", "Exp", "Identity", "Log", "Neg", "Reciprocal", "Relu", "Sigmoid"}
+    {"Abs", "Clip", "Erf", "Erfc", "Exp", "Identity", "Log", "Neg", "Reciprocal", "Relu", "Sigmoid"}
     | {"Sqrt", "Tanh", "Softmax", "InstanceNormalization", "BatchNormalization"}
 )
 # Operators that onnx may have no schema for, whose first result has the first input's shape.

@@ -205,9 +205,3 @@ def _is_statistic(graph: Graph, tensor: str) -> bool:
         sources = filter(None, map(graph.producer, node.inputs))
         node = next((source for source in sources if source.op != "Constant"), None)
     return False
-
-
-def anchors(graph: Graph) -> Iterator[Node]:
-    """The reductions, last first, so that a variance comes before the mean that goes into it."""
-    found = [node for node in graph.nodes if reduces(node) and any(node.outputs[:1])]
-    return (node for node in reversed(found) if node in graph.nodes and not node.fresh)

@@ -150,10 +150,11 @@ def _sources(anchor: Node) -> Iterator[str]:
 
 def _may_be_part(value: Value | None, wanted: Mapping[str, Polynomial]) -> bool:
     """Whether the anchor's value is roughly a function that some formula holds."""
-    if value is None or len(value.polynomial) != 1:
+    terms = [term for term in value.polynomial if term] if value else []  # Erfc has a constant
+    if len(terms) != 1:
         return False
     roughly = max(_TOLERANCE.values())
-    [monomial] = value.polynomial
+    [monomial] = terms
     for polynomial in wanted.values():
         for item in poly.atoms(polynomial):
             if _same_product(monomial, frozenset({(item, 1)}), roughly):

@@ -19,7 +19,7 @@ from ..match.pattern import Match, op
 from ..recognise.formula import Pointwise, Term, erf, find_formula, tanh
 from .protocol import Memo, Proposal
 
-ANCHOR = op(["Erf", "Tanh"])
+ANCHOR = op(["Erf", "Erfc", "Tanh"])
 
 OPERATORS = (Operator("Gelu", 20),)
 

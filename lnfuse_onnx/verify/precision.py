@@ -10,7 +10,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from ..base.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, FLOATS, numpy_type
-from ..base.protos import STANDARD, FunctionKey, function_key, runnable_ir
+from ..base.protos import STANDARD, FunctionKey, runnable_ir
 from ..graph import folding
 from ..graph.graph import Node
 from .cut import Cut
@@ -67,8 +67,8 @@ def as_model(cut: Cut, types: Sequence[int], precision: Precision, outputs: Sequ
         graph=graph, opset_import=[helper.make_opsetid("", cut.graph.opset), *imports]
     )
     if any("::" in node.op for node in cut.nodes):
-        bodies = {function_key(f): f for f in stand_ins(owner.proto)} | owner.functions
-        model.functions.extend(_called(nodes, bodies))
+        model.functions.extend(_called(nodes, dict(owner.functions)))
+    model.functions.extend(list(stand_ins(nodes, model.functions, cut.graph.opset)))
     model.ir_version = runnable_ir(model)
     return model.SerializeToString()
 

@@ -36,7 +36,8 @@ class Runnable:
         """`slack` multiplies the time that it is given."""
         self._patient, self._slack = options.verify == "model", slack
         copy = clone(proto)
-        copy.functions.extend(stand_ins(copy))
+        opset = protos.opset_of(copy.opset_import)
+        copy.functions.extend(list(stand_ins(protos.nodes(copy), copy.functions, opset)))
         if copy.functions:
             copy.ir_version = max(copy.ir_version, 8)
         self.random = _seed(copy, options.seed)

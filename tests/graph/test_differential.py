@@ -116,6 +116,7 @@ def test_every_operator_that_gives_a_length_or_a_value_is_covered():
         *folding.FOLDED,
         "Shape",
     }
+    believed.remove("Erfc")  # no runtime has it; it is elementwise by definition
     assert believed | onnx_shapes.RANKED | onnx_shapes.SAME_RANK == set(MAKERS)
 
 

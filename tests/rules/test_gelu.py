@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import lnfuse_onnx
-from tests.support import CHAIN, attributes, fused, model, ops, run, saved
+from tests.support import CHAIN, assert_same, attributes, fused, model, ops, run, saved
 
 NUMBERS = {"half": 0.5, "one": 1.0, "three": 3.0, "root": 2**0.5, "c": 0.044715, "k": 0.7978845608}
 TAIL = "p = Add (f, one)\n h = Mul (x, p)\n y = Mul (h, half)"
@@ -93,3 +93,10 @@ def test_it_is_off_by_default_and_is_not_counted_as_a_norm(tmp_path, out):
     source = saved(model(body, "float[2,5,8] u", **NUMBERS), tmp_path / "in.onnx")
     assert "1 norm fused" in run(source, out).stdout
     assert "1 norm and 1 other site fused" in run(source, out, "--enable", "gelu").stdout
+
+
+def test_the_erfc_that_keras_exports_and_no_runtime_has():
+    body = "h = Mul (half, x)\n n = Neg (x)\n a = Div (n, root)\n f = Erfc (a)\n y = Mul (h, f)"
+    result = lnfuse_onnx.fuse(model(body, half=0.5, root=2**0.5), enable="gelu", verify="model")
+    assert ops(result.model) == ["Gelu"]
+    assert_same(gelu("exact", inputs="2,5,8", outputs="2,5,8"), result.model)
