@@ -24,6 +24,7 @@ from .report.record import Report
 from .report.wording import printable
 from .rules import RULES
 from .runtimes import worker
+from .runtimes.protocol import BACK_ENDS
 
 
 def _rule_names(default: bool) -> str:
@@ -87,7 +88,7 @@ def _open_closed_streams() -> None:
 )
 @click.option(
     "--provider",
-    type=click.Choice(["cpu", "cuda"]),
+    type=click.Choice(list(BACK_ENDS)),
     multiple=True,
     help="Where to verify; cpu by default. Repeatable.",
 )

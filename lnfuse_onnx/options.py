@@ -14,6 +14,7 @@ from .emit.targets import TARGETS
 from .rules import RULES
 from .rules.custom import Rule
 from .rules.options import RuleOptions
+from .runtimes.protocol import BACK_ENDS
 from .verify.options import CheckOptions
 
 
@@ -31,7 +32,7 @@ class Options(RuleOptions, CheckOptions):
         self._check_rules()
         _choose("target", [self.target], TARGETS)
         _choose("verification", [self.verify], ("auto", "sites", "model", "none"))
-        _choose("provider", self.provider, ("cpu", "cuda"))
+        _choose("provider", self.provider, tuple(BACK_ENDS))
         if self.tolerance is not None and not 0 <= self.tolerance < math.inf:
             raise LnfuseError(f"the tolerance is {self.tolerance}. Give a finite number from 0 up")
         if self.seed < 0:

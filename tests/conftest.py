@@ -1,5 +1,6 @@
 import pytest
 
+from lnfuse_onnx import LnfuseError
 from lnfuse_onnx.runtimes import worker
 from lnfuse_onnx.runtimes.protocol import BACK_ENDS
 from lnfuse_onnx.verify import support
@@ -33,6 +34,15 @@ def source(tmp_path):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out.onnx"
+
+
+@pytest.fixture(scope="session")
+def webgpu():
+    """Skip unless the provider works. scripts/software_gpu.sh gives it an adapter."""
+    try:
+        support.require("webgpu")
+    except LnfuseError as error:
+        pytest.skip(str(error))
 
 
 @pytest.fixture

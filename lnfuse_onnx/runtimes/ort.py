@@ -27,6 +27,8 @@ _EVENT = re.compile(r'"ts" :(\d+),"ph" : "X","name" :"(.*?)(_kernel_time)?","arg
 _OP = re.compile(r'"op_name" : "([^"]*)"')
 _RESULT = re.compile(r'"output_type_shape" : \[\{"(\w+)":\[([\d,]*)\]')
 
+_plugins: set[str] = set()
+
 
 def session_options(settings: Settings) -> Any:
     options = onnxruntime.SessionOptions()
@@ -47,17 +49,32 @@ def session_options(settings: Settings) -> Any:
     return options
 
 
+def register_plugin(provider: str, library: str) -> None:
+    """Make a provider that has a package of its own known to onnxruntime. Do it only once."""
+    onnxruntime.register_execution_provider_library(provider, library)
+    _plugins.add(provider)
+
+
+def devices(provider: str) -> list[Any]:
+    return [device for device in onnxruntime.get_ep_devices() if device.ep_name == provider]
+
+
 class OrtModel:
-    """A model in one of onnxruntime's providers."""
+    """A model in one of onnxruntime's providers, which is built in or a registered plugin."""
 
     def __init__(self, model: bytes, options: Any, provider: str, **provider_options: str) -> None:
         self.provider = provider
+        built_in = None
+        if provider in _plugins:
+            options.add_provider_for_devices(devices(provider)[:1], provider_options)
+        else:
+            built_in = [(provider, provider_options)]
         try:
             self.session = onnxruntime.InferenceSession(
-                model, options, providers=[(provider, provider_options)], enable_fallback=False
+                model, options, providers=built_in, enable_fallback=False
             )
         except Exception as error:
-            raise _refusal(error) from None
+            raise _refusal(error) from error
         self.session.disable_fallback()
         if options.enable_profiling:  # open on both sides, the file outlasts its folder
             [path] = Path(options.profile_file_prefix).parent.iterdir()

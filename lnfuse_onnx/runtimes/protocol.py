@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple, Protocol
 
-BACK_ENDS = {name: f"{__package__}.{name}" for name in ("cpu", "cuda")}
+BACK_ENDS = {name: f"{__package__}.{name}" for name in ("cpu", "cuda", "webgpu")}
 """The module behind each `--provider`. It has `load(model: bytes, settings) -> Loaded`."""
 
 GREETING = b"lnfuse worker ready\n"
