@@ -6,6 +6,7 @@ Needs torch and transformers. Exports that FOLDER already has are used as they a
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import onnx
 
@@ -41,17 +42,20 @@ MODELS = {
 }
 
 
-def export(name: str, path: Path) -> None:
+def load(origin: str | tuple[str, dict[str, Any]]) -> Any:
     import torch
     import transformers
 
-    origin, shapes, _ = MODELS[name]
     torch.manual_seed(0)
     if isinstance(origin, str):
-        network = transformers.AutoModel.from_pretrained(origin, attn_implementation="eager")
-    else:
-        config = transformers.AutoConfig.for_model(origin[0], **origin[1])
-        network = transformers.AutoModel.from_config(config, attn_implementation="eager")
+        return transformers.AutoModel.from_pretrained(origin, attn_implementation="eager")
+    config = transformers.AutoConfig.for_model(origin[0], **origin[1])
+    return transformers.AutoModel.from_config(config, attn_implementation="eager")
+
+
+def export(network: Any, shapes: dict[str, list[int]], path: Path) -> None:
+    import torch
+
     network.config.use_cache = False
 
     class Wrapped(torch.nn.Module):
@@ -77,9 +81,10 @@ def main() -> int:
     folder.mkdir(parents=True, exist_ok=True)
     print("| model | options | fused | left | ReduceMeans left | model check |")
     for name in sys.argv[2:] or MODELS:
+        origin, shapes, runs = MODELS[name]
         if not (path := folder / f"{name}.onnx").exists():
-            export(name, path)
-        for options in MODELS[name][2]:
+            export(load(origin), shapes, path)
+        for options in runs:
             report = lnfuse_onnx.fuse_file(path, folder / "fused.onnx", **options).report
             statuses = [site["status"] for site in report["sites"]]
             nodes = onnx.load(folder / "fused.onnx").graph.node
