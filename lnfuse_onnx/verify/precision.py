@@ -15,7 +15,7 @@ from ..graph import folding
 from ..graph.graph import Node
 from .cut import Cut
 from .definitions import in_float64, is_norm
-from .stand_ins import stand_ins
+from .stand_ins import add_stand_ins
 
 
 class Precision(NamedTuple):
@@ -68,7 +68,7 @@ def as_model(cut: Cut, types: Sequence[int], precision: Precision, outputs: Sequ
     )
     if any("::" in node.op for node in cut.nodes):
         model.functions.extend(_called(nodes, dict(owner.functions)))
-    model.functions.extend(list(stand_ins(nodes, model.functions, cut.graph.opset)))
+    add_stand_ins(model)
     model.ir_version = runnable_ir(model)
     return model.SerializeToString()
 

@@ -20,7 +20,7 @@ from ..runtimes.protocol import Feeds, Settings, Unrunnable
 from ..runtimes.session import Session
 from .compare import numbers
 from .options import CheckOptions
-from .stand_ins import stand_ins
+from .stand_ins import add_stand_ins
 
 _RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 _RANDOM |= {"Multinomial", "Bernoulli"}
@@ -36,10 +36,7 @@ class Runnable:
         """`slack` multiplies the time that it is given."""
         self._patient, self._slack = options.verify == "model", slack
         copy = clone(proto)
-        opset = protos.opset_of(copy.opset_import)
-        copy.functions.extend(list(stand_ins(protos.nodes(copy), copy.functions, opset)))
-        if copy.functions:
-            copy.ir_version = max(copy.ir_version, 8)
+        add_stand_ins(copy)
         self.random = _seed(copy, options.seed)
         self._nodes = sum(1 for _ in protos.nodes(copy))
         spans = [weights.span(tensor) for tensor in protos.tensors(copy)]

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-
 import onnx
+
+from ..base.protos import nodes, opset_of
 
 _BODIES = {
     # onnxruntime has a LayerNormalization of its own in the opsets before 17. Inside a function it
@@ -23,11 +23,22 @@ _BODIES = {
 }
 
 
-def stand_ins(
-    nodes: Iterable[onnx.NodeProto], own: Iterable[onnx.FunctionProto], opset: int
-) -> Iterator[onnx.FunctionProto]:
-    """Those that the nodes call, and that are not among a model's `own` functions."""
-    called = {(node.domain, node.op_type) for node in nodes} & set(_BODIES)
-    for domain, name in sorted(called - {(function.domain, function.name) for function in own}):
-        header = f'<domain: "{domain}", opset_import: ["": {opset}]>'
-        yield onnx.parser.parse_function(f"{header} {name} {_BODIES[domain, name]}")
+_DOMAIN = "lnfuse.stand_in"
+
+
+def add_stand_ins(model: onnx.ModelProto) -> None:
+    """Turn the nodes of these operators into calls, unless the model has a function for them."""
+    own = {(function.domain, function.name) for function in model.functions}
+    called = set()
+    for node in nodes(model):
+        if (key := (node.domain, node.op_type)) in _BODIES and key not in own:
+            node.domain = _DOMAIN  # no function may be in the standard domain
+            called.add(key)
+    if not called:
+        return
+    for holder in (model, *model.functions):
+        holder.opset_import.add(domain=_DOMAIN, version=1)
+    header = f'<domain: "{_DOMAIN}", opset_import: ["": {opset_of(model.opset_import)}]>'
+    for key in sorted(called):
+        model.functions.append(onnx.parser.parse_function(f"{header} {key[1]} {_BODIES[key]}"))
+    model.ir_version = max(model.ir_version, 8)
