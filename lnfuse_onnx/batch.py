@@ -16,6 +16,7 @@ from .base.errors import LnfuseError, first_line
 from .files import folder, reports
 from .files.load import Source, is_model, load
 from .files.loaded import LoadedFile, Stamp, changed
+from .files.samples import sample_files
 from .files.save import save
 from .files.staging import Staging, check_replaceable
 from .options import Options
@@ -216,8 +217,8 @@ def start(options: Options, models: Sequence[Path] = ()) -> None:
     """Refuse what would only fail after the work is done."""
     paths = [Path(path) for path in options.report]
     reports.keep_off_models(paths, models)
-    if isinstance(options.inputs, str | os.PathLike):
-        reports.keep_off(paths, [Path(options.inputs)], "the file of --inputs")
+    if paths:
+        reports.keep_off(paths, sample_files(options.inputs), "a file of --inputs")
     for index, path in enumerate(paths):
         formats.renderer(path)
         check_replaceable(path)

@@ -15,7 +15,16 @@ from .weights import Weights
 
 
 def contents(folder: Path) -> tuple[list[Path], list[Path]]:
-    """The models and the other files under a folder. Links are followed, and .git is left out."""
+    """The models and the other files under a folder."""
+    files = walk(folder)
+    models = [file for file in files if is_model(file)]
+    if not models:
+        raise LnfuseError(f"{folder}: this folder holds no .onnx file. Check the path")
+    return models, [file for file in files if not is_model(file)]
+
+
+def walk(folder: Path) -> list[Path]:
+    """The files under a folder. Links are followed, and .git is left out."""
 
     def refuse(error: OSError) -> None:
         raise LnfuseError(f"{error.filename}: {error.strerror}. Check its permissions")
@@ -28,10 +37,7 @@ def contents(folder: Path) -> tuple[list[Path], list[Path]]:
             raise LnfuseError(f"{here}: it links back to a folder above it. Remove the link")
         folders[:] = sorted(name for name in folders if name != ".git")
         files += (here / name for name in sorted(names))
-    models = [file for file in files if is_model(file)]
-    if not models:
-        raise LnfuseError(f"{folder}: this folder holds no .onnx file. Check the path")
-    return models, [file for file in files if not is_model(file)]
+    return files
 
 
 def check_destination(source: Path, destination: Path) -> None:

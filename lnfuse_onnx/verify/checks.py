@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import onnx
 
 from ..base.errors import LnfuseError, VerificationError
-from ..files.inputs import read_inputs
 from ..files.load import Source
+from ..files.samples import find_samples
 from ..graph.graph import Node
 from ..graph.model import Model
 from ..graph.site import Boundary, Site, free_inputs
@@ -102,11 +100,11 @@ def _indexed(proto: onnx.ModelProto, edited: Model) -> Model:
 def _input_maker(
     model: Model, sites: Sequence[Site], options: CheckOptions, one_of_many: bool
 ) -> InputMaker:
-    given = options.inputs or {}
-    arrays = read_inputs(Path(given)) if isinstance(given, str | os.PathLike) else given
-    maker = InputMaker(model, arrays, options.shape, _boundaries(sites))
+    names = [name for name in model.main.inputs if name not in model.main.initializers]
+    samples = find_samples(options.inputs)
+    given, origin = (samples[0].read(names), samples[0].name) if samples else ({}, "")
+    maker = InputMaker(model, given, options.shape, _boundaries(sites), origin)
     if maker.unused and not one_of_many:
-        names = [name for name in model.main.inputs if name not in model.main.initializers]
         raise LnfuseError(
             f"the model has no input '{maker.unused[0]}'; it has {', '.join(names[:8])}. "
             "Mend --inputs or --shape"

@@ -48,7 +48,10 @@ _LARGEST_GUESS = 1 << 22
 
 
 class InputMaker:
-    """`given` and `shapes` are the user's. The rest is guessed, within what the `sites` assume."""
+    """`given` and `shapes` are the user's. The rest is guessed, within what the `sites` assume.
+
+    `origin` names the sample that `given` is, for messages.
+    """
 
     def __init__(
         self,
@@ -56,15 +59,18 @@ class InputMaker:
         given: Mapping[str, Array],
         shapes: Mapping[str, Sequence[int]],
         sites: Sequence[Boundary],
+        origin: str = "",
     ) -> None:
         self._graph = model.main
-        self._signature = Signature(model.proto.graph, given, shapes)
+        self._signature = Signature(model.proto.graph, given, shapes, origin)
         self._missing = self._signature.missing()
         self._assumed = {symbol: size for site in sites for symbol, size in site.lengths.items()}
         self._elements = 0
         """How many the attempt in progress has made up."""
         self.unused = self._signature.unused
         """What the user named, and this model does not have."""
+        self.missing = list(self._missing) if given else []
+        """The required inputs that the user's sample lacks, if there is a sample."""
 
     @property
     def guesses_lengths(self) -> bool:

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import onnx
 
-from ..base.dtypes import Array, numpy_type
+from ..base.dtypes import Array
 from ..base.errors import LnfuseError
+from .casting import Miscast, cast_to_input
 
 Dimension = onnx.TensorShapeProto.Dimension
 
@@ -17,8 +18,8 @@ Dimension = onnx.TensorShapeProto.Dimension
 class Signature:
     """A *label* is the name of a dynamic dimension, such as "batch".
 
-    `given` holds the user's values. `shapes` holds the shape of an input under its name, or one
-    length under a label. What contradicts the model is an LnfuseError.
+    `given` holds the user's values, and `origin` names their sample. `shapes` holds the shape of an
+    input under its name, or one length under a label. What contradicts the model is an LnfuseError.
     """
 
     def __init__(
@@ -26,7 +27,9 @@ class Signature:
         graph: onnx.GraphProto,
         given: Mapping[str, Array],
         shapes: Mapping[str, Sequence[int]],
+        origin: str = "",
     ) -> None:
+        self._origin, self._given = origin, set(given)
         self.types = {value.name: value.type for value in graph.input}
         self.defaults = {tensor.name: tensor for tensor in graph.initializer}
         self.values: dict[str, Any] = {}
@@ -76,7 +79,10 @@ class Signature:
         return all(dim.dim_value or dim.dim_param in self.lengths for dim in dims)
 
     def _take_value(self, name: str, value: Any) -> None:
-        value = self.values[name] = _converted(name, value, self.types[name])
+        try:
+            value = self.values[name] = cast_to_input(value, self.types[name])
+        except Miscast as cause:
+            raise self._refusal(name, str(cause)) from None
         if isinstance(value, np.ndarray):
             self.shapes[name] = value.shape
 
@@ -86,32 +92,25 @@ class Signature:
         if dims is None:
             return
         pairs = list(zip(dims, shape, strict=False))
-        contradicts = any(dim.dim_value > 0 and dim.dim_value != length for dim, length in pairs)
-        if contradicts or len(dims) != len(shape):
-            declared = [dim.dim_value or dim.dim_param or "?" for dim in dims]
-            raise LnfuseError(
-                f"input '{name}' is given the shape {list(shape)}, and the model declares "
-                f"{declared}. Mend --inputs or --shape"
-            )
+        declared = [dim.dim_value or dim.dim_param or "?" for dim in dims]
+        mismatch = f"is given the shape {list(shape)}, and the model declares {declared}"
+        if len(dims) != len(shape):
+            raise self._refusal(name, f"{mismatch}: its rank must be {len(dims)}")
+        if any(dim.dim_value > 0 and dim.dim_value != length for dim, length in pairs):
+            raise self._refusal(name, mismatch)
         for dim, length in pairs:
             if dim.dim_param:
                 self.lengths[dim.dim_param] = length
+
+    def _refusal(self, name: str, cause: str) -> LnfuseError:
+        """An error that names where the input's value or shape came from."""
+        if name not in self._given:
+            return LnfuseError(f"input '{name}' {cause}. Mend --shape")
+        origin = f"{self._origin}: " if self._origin else ""
+        return LnfuseError(f"{origin}input '{name}' {cause}. Mend --inputs")
 
 
 def dimensions(kind: onnx.TypeProto) -> list[Dimension] | None:
     """The declared dimensions; None for a tensor of unknown rank, and for what is no tensor."""
     tensor = kind.tensor_type
     return list(tensor.shape.dim) if tensor.HasField("shape") else None
-
-
-def _converted(name: str, value: Any, kind: onnx.TypeProto) -> Any:
-    """The user's value in the element type of its input, unless that would change its meaning."""
-    if not kind.HasField("tensor_type"):
-        return value
-    array = np.asarray(value)
-    wanted = numpy_type(kind.tensor_type.elem_type) if kind.tensor_type.elem_type else array.dtype
-    loses_fractions = array.dtype.kind == "f" and wanted.kind in "iub"
-    is_text, wants_text = array.dtype.kind in "SU", wanted.kind == "O"
-    if loses_fractions or is_text != wants_text:
-        raise LnfuseError(f"input '{name}' is given as {array.dtype}, not {wanted}. Mend --inputs")
-    return array.astype(wanted)

@@ -1,0 +1,58 @@
+"""Bring a value of the user's to the element type of its input, where that is harmless."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import onnx
+
+from ..base.dtypes import Array, numpy_type
+
+
+class Miscast(Exception):
+    """Its text completes the sentence "The input …"."""
+
+
+def cast_to_input(value: Any, kind: onnx.TypeProto) -> Any:
+    """A float may be rounded. A cast that changes anything else raises Miscast."""
+    if not kind.HasField("tensor_type"):
+        return value
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise Miscast("is given as rows of unequal length") from None
+    if not kind.tensor_type.elem_type:
+        return array
+    wanted = numpy_type(kind.tensor_type.elem_type)
+    wants_text = wanted.kind == "O"
+    mismatch = f"is given as {array.dtype}, not {'text' if wants_text else wanted}"
+    loses_imaginary = array.dtype.kind == "c" and wanted.kind != "c"
+    if _is_text(array) != wants_text or loses_imaginary:
+        raise Miscast(mismatch)
+    if wants_text or array.dtype == wanted:
+        return array.astype(wanted)
+    with np.errstate(all="ignore"):
+        try:
+            cast = array.astype(wanted)
+            spoilt = _spoilt(array, cast)
+        except (ValueError, TypeError, OverflowError):
+            raise Miscast(mismatch) from None
+    if spoilt.any():
+        raise Miscast(f"{mismatch}, which cannot hold its value {array[spoilt][0]!s}")
+    return cast
+
+
+def _is_text(array: Array) -> bool:
+    if array.dtype.kind == "O":
+        return all(isinstance(element, str | bytes) for element in array.flat)
+    return array.dtype.kind in "SU"
+
+
+def _spoilt(array: Array, cast: Array) -> Array:
+    """Where a whole number has changed, or a finite number has overflowed."""
+    if array.dtype.kind in "iub" or cast.dtype.kind in "iub":
+        # Either comparison alone misses something: a change of sign, or the last digits of 2**60.
+        return np.asarray((cast != array) | (cast.astype(array.dtype) != array))
+    was_finite = np.isfinite(array.astype(float) if array.dtype.kind == "O" else array)
+    return np.asarray(was_finite & ~np.isfinite(cast))
