@@ -92,7 +92,20 @@ def _open_closed_streams() -> None:
     multiple=True,
     help="Where to verify; cpu by default. Repeatable.",
 )
-@click.option("--inputs", metavar="FILE.npz", help="Inputs for the model check.")
+@click.option(
+    "--approximate", is_flag=True, help="Also fuse what differs only on zero or constant rows."
+)
+@click.option(
+    "--float16",
+    type=click.Choice(["check", "convert"]),
+    help="check: is the model right in float16? convert: write float16 wherever it is safe.",
+)
+@click.option(
+    "--inputs",
+    multiple=True,
+    metavar="PATH",
+    help="Real samples: .npz, .npy, test_data_set_N, Polygraphy's .json, or a folder. Repeatable.",
+)
 @click.option(
     "--shape",
     multiple=True,

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from .base.codes import REMEDIES
+from .float16.job import Result
 from .graph.graph import Node
 from .graph.site import Refusal, Site
 from .report.record import SITE_INPUT, Report
@@ -13,7 +14,7 @@ from .verify.checks import Verification
 from .verify.outcome import Outcome
 
 
-def findings(sites: Sequence[Site], verification: Verification) -> Report:
+def findings(sites: Sequence[Site], verification: Verification, half: Result | None) -> Report:
     """The part of the record that tells of the sites and their checks.
 
     A *spelling* is the wiring of a site before and after. Sites that are wired alike share one.
@@ -28,6 +29,8 @@ def findings(sites: Sequence[Site], verification: Verification) -> Report:
             entry["reached"] = site in verification.reached
         if outcome := verification.each.get(site):
             entry["verification"] = _check(outcome)
+        if half and site in half.site_peaks:
+            entry["peak"] = half.site_peaks[site]
         entries.append(entry)
 
     outcomes = {"sites": verification.sites, "model": verification.model, "load": verification.load}
@@ -37,9 +40,24 @@ def findings(sites: Sequence[Site], verification: Verification) -> Report:
         "verification": {name: _check(outcome) for name, outcome in outcomes.items()},
         "warnings": [warning for outcome in outcomes.values() for warning in outcome.warnings],
     }
+    record["warnings"] += _site_warnings(sites)
+    if half:
+        record["float16"] = half.record
+        record["warnings"] += half.warnings
     if verification.bench:
         record["bench"] = verification.bench
     return record
+
+
+def _site_warnings(sites: Sequence[Site]) -> Iterator[str]:
+    """Each warning once, with the first site that has it."""
+    places: dict[str, list[str]] = {}
+    for site in sites:
+        if site.warning:
+            places.setdefault(site.warning, []).append(site.location)
+    for warning, (first, *others) in places.items():
+        more = f" and {len(others)} more" if others else ""
+        yield f"site {first}{more}: {warning}"
 
 
 def _site(site: Site) -> Report:
@@ -52,6 +70,9 @@ def _site(site: Site) -> Report:
         entry["rule"] = site.rule
     if site.refusal:
         return entry | _refusal(site.refusal)
+    entry["approximate"] = site.differs is not None
+    if site.differs:
+        entry["differs"] = site.differs
     return entry | {"op": site.op, "nodes": {"before": len(site.before), "after": len(site.after)}}
 
 

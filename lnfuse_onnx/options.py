@@ -32,6 +32,11 @@ class Options(RuleOptions, CheckOptions):
         self._check_rules()
         _choose("target", [self.target], TARGETS)
         _choose("verification", [self.verify], ("auto", "sites", "model", "none"))
+        _choose("float16 job", [self.float16 or "check"], ("check", "convert"))
+        if self.float16 == "convert" and not self.inputs:
+            raise LnfuseError(
+                "--float16 convert needs real samples, as it goes by their ranges. Give --inputs"
+            )
         _choose("provider", self.provider, tuple(BACK_ENDS))
         if self.tolerance is not None and not 0 <= self.tolerance < math.inf:
             raise LnfuseError(f"the tolerance is {self.tolerance}. Give a finite number from 0 up")

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import onnx
 
 from .base.errors import LnfuseError, StrictError
-from .base.protos import clone
+from .base.protos import clone, functions_of
 from .files.load import Source
 from .findings import findings
+from .float16.job import Job
 from .graph.inference import infer
 from .graph.model import Model, count_nodes
 from .opset.raising import raise_opset
@@ -56,14 +57,20 @@ def process(
             source, model, sites, raised, options, progress, one_of_many=one_of_many
         )
 
+    result = model.proto if changed else source.model
+    half = None
+    if options.float16 and not verification.objection:
+        half = Job(source, sites, options, progress, one_of_many).run(result)
+        result, verification.objection = half.model, half.objection
+
     report = {
         "target": options.target,
         "opset": {"before": model.opset, "after": driver.opset},
-        "nodes": {"before": model.size, "after": count_nodes(model.proto.graph, model.functions)},
-        **findings(sites, verification),
+        "nodes": {"before": model.size, "after": count_nodes(result.graph, functions_of(result))},
+        **findings(sites, verification, half),
     }
     report["warnings"][:0] = driver.warnings()
-    return Processed(model.proto if changed else source.model, report, verification.objection)
+    return Processed(result, report, verification.objection)
 
 
 def _check_opset(own: int, asked: int | None) -> None:

@@ -35,6 +35,10 @@ def function_key(function: onnx.FunctionProto) -> FunctionKey:
     return function.domain, function.name, function.overload
 
 
+def functions_of(model: onnx.ModelProto) -> dict[FunctionKey, onnx.FunctionProto]:
+    return {function_key(function): function for function in model.functions}
+
+
 def opset_of(imports: Iterable[onnx.OperatorSetIdProto]) -> int:
     return max((entry.version for entry in imports if entry.domain in STANDARD), default=0)
 

@@ -8,13 +8,15 @@ from functools import cached_property
 import numpy as np
 from onnx import numpy_helper
 
-from ..base.dtypes import Array, numpy_type
+from ..base.dtypes import FLOAT16, Array, numpy_type
 from ..graph.site import Declined
 from ..graph.sizes import Shape, product, static
 from ..recognise.operand import ONE, ROOMY, ZERO, Operand
 from .plan import Plan, in_order
 from .sketch import Sketch
 from .targets import Target
+
+_LEAST_FLOAT16 = 2.0**-24
 
 
 class Frame:
@@ -23,11 +25,12 @@ class Frame:
     Any of these raises Declined if the target cannot have it.
     """
 
-    def __init__(self, plan: Plan, sketch: Sketch, target: Target) -> None:
+    def __init__(self, plan: Plan, sketch: Sketch, target: Target, dtype: int) -> None:
+        """`dtype` is the type that the operator is to have."""
         self.plan, self.sketch, self.target = plan, sketch, target
         self.norm = plan.norm
-        self.dtype = self.norm.dtype
-        self.epsilon = float(self.norm.epsilon)
+        self.dtype = dtype
+        self.epsilon = self._epsilon()
         self.axis = -len(plan.along)
         self.input = self._transposed(self._cast(self.norm.source, self.norm.types[0]), plan.order)
         """The source, in the operator's type and layout."""
@@ -55,6 +58,22 @@ class Frame:
         if output_type != self.dtype:
             result = self.sketch.op("Cast", result, to=output_type)
         return result
+
+    def _epsilon(self) -> float:
+        """Conversion to float16 turns an epsilon below 3e-8 into 0, and what it was is lost."""
+        if self.norm.epsilon or FLOAT16 not in self.norm.types:
+            return float(self.norm.epsilon)
+        if not self.sketch.may_approximate:
+            self.sketch.warning = (
+                "its epsilon is 0, as after a conversion to float16, so a constant row gives NaN. "
+                f"--approximate makes it {_LEAST_FLOAT16:.0e}, the least that float16 holds"
+            )
+            return 0.0
+        self.sketch.differs = (
+            f"epsilon is {_LEAST_FLOAT16:.0e} in place of 0: a constant row is no longer NaN, and "
+            "a row whose variance is below 3e-05 comes out over 0.1% smaller"
+        )
+        return _LEAST_FLOAT16
 
     def _affine(self, operand: Operand, role: str) -> str:
         """A scale or bias of exactly the operator's shape. Some kernels misread any other."""

@@ -24,9 +24,13 @@ from .targets import Operator
 class Sketch:
     """Nothing changes in the model until `splice`. Users' rules get a sketch as `build`."""
 
-    def __init__(self, graph: Graph, prefix: str) -> None:
+    def __init__(self, graph: Graph, prefix: str, may_approximate: bool = False) -> None:
         self.graph = graph
         self.prefix = prefix
+        self.may_approximate = may_approximate
+        self.differs: str | None = None
+        """Where and by how much an approximate replacement differs from the original."""
+        self.warning: str | None = None
         self.drawn = gs.Graph(name=prefix)
         self.operator: Operator | None = None
         """The fused operator that the other new nodes serve."""

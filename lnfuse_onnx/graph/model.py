@@ -8,7 +8,7 @@ import onnx
 
 from ..base.errors import LnfuseError, damaged
 from ..base.limits import MAX_NESTING, MAX_NODES
-from ..base.protos import FunctionKey, TensorReader, function_key, opset_of, subgraphs
+from ..base.protos import FunctionKey, TensorReader, functions_of, opset_of, subgraphs
 from .graph import Graph
 from .sizes import symbols
 
@@ -19,7 +19,7 @@ class Model:
     def __init__(self, proto: onnx.ModelProto, weights: TensorReader) -> None:
         self.proto = proto
         self.weights = weights
-        self.functions = {function_key(function): function for function in proto.functions}
+        self.functions = functions_of(proto)
         self.opset = opset_of(proto.opset_import)
         _check_versions(proto, self.opset)
         self.size = count_nodes(proto.graph, self.functions)

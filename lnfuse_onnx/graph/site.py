@@ -50,6 +50,8 @@ class Boundary:
     """Negative axes of the data that keep their length. A check may shorten the rest."""
     dynamic: Sequence[int] = ()
     """The normalised axes, where inputs could give them no element or one alone."""
+    approximate: bool = False
+    """Whether it may differ on degenerate rows: those that are nearly zero or constant."""
     assumed: Mapping[str, Dim] = field(default_factory=dict)
     """The lengths that the fusion assumes and has not proved: those of its scale."""
 
@@ -63,6 +65,9 @@ class Site:
     after: Sequence[Node] = ()
     boundary: Boundary | None = None
     refusal: Refusal | None = None
+    differs: str | None = None
+    """For an approximate fusion: on which rows it differs from the original, and by how much."""
+    warning: str | None = None
 
     @property
     def objectionable(self) -> bool:

@@ -34,6 +34,8 @@ def _model(report: Report) -> Iterator[str]:
     for line in wording.overview(report):
         yield f'<tr><th>{line.label}</th><td class="{line.tone}">{escaped(line.text)}</td></tr>'
     yield "</table>"
+    if peaks := report.get("float16", {}).get("peaks"):
+        yield f"<h2>Peaks against float16</h2><figure>{plot.draw_peaks(peaks)}</figure>"
     measured = [site for site in report["sites"] if "error" in site.get("verification", {})]
     if measured:
         yield f"<h2>Error of each site</h2><figure>{plot.draw(measured)}</figure>"

@@ -1,4 +1,4 @@
-"""A plot of each site's worst error beside its limit."""
+"""The plots: each site's worst error beside its limit, and each node's peak beside float16's."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ _LEFT, _TOP, _BOTTOM = 56, 12, 210
 
 _MOST_GRID_LINES = 9
 _CAPTION = "sites in the order of the graph: the dot is the error, the bar its limit"
+_PEAKS = "nodes in the order of the graph: the dot is the largest value of its result"
+_LEAST_PEAK, _LARGEST_FLOAT16 = 1e-2, 65504
 
 
 class _LogScale(NamedTuple):
@@ -49,6 +51,23 @@ def draw(sites: Sequence[Report]) -> str:
         elements += _column(site, _LEFT + column_width * (index + 0.5), column_width, scale)
     elements.append(f'<text x="{(_LEFT + _WIDTH) / 2:.0f}" y="{_HEIGHT - 12}">{_CAPTION}</text>')
     return picture(_WIDTH, _HEIGHT, _CAPTION, elements)
+
+
+def draw_peaks(peaks: Sequence[Report]) -> str:
+    """Draw a dot for each node, under the largest float16. Very small peaks lie at the bottom."""
+    sizes = [max(entry["peak"], _LEAST_PEAK) for entry in peaks]
+    scale = _LogScale.around([*sizes, _LARGEST_FLOAT16])
+    line = scale.y(_LARGEST_FLOAT16)
+    elements = [*_grid(scale), f'<path class="limit" d="M{_LEFT} {line:.1f}H{_WIDTH}"/>']
+    elements.append(f'<text x="{_LEFT + 30}" y="{line - 6:.0f}">65504</text>')
+    for index, (entry, size) in enumerate(zip(peaks, sizes, strict=True)):
+        x = _LEFT + (_WIDTH - _LEFT) * (index + 0.5) / len(peaks)
+        status = "failed" if size > _LARGEST_FLOAT16 else "passed"
+        tooltip = escaped(f"{entry['node']}: {entry['peak']:,.6g}")
+        circle = f'class="{status}" cx="{x:.1f}" cy="{scale.y(size):.1f}" r="2"'
+        elements.append(f"<circle {circle}><title>{tooltip}</title></circle>")
+    elements.append(f'<text x="{(_LEFT + _WIDTH) / 2:.0f}" y="{_HEIGHT - 12}">{_PEAKS}</text>')
+    return picture(_WIDTH, _HEIGHT, _PEAKS, elements)
 
 
 def _grid(scale: _LogScale) -> Iterator[str]:

@@ -22,7 +22,7 @@ def render(report: Report, colour: bool = False) -> str:
 def _model(report: Report, colour: bool) -> str:
     heading = printable(f"{wording.title(report)}: {wording.headline(report)}")
     rows = [click.style(heading, bold=True) if colour else heading]
-    for line in (*_sites(report), *wording.overview(report)):
+    for line in (*_sites(report), *wording.overview(report, all_names=False)):
         label = f"{line.label:<12}"
         if colour and line.tone:
             label = click.style(label, fg=_COLOURS[line.tone])

@@ -19,6 +19,9 @@ class Line(NamedTuple):
 _TONES = {"passed": "good", "failed": "bad", "inconclusive": "doubt", "skipped": "doubt"}
 
 
+_MOST_NAMES = 8
+
+
 def printable(text: object) -> str:
     """Text with its control and direction characters written out, so that none takes effect."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
@@ -49,8 +52,8 @@ def headline(report: Report) -> str:
     return f"{what} {verb}, {left:,} left decomposed"
 
 
-def overview(report: Report) -> Iterator[Line]:
-    """What changed, and what the checks found."""
+def overview(report: Report, all_names: bool = True) -> Iterator[Line]:
+    """What changed, and what the checks found. A terminal has no room for `all_names`."""
     for key in ("nodes", "opset"):
         before, after = report[key]["before"], report[key]["after"]
         yield Line(key, f"{before:,} -> {after:,}" if before != after else f"{before:,}")
@@ -59,21 +62,58 @@ def overview(report: Report) -> Iterator[Line]:
     yield from _model_check(report)
     if "load" in checks:
         yield _load_check(checks["load"])
-    yield from _float16(report)
+    yield from _site_overflows(report)
+    if "float16" in report:
+        yield from _verdict(report["float16"], all_names)
+    for sites in record.grouped(site for site in record.fused(report) if "differs" in site):
+        yield Line("approximate", f"{places(sites)}: {sites[0]['differs']}", "doubt")
     yield from map(_timing, report.get("bench", ()))
     for warning in report["warnings"]:
         yield Line("warning", warning, "doubt")
 
 
-def _float16(report: Report) -> Iterator[Line]:
+def _site_overflows(report: Report) -> Iterator[Line]:
+    """What the site check saw of float16. The verdict, where there is one, says more."""
     overflows = [check["float16"] for check in record.site_checks(report) if "float16" in check]
-    if not overflows:
+    if not overflows or "float16" in report:
         return
     before = sum(overflow["decomposed_overflows"] for overflow in overflows)
     after = sum(overflow["fused_overflows"] for overflow in overflows)
     share = f"{before} of {counted(len(overflows), 'site')}"
-    text = f"on the stress inputs, {share} overflow decomposed, and {after or 'none'} fused"
+    text = f"on made-up outliers, {share} overflow decomposed, and {after or 'none'} fused"
     yield Line("float16", text, "doubt" if after else "")
+    yield Line("", "  That covers the sites alone; --float16 check judges the whole model.")
+
+
+def _verdict(found: Report, all_names: bool) -> Iterator[Line]:
+    errors = {name: "not finite" if e is None else f"{e:.1e}" for name, e in found["error"].items()}
+    change = "converting" if "converted" in found else "fusing"
+    text = f"error {errors.pop('before')} before and {errors.pop('after')} after {change}"
+    text += "".join(f", {error} on {name}" for name, error in errors.items())
+    samples = counted(found["samples"], "sample") if found["samples"] else "made-up inputs"
+    tone = "bad" if found["verdict"] == "broken" else "good" if found["samples"] else "doubt"
+    text = f"{found['verdict']}: {text}, limit {found['limit']:.1e} (emulated, on {samples})"
+    yield Line("float16", text, tone)
+    if found["overflows"]:
+        yield _overflow(found["overflows"], _effect(found))
+    elif found["verdict"] == "cured" and found["overflows_before"]:
+        yield _overflow(found["overflows_before"], "in the original")
+    if kept := found["keep_float32"]:
+        is_shown = all_names or found["verdict"] == "broken" or len(kept) <= _MOST_NAMES
+        names = f"--layerPrecisions={found['layer_precisions']}" if is_shown else "see --report"
+        yield Line("keep float32", f"{counted(len(kept), 'node')}: {names}")
+
+
+def _effect(found: Report) -> str:
+    if "converted" in found:
+        return "these stay float32"
+    return "float16 ends at 65,504" if found["verdict"] == "broken" else "the outputs do not suffer"
+
+
+def _overflow(overflows: Sequence[Report], effect: str) -> Line:
+    first, more = overflows[0], f", and {len(overflows) - 1:,} more" if overflows[1:] else ""
+    text = f"first at {first['node']}, which reaches {first['peak']:,.0f}{more}; {effect}"
+    return Line("overflow", text, "doubt")
 
 
 def _timing(row: Report) -> Line:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from ..base.errors import LnfuseError, first_line
@@ -140,11 +141,13 @@ class Driver:
         if not intact or not all(map(graph.scope_of, boundary.inputs)):
             found = "a site beside it has taken in some of its nodes"
             raise Declined("unknown-form", found, "them", remedy="Run lnfuse again on the result")
-        sketch = Sketch(graph, prefix(proposal.core))
+        sketch = Sketch(graph, prefix(proposal.core), self.options.approximate)
         sketch.finish(proposal.build(sketch, self.target), boundary.outputs[0])
         op = sketch.operator.name if sketch.operator else sketch.drawn.nodes[-1].op
         self.opset = max(self.opset, self._allowed_opset(sketch, op))
-        site.op, site.before, site.boundary = op, proposal.nodes, boundary
+        site.op, site.before = op, proposal.nodes
+        site.differs, site.warning = sketch.differs, sketch.warning
+        site.boundary = replace(boundary, approximate=True) if sketch.differs else boundary
         site.after = sketch.splice([graph.producers[name] for name in boundary.outputs])
 
     def _allowed_opset(self, sketch: Sketch, op: str) -> int:

@@ -30,7 +30,7 @@ _MOST_ONES = 4096
 def propose(match: Match, memo: Memo) -> Iterator[Proposal]:
     for candidate in norms.recognised(match, memo).candidates:
         if plan := _choose(candidate.extents):
-            yield norms.proposal(candidate, plan, _emit)
+            yield norms.proposal(candidate, plan, _emit, dtype=candidate.safe_type(plan.norm))
 
 
 def _choose(extents: Sequence[Norm]) -> Plan | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
+from ..base.dtypes import FLOAT, FLOAT16
 from ..emit.frame import Frame
 from ..emit.plan import Plan
 from ..emit.sketch import Sketch
@@ -33,6 +34,16 @@ class Candidate(NamedTuple):
     """Those of the core."""
     extents: list[Norm]
     """The core with more and more of its surroundings. A rule picks one."""
+
+    def safe_type(self, norm: Norm) -> int:
+        """The type for an operator that has no `stash_type`, and may sum in its own type.
+
+        Where the author took the statistics of a float16 tensor in float32, that must stay.
+        """
+        if norm.dtype != FLOAT16:
+            return norm.dtype
+        types = {norm.graph.fact(node.outputs[0]).dtype for node in self.nodes}
+        return FLOAT if FLOAT in types else FLOAT16
 
 
 class Recognition(NamedTuple):
@@ -73,11 +84,12 @@ def proposal(
     data: Sequence[str] = (),
     outputs: Sequence[str] = (),
     optional: bool = False,
+    dtype: int = 0,
 ) -> Proposal:
     """`emit` adds the operator. `data` and `outputs` are for one that takes in more than a norm."""
 
     def build(sketch: Sketch, target: Target) -> str:
-        frame = Frame(plan, sketch, target)
+        frame = Frame(plan, sketch, target, dtype or plan.norm.dtype)
         return frame.finish(emit(frame))
 
     norm = plan.norm

@@ -15,4 +15,5 @@ class RuleOptions:
     enable: Sequence[str] = ()
     disable: Sequence[str] = ()
     exclude: Sequence[str] = ()
+    approximate: bool = False
     rules: Sequence[Rule] = ()

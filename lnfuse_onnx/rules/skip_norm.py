@@ -37,7 +37,8 @@ Addends = tuple[str, str]
 def propose(match: Match, memo: Memo) -> Iterator[Proposal]:
     for candidate in norms.recognised(match, memo).candidates:
         addends = dict(filter(None, map(_with_residual, candidate.extents)))
-        if plan := best(addends):
+        plan = best(addends)
+        if plan and candidate.safe_type(plan.norm) == plan.norm.dtype:
             norm, keeps_sum = plan.norm, _is_sum_needed(plan.norm)
             yield norms.proposal(
                 candidate,

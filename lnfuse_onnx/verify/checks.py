@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,22 +11,19 @@ import onnx
 
 from ..base.errors import LnfuseError, VerificationError
 from ..files.load import Source
-from ..files.samples import find_samples
 from ..graph.graph import Node
 from ..graph.model import Model
 from ..graph.site import Boundary, Site, free_inputs
 from ..runtimes.protocol import Unrunnable
 from .bench import bench
-from .feeds import InputMaker
 from .options import CheckOptions
 from .outcome import FAILED, INCONCLUSIVE, PASSED, SKIPPED, Outcome, worst
 from .pair import Pair
 from .samples import Contradicted, Sample, Sampler, SlowToLoad
 from .shipping import check_loading
 from .sites import SiteChecker
+from .supply import Progress, Supply
 from .whole import ModelChecker, shapes_of, shown
-
-Progress = Callable[[str], None]
 
 
 @dataclass
@@ -67,19 +64,18 @@ def verify(
         result.objection = VerificationError(f"verification failed: {result.sites.reason}")
         return result
     fused = [site for site in sites if site.boundary]
-    maker = _input_maker(before, fused, options, one_of_many)
-    sampler = Sampler(pair, fused, maker)
+    supply = Supply(before, fused, options, progress, one_of_many)
+    for _ in supply.makers("reading the samples"):  # a bad one is an error in every mode
+        pass
+    sampler = Sampler(pair, fused)
     if options.verify != "none":
         _check_sites(result, SiteChecker(before, pair.after, options), fused, raised, progress)
-        _check_models(result, pair, sampler, progress)
-    result.model.warnings += (
-        f"it has no input '{name}' for --inputs or --shape" for name in maker.unused
-    )
+        _check_models(result, sampler, supply, progress)
+    result.model.warnings += [*supply.warnings, *sampler.warnings]
     result.objection = _objection(result, options)
     if options.bench and not result.objection:
-        progress("timing both models")
         try:
-            inputs = sampler.first().inputs
+            inputs = sampler.first(next(supply.makers("timing both models"))).inputs
             result.bench = [row for name in options.provider for row in bench(pair, inputs, name)]
         except (Unrunnable, Contradicted) as cause:
             result.model.warnings.append(f"nothing was timed: {cause}")
@@ -95,21 +91,6 @@ def _indexed(proto: onnx.ModelProto, edited: Model) -> Model:
             twin = known[graph.key]
             graph.facts, graph.lengths, graph.calls = twin.facts, twin.lengths, twin.calls
     return model
-
-
-def _input_maker(
-    model: Model, sites: Sequence[Site], options: CheckOptions, one_of_many: bool
-) -> InputMaker:
-    names = [name for name in model.main.inputs if name not in model.main.initializers]
-    samples = find_samples(options.inputs)
-    given, origin = (samples[0].read(names), samples[0].name) if samples else ({}, "")
-    maker = InputMaker(model, given, options.shape, _boundaries(sites), origin)
-    if maker.unused and not one_of_many:
-        raise LnfuseError(
-            f"the model has no input '{maker.unused[0]}'; it has {', '.join(names[:8])}. "
-            "Mend --inputs or --shape"
-        )
-    return maker
 
 
 def _boundaries(sites: Sequence[Site]) -> list[Boundary]:
@@ -147,18 +128,17 @@ def _check_sites(
         result.sites.warnings.append(f"{warned[0][0]}{others}: {warned[0][1]}")
 
 
-def _check_models(result: Verification, pair: Pair, sampler: Sampler, progress: Progress) -> None:
+def _check_models(
+    result: Verification, sampler: Sampler, supply: Supply, progress: Progress
+) -> None:
     """The model check, where it is asked for, and then the load check."""
     if result.sites.status == FAILED:
         result.model, result.load = (Outcome(SKIPPED, "a site failed") for _ in range(2))
         return
-    providers = pair.options.provider
-    checker = ModelChecker(pair, _boundaries(sampler.sites))
-    samples: list[Sample] = []
+    pair, sample = sampler.pair, None
     if pair.options.verify in ("auto", "model"):
-        progress("checking the whole model")
         try:
-            samples = sampler.samples()
+            sample = _check_samples(result, sampler, supply)
         except Contradicted as cause:
             reason = f"on {shown(cause.inputs)}, {cause}"
             result.model = Outcome(FAILED, reason, details={"inputs": shapes_of(cause.inputs)})
@@ -167,28 +147,36 @@ def _check_models(result: Verification, pair: Pair, sampler: Sampler, progress: 
             return
         except Unrunnable as cause:
             result.model = Outcome(SKIPPED, str(cause))
-        else:
-            result.model = worst(checker.check(samples, provider) for provider in providers)
-            _note_coverage(result, sampler.sites, samples)
     if result.model.status == FAILED:
         result.load = Outcome(SKIPPED, "the model check failed")
         return
     progress("loading the result with the optimiser on")
-    sample = samples[0] if result.model.status == PASSED else None
-    limit = result.model.limit or checker.limit
-    result.load = worst(check_loading(pair, provider, sample, limit) for provider in providers)
+    if result.model.status != PASSED or (pair.options.float16 and pair.is_half):
+        sample = None  # other numbers would be no news
+    limit = result.model.limit or 0
+    result.load = worst(check_loading(pair, name, sample, limit) for name in pair.options.provider)
 
 
-def _note_coverage(result: Verification, sites: Sequence[Site], samples: list[Sample]) -> None:
-    """A pass says which sites it reached, and is none if it reached no site."""
-    outcome = result.model
-    if outcome.status == SKIPPED:
-        return
-    result.reached = {site for sample in samples for site in sample.seen.reached}
-    outcome.details |= {"reached": len(result.reached), "samples": len(samples)}
-    if sites and not result.reached and outcome.status == PASSED:
+def _check_samples(result: Verification, sampler: Sampler, supply: Supply) -> Sample | None:
+    """Gives the first sample. A pass says which sites it reached, and needs at least one."""
+    checker = ModelChecker(sampler.pair, _boundaries(sampler.sites))
+    first, outcomes, reached = None, [], set()
+    for sample in sampler.samples(supply.makers("checking the whole model")):
+        first = first or sample
+        outcomes.append(checker.check(sample))
+        reached |= sample.seen.reached
+        if outcomes[-1].status == FAILED:
+            break
+    outcome = result.model = worst(outcomes)
+    if outcome.status != SKIPPED:
+        result.reached = reached
+        outcome.details |= {"reached": len(reached), "samples": len(outcomes)}
+        if outcome.status == PASSED and any(each.details.get("cured") for each in outcomes):
+            outcome.details["cured"] = True
+    if sampler.sites and not reached and outcome.status == PASSED:
         outcome.status = INCONCLUSIVE
         outcome.reason = "no inputs were found that reach a site; give it --inputs that do"
+    return first
 
 
 def _objection(result: Verification, options: CheckOptions) -> LnfuseError | None:

@@ -92,7 +92,9 @@ class Comparison:
     def _batches(self, sizings: Sequence[Sizing]) -> Iterator[list[Case]]:
         rng = np.random.default_rng(self.options.seed)
         regimes = list(stress.REGIMES) if self.stressed else [ORDINARY]
-        if self.stressed and any(map(_divides_integers, self.before.cut.nodes)):
+        if self.boundary.approximate:
+            regimes = [ORDINARY, LARGE_MEAN, OUTLIERS]
+        elif self.stressed and any(map(_divides_integers, self.before.cut.nodes)):
             regimes.remove(stress.ZEROS)  # which would crash the runtime
         if sizings[0].shapes == sizings[-1].shapes:
             sizings = sizings[:1]

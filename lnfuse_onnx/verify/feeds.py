@@ -69,6 +69,7 @@ class InputMaker:
         """How many the attempt in progress has made up."""
         self.unused = self._signature.unused
         """What the user named, and this model does not have."""
+        self.origin = origin
         self.missing = list(self._missing) if given else []
         """The required inputs that the user's sample lacks, if there is a sample."""
 

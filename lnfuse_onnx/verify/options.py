@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+
+from ..files.samples import Inputs
 
 
 @dataclass
 class CheckOptions:
     verify: str = "auto"
     provider: Sequence[str] = ("cpu",)
-    inputs: Mapping[str, Any] | str | os.PathLike[str] | None = None
+    inputs: Inputs = None
     shape: Mapping[str, Sequence[int]] = field(default_factory=dict)
     seed: int = 0
     tolerance: float | None = None
+    float16: str | None = None
     bench: bool = False

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from functools import cached_property
 
+import onnx
+
 from ..base.limits import RESULT_PATIENCE
 from ..files.weights import Weights
 from ..graph.model import Model
 from .options import CheckOptions
 from .runnable import Runnable
+from .widen import has_float16
 
 
 class Pair:
@@ -19,6 +22,14 @@ class Pair:
     ) -> None:
         self.before, self.after = before, after
         self.weights, self.options = weights, options
+        self.is_half = has_float16(before)
+        """If so, the reference is the original widened to float32, as its own may overflow."""
+
+    def reference(self, proto: onnx.ModelProto, slack: float = 1) -> Runnable:
+        """The original, or a copy of it with something added, as the reference."""
+        return Runnable(
+            proto, self.weights, self.options, slack, "widened" if self.is_half else "kept"
+        )
 
     @cached_property
     def original(self) -> Runnable:

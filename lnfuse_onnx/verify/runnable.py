@@ -7,6 +7,7 @@ import math
 import os
 import zlib
 from pathlib import Path
+from typing import Any, Literal
 
 import onnx
 from google.protobuf.message import EncodeError
@@ -21,6 +22,7 @@ from ..runtimes.session import Session
 from .compare import numbers
 from .options import CheckOptions
 from .stand_ins import add_stand_ins
+from .widen import widened, widened_values
 
 _RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 _RANDOM |= {"Multinomial", "Bernoulli"}
@@ -31,11 +33,17 @@ class Runnable:
     """A copy of a model that onnxruntime can load: seeded, and pointed at its weights."""
 
     def __init__(
-        self, proto: onnx.ModelProto, weights: Weights, options: CheckOptions, slack: float = 1
+        self,
+        proto: onnx.ModelProto,
+        weights: Weights,
+        options: CheckOptions,
+        slack: float = 1,
+        float16: Literal["kept", "widened", "rounded"] = "kept",
     ) -> None:
-        """`slack` multiplies the time that it is given."""
+        """`slack` multiplies the time that it is given. `widen.py` explains the ways of float16."""
+        self._is_wide = float16 != "kept"
         self._patient, self._slack = options.verify == "model", slack
-        copy = clone(proto)
+        copy = widened(proto, weights, float16 == "rounded") if self._is_wide else clone(proto)
         add_stand_ins(copy)
         self.random = _seed(copy, options.seed)
         self._nodes = sum(1 for _ in protos.nodes(copy))
@@ -61,6 +69,11 @@ class Runnable:
         settings = Settings(folder, optimise, load_only=load_only, traced=traced)
         start = limits.LOAD_SECONDS + limits.LOAD_SECONDS_PER_NODE * self._nodes
         return Session(self._bytes, provider, settings, self._seconds(start, self._size))
+
+    def run(self, session: Session, inputs: Feeds, slack: float = 1) -> list[Any]:
+        """The outputs, with float16 as float32, so that those of any two models compare."""
+        feeds = widened_values(inputs) if self._is_wide else inputs
+        return list(widened_values(session.run(feeds, slack * self.patience(inputs))))
 
     def patience(self, inputs: Feeds) -> float:
         """The seconds that one run may take."""

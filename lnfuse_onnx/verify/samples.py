@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..base.limits import MAX_VARIED_RUNS, TRACING_PATIENCE, VARYING_SECONDS
@@ -45,29 +45,46 @@ class SlowToLoad(Unrunnable):
 
 
 class Sampler:
-    def __init__(self, pair: Pair, sites: Sequence[Site], maker: InputMaker) -> None:
-        self.original, self.weights, self.options = pair.before, pair.weights, pair.options
-        self.sites, self.maker = sites, maker
+    def __init__(self, pair: Pair, sites: Sequence[Site]) -> None:
+        self.pair, self.sites = pair, sites
+        self.original, self.options = pair.before, pair.options
         self._watch = Watch(self.original, sites)
         self._runnable: Runnable | None = None
         self._session: Session | None = None
+        self.warnings: list[str] = []
 
-    def samples(self) -> list[Sample]:
-        """One sample, and one more for each branch with sites that it misses."""
-        found = [self.first()]
-        missed = set(self.sites) - found[0].seen.reached
+    def samples(self, makers: Iterable[InputMaker]) -> Iterator[Sample]:
+        """One for each maker, and then one for each branch with sites that those miss."""
+        missed, usable = set(self.sites), None
+        rejections = []
+        for maker in makers:
+            self._load()
+            try:
+                sample = self.first(maker)
+            except TooSlow:
+                raise
+            except Unrunnable as cause:
+                rejections.append(f"{maker.origin}: {cause}" if maker.origin else str(cause))
+                continue
+            missed, usable = missed - sample.seen.reached, maker
+            yield sample
+        if usable is None:
+            raise Unrunnable(rejections[0])
+        if rejections:
+            self.warnings.append(
+                f"the model check left out {len(rejections)} of the samples: {rejections[0]}"
+            )
         if missed:
-            found += self._varied(missed)
-        return found
+            yield from self._varied(usable, missed)
 
-    def first(self) -> Sample:
+    def first(self, maker: InputMaker) -> Sample:
         """The first inputs on which the original runs and gives finite numbers."""
         self._load()
         fallback: Sample | None = None
         first_cause = None
         try:
-            for inputs in self.maker.attempts(self.options.seed):
-                sample = self._attempt(inputs)
+            for inputs in maker.attempts(self.options.seed):
+                sample = self._attempt(maker, inputs)
                 if isinstance(sample, Unrunnable):
                     first_cause = first_cause or sample
                 elif sample.is_good:
@@ -84,10 +101,10 @@ class Sampler:
             )
         return fallback
 
-    def _varied(self, missed: set[Site]) -> list[Sample]:
+    def _varied(self, maker: InputMaker, missed: set[Site]) -> list[Sample]:
         """Change what the conditions depend on, until those sites have run or the budget ends."""
         found: list[Sample] = []
-        steering = Steering(self.original, self.maker)
+        steering = Steering(self.original, maker)
         deadline, runs = time.monotonic() + VARYING_SECONDS, 0
         for attempts in steering.variations(self.options.seed):
             for inputs in attempts:
@@ -95,7 +112,7 @@ class Sampler:
                 if not missed or runs > MAX_VARIED_RUNS or time.monotonic() > deadline:
                     return found
                 try:
-                    sample = self._attempt(inputs)
+                    sample = self._attempt(maker, inputs)
                 except TooSlow:
                     break
                 if isinstance(sample, Unrunnable) or not sample.is_good:
@@ -107,7 +124,7 @@ class Sampler:
                     break  # other sizes would take the same branches
         return found
 
-    def _attempt(self, inputs: Feeds) -> Sample | Unrunnable:
+    def _attempt(self, maker: InputMaker, inputs: Feeds) -> Sample | Unrunnable:
         """A sample, or why these inputs give none. Raises TooSlow and Contradicted."""
         runnable, session = self._load()
         try:
@@ -122,7 +139,7 @@ class Sampler:
             return cause
         if seen.false_fact:
             raise Contradicted(seen.false_fact, inputs)
-        if seen.false_assumption and not self.maker.guesses_lengths:
+        if seen.false_assumption and not maker.guesses_lengths:
             raise Contradicted(seen.false_assumption, inputs)
         # Over one element a norm is all rounding, and over none onnxruntime may crash.
         if seen.fewest < 2 or seen.false_assumption:
@@ -131,23 +148,21 @@ class Sampler:
 
     def _run(self, runnable: Runnable, session: Session, inputs: Feeds) -> list[Any]:
         """Tracing slows a loop of small nodes down, which must not count against the model."""
-        seconds = runnable.patience(inputs)
         try:
-            return session.run(inputs, seconds)
+            return runnable.run(session, inputs)
         except TooSlow:
             nodes = (node for graph in self.original.graphs for node in graph.nodes)
             if not any(node.op in ("Loop", "Scan") for node in nodes):
                 raise
-        Runnable(self.original.proto, self.weights, self.options).session("cpu").run(
-            inputs, seconds
-        )
-        return session.run(inputs, seconds * TRACING_PATIENCE)
+        plain = self.pair.reference(self.original.proto)
+        plain.run(plain.session("cpu"), inputs)
+        return runnable.run(session, inputs, TRACING_PATIENCE)
 
     def _load(self) -> tuple[Runnable, Session]:
         try:
             if self._runnable is None:
                 refuse_huge_tensors(self.original)
-                self._runnable = Runnable(self._watch.probed(), self.weights, self.options)
+                self._runnable = self.pair.reference(self._watch.probed())
             if self._session is None:
                 self._session = self._runnable.session("cpu", traced=True)
         except Unrunnable as cause:

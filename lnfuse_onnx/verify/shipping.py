@@ -61,7 +61,7 @@ def _spoilt(pair: Pair, provider: str, sample: Sample, found: float | Unrunnable
 
 def _difference(session: Session, model: Runnable, sample: Sample) -> float | Unrunnable:
     try:
-        result = session.run(sample.inputs, model.patience(sample.inputs))
+        result = model.run(session, sample.inputs)
     except Unrunnable as cause:
         return cause
     return float(error(result, sample.expected))

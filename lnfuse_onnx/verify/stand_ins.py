@@ -36,8 +36,8 @@ def add_stand_ins(model: onnx.ModelProto) -> None:
             called.add(key)
     if not called:
         return
-    for holder in (model, *model.functions):
-        holder.opset_import.add(domain=_DOMAIN, version=1)
+    for imports in (model.opset_import, *(function.opset_import for function in model.functions)):
+        imports.add(domain=_DOMAIN, version=1)
     header = f'<domain: "{_DOMAIN}", opset_import: ["": {opset_of(model.opset_import)}]>'
     for key in sorted(called):
         model.functions.append(onnx.parser.parse_function(f"{header} {key[1]} {_BODIES[key]}"))

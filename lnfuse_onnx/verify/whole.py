@@ -36,20 +36,31 @@ class ModelChecker:
         self.dtype = _narrowest_computed(pair.before)
         given = self.options.tolerance
         self.limit = TOLERANCE[self.dtype] if given is None else given
-        self._noises: dict[tuple[int, float], list[float]] = {}
+        self._noises: dict[float, list[float]] = {}
+        """Those of the sample in hand."""
 
-    def check(self, samples: Sequence[Sample], provider: str) -> Outcome:
-        return worst(self._check(sample, provider) for sample in samples)
+    def check(self, sample: Sample) -> Outcome:
+        self._noises = {}
+        if self.options.float16 and self.pair.is_half:  # the verdict judges its rounding
+            fused = self.pair.reference(self.pair.after.proto, RESULT_PATIENCE)
+            return self._run(fused, "fused model", sample, "cpu")[0]
+        return worst(self._check(sample, provider) for provider in self.options.provider)
 
     def _check(self, sample: Sample, provider: str) -> Outcome:
+        """Wherever the original may differ from the reference, it is run too."""
         fused, on_cpu = self._run(self.pair.fused, "fused model", sample, provider)
-        if provider == "cpu":
+        if provider == "cpu" and not self.pair.is_half:
             return fused
         original, on_cpu_before = self._run(self.pair.original, "original", sample, provider)
-        if fused.status == FAILED and original.status == FAILED:
+        own = math.inf if original.error is None else original.error
+        is_right_there = original.status != FAILED or own <= _QUIET * self.limit
+        if fused.status in (FAILED, INCONCLUSIVE) and self.options.tolerance is None:
+            if own <= _QUIET * self.limit and (fused.error or math.inf) <= MARGIN * own:
+                fused = Outcome(PASSED, None, fused.error, MARGIN * own, fused.details)
+        if fused.status == FAILED and not is_right_there:
             reason = f"the original fails on {provider} too: {original.reason}"
             return Outcome(INCONCLUSIVE, reason, details=fused.details)
-        if original.status == FAILED:
+        if not is_right_there:
             fused.details["cured"] = fused.status == PASSED
         elif fused.status != FAILED and (moved := on_cpu - on_cpu_before):
             reason = f"in the fused model, {placement.moved_off(moved, provider)}"
@@ -64,7 +75,7 @@ class ModelChecker:
         traced = provider != "cpu"
         try:
             session = model.session(provider, traced=traced)
-            result = session.run(sample.inputs, model.patience(sample.inputs))
+            result = model.run(session, sample.inputs)
             on_cpu = placement.off_device(session.steps()) if traced else set()
         except Unrunnable as cause:
             if cause.for_memory:
@@ -81,7 +92,7 @@ class ModelChecker:
         names = self.pair.before.main.outputs
         if not names:
             return Outcome(INCONCLUSIVE, "the model has no output")
-        errors = np.array([*map(error, result, sample.expected)])
+        errors = np.array(self._errors(result, sample))
         noise = np.zeros_like(errors)
         for nudge in NUDGES[self.dtype] if self.options.tolerance is None else ():
             if (errors <= np.maximum(self.limit, MARGIN * noise)).all():
@@ -120,17 +131,19 @@ class ModelChecker:
 
     def _noise(self, sample: Sample, nudge: float) -> list[float]:
         """How far the original's outputs move when the ends of each site are rounded otherwise."""
-        key = (id(sample), nudge)
-        if key not in self._noises:
-            before, inputs = self.pair.before, nudged_inputs(sample.inputs, int(nudge))
+        if nudge not in self._noises:
+            proto = nudged_model(self.pair.before, self.sites, nudge)
             try:
-                proto = nudged_model(before, self.sites, nudge)
-                nudged = Runnable(proto, self.pair.weights, self.options, RESULT_PATIENCE)
-                result = nudged.session("cpu").run(inputs, nudged.patience(inputs))
+                nudged = self.pair.reference(proto, RESULT_PATIENCE)
+                result = nudged.run(nudged.session("cpu"), nudged_inputs(sample.inputs, int(nudge)))
             except Unrunnable:
                 result = sample.expected
-            self._noises[key] = list(map(error, result, sample.expected))
-        return self._noises[key]
+            self._noises[nudge] = self._errors(result, sample)
+        return self._noises[nudge]
+
+    def _errors(self, result: list[Any], sample: Sample) -> list[float]:
+        floor = 2.0**-14 if self.dtype == FLOAT16 else 0  # the smallest that has all its digits
+        return [error(*pair, floor) for pair in zip(result, sample.expected, strict=True)]
 
 
 def _narrowest_computed(original: Model) -> int:

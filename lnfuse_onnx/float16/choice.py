@@ -1,0 +1,166 @@
+"""Choose the nodes that must compute in float32. No rule here knows any model."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+
+from onnx import TensorProto
+
+from ..base.dtypes import FLOAT, FLOAT16, FLOATS
+from ..base.protos import OWN_DOMAIN
+from ..graph import folding
+from ..graph.graph import Graph, Node, data_inputs
+from ..graph.model import Model
+from ..verify.cut import Tensor
+from .masks import LARGEST
+from .operands import tied
+from .ranges import Ranges
+
+_SAFE = LARGEST / 4
+"""Other inputs than the samples give other peaks, so a tensor must leave this much room."""
+_NEAR_THE_LIMIT = LARGEST / 2
+"""A model that is float16 already is changed only beyond this, so that its own rounding cannot
+make a second conversion differ from the first."""
+_SMALLEST = 2.0**-14
+"""Below this float16 loses digits, and an epsilon becomes 0."""
+
+_SUMS = {f"Reduce{kind}" for kind in ("L1", "L2", "LogSum", "LogSumExp", "Mean", "Prod", "Sum")}
+_SUMS |= {"ReduceSumSquare", "CumSum", "GlobalAveragePool", "GlobalLpPool", "LpNormalization"}
+_SUMS |= {"InstanceNormalization", "MeanVarianceNormalization"}
+"""Operators with no `stash_type`, whose running sums no peak shows."""
+
+_NEED_EXACT_NUMBERS = {"Ceil", "Cos", "Floor", "Mod", "Range", "Resize", "Round", "Sin", "Upsample"}
+_INDEX_TYPES = (TensorProto.INT32, TensorProto.INT64)
+
+
+def nodes_of(model: Model) -> Iterator[Node]:
+    """Those that run, in order. lnfuse's own function counts as one operator."""
+    for graph in model.graphs:
+        is_own = graph.root.key[:2] == ("function", OWN_DOMAIN)
+        if graph.key[:1] != ("training",) and not is_own:
+            yield from graph.nodes
+
+
+def computes_in_float16(model: Model) -> bool:
+    """If so, its float32 nodes are as their author wants them."""
+    computing = (node for node in nodes_of(model) if node.op not in folding.CASTS)
+    return any(has_result(node, FLOAT16) and tied(node, FLOAT16) for node in computing)
+
+
+def at_risk(model: Model, ranges: Ranges, in_left_norms: Collection[Tensor]) -> list[Node]:
+    """The nodes that have a float16 form, and that the samples or their job rule out for it."""
+    exact = _index_arithmetic(model)
+    found = []
+    for node in nodes_of(model):
+        if not (tied(node, FLOAT) or tied(node, FLOAT16)):
+            continue
+        peaks = [ranges.peak(node.graph, name) for name in (*node.inputs, *node.outputs)]
+        out_of_range = any(peak > _SAFE or 0 < peak < _SMALLEST for peak in peaks)
+        if out_of_range or node in exact or _result(node) in in_left_norms:
+            found.append(node)
+    return found
+
+
+def everything(model: Model) -> dict[Node, int]:
+    """The new type of each node under a converter that knows no ranges."""
+    return {node: FLOAT16 for node in nodes_of(model) if tied(node, FLOAT)}
+
+
+def new_types(model: Model, ranges: Ranges, in_left_norms: Collection[Tensor]) -> dict[Node, int]:
+    """The new type of each node that changes."""
+    risky = set(at_risk(model, ranges, in_left_norms))
+    if computes_in_float16(model):
+        halves = [node for node in nodes_of(model) if node in risky and tied(node, FLOAT16)]
+        is_urgent = any(
+            has_result(node, FLOAT16)
+            and (ranges.result_peak(node) > _NEAR_THE_LIMIT or _result(node) in in_left_norms)
+            for node in halves
+        )
+        return dict.fromkeys(halves, FLOAT) if is_urgent else {}
+    narrowed = {
+        node: FLOAT16
+        for node in everything(model)
+        if node not in risky and node.op not in _SUMS and _has_run(node, ranges)
+    }
+    _spare_weights(model, narrowed)
+    _spare_comparisons(narrowed)
+    return narrowed
+
+
+def _has_run(node: Node, ranges: Ranges) -> bool:
+    """Nothing is known of a branch that no sample took."""
+    graph = node.graph
+    if graph.root is graph and not graph.key:
+        return True
+    computed = (name for name, maker in graph.producers.items() if maker.op != "Constant")
+    return any(ranges.peak(graph, name) for name in computed)
+
+
+def _spare_weights(model: Model, narrowed: dict[Node, int]) -> None:
+    """A weight keeps its precision on the way to a float32 node, as through a Transpose."""
+    on_constants: dict[Node, None] = {}
+    for node in nodes_of(model):
+        names = filter(None, data_inputs(node))
+        if node in narrowed and all(_is_constant(node.graph, n, on_constants) for n in names):
+            on_constants[node] = None
+    for node in reversed(on_constants):
+        readers = [reader for name in node.outputs for reader in node.graph.readers(name)]
+        if any(reader not in narrowed for reader in readers):
+            del narrowed[node]
+
+
+def _spare_comparisons(narrowed: dict[Node, int]) -> None:
+    """A node with no float result, such as Less or ArgMax, gains nothing by rounding its input."""
+    for node in [node for node in narrowed if not has_result(node, FLOAT)]:
+        operands = [name for name in node.inputs if node.graph.fact(name).dtype == FLOAT]
+        varying = [name for name in operands if not _is_constant(node.graph, name, ())]
+        if any(_maker(node.graph, name) not in narrowed for name in varying):
+            del narrowed[node]
+
+
+def _index_arithmetic(model: Model) -> set[Node]:
+    """Float arithmetic on positions and lengths alone, whose result is an angle or an index.
+
+    float16 has no odd number above 2048.
+    """
+    on_indexes: dict[Node, None] = {}
+    for node in nodes_of(model):
+        graph = node.graph
+        floats = [name for name in data_inputs(node) if graph.fact(name).dtype in FLOATS]
+        varying = [name for name in floats if not _is_constant(graph, name, ())]
+        starts = node.op in folding.CASTS and graph.fact(node.input(0)).dtype in _INDEX_TYPES
+        if starts or (varying and all(_maker(graph, name) in on_indexes for name in varying)):
+            on_indexes[node] = None
+    exact: set[Node] = set()
+    for node in reversed(on_indexes):
+        readers = [reader for name in node.outputs for reader in node.graph.readers(name)]
+        if _needs_exact_numbers(node) or any(
+            r in exact or _needs_exact_numbers(r) for r in readers
+        ):
+            exact.add(node)
+    return exact
+
+
+def _needs_exact_numbers(node: Node) -> bool:
+    gives_index = (
+        node.op in folding.CASTS and node.graph.fact(node.outputs[0]).dtype in _INDEX_TYPES
+    )
+    return gives_index or node.op in _NEED_EXACT_NUMBERS
+
+
+def _is_constant(graph: Graph, name: str, on_constants: Collection[Node]) -> bool:
+    if graph.fact(name).constant is not None or folding.stored(graph, name) is not None:
+        return True
+    return _maker(graph, name) in on_constants
+
+
+def _maker(graph: Graph, name: str) -> Node | None:
+    return (graph.scope_of(name) or graph).producers.get(name)
+
+
+def _result(node: Node) -> Tensor:
+    return Tensor(node.graph.key, node.outputs[0])
+
+
+def has_result(node: Node, dtype: int) -> bool:
+    return any(node.graph.fact(name).dtype == dtype for name in node.outputs)

@@ -1,0 +1,212 @@
+"""`--float16 check` and `--float16 convert`, for one model that has been fused."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx
+
+from ..base.errors import LnfuseError, VerificationError
+from ..base.protos import clone
+from ..files.load import Source
+from ..graph.graph import Graph, Node
+from ..graph.inference import infer
+from ..graph.model import Model
+from ..graph.site import Site
+from ..runtimes.protocol import Feeds, Unrunnable
+from ..verify.cut import Tensor
+from ..verify.options import CheckOptions
+from ..verify.outcome import FAILED
+from ..verify.pair import Pair
+from ..verify.runnable import Runnable
+from ..verify.samples import Sampler
+from ..verify.shipping import check_loading
+from ..verify.supply import Progress, Supply
+from . import choice, ranges, verdict
+from .convert import convert
+from .masks import LARGEST
+from .ranges import Ranges
+from .verdict import BROKEN, CURED, SAFE, Contender
+
+_DEVICE_SLACK = 20
+"""A software driver is far slower than the CPU provider."""
+
+
+@dataclass
+class Result:
+    model: onnx.ModelProto
+    """The fused model that was given, or its converted copy."""
+    record: dict[str, Any]
+    """The report's `float16`."""
+    site_peaks: dict[Site, float]
+    warnings: list[str] = field(default_factory=list)
+    objection: LnfuseError | None = None
+
+
+class Job:
+    def __init__(
+        self,
+        source: Source,
+        sites: Sequence[Site],
+        options: CheckOptions,
+        progress: Progress,
+        one_of_many: bool,
+    ) -> None:
+        self.weights, self.sites, self.options = source.weights, sites, options
+        self.original = self._indexed(source.model)
+        self._supply = Supply(self.original, sites, options, progress, one_of_many)
+        self._made_up: Feeds | None = None
+
+    def run(self, fused: onnx.ModelProto) -> Result:
+        try:
+            return self._run(fused)
+        except Unrunnable as cause:
+            raise LnfuseError(
+                f"--float16 must run the model in onnxruntime, and cannot: {cause}. Check "
+                "--inputs, or leave --float16 out"
+            ) from None
+
+    def _run(self, fused: onnx.ModelProto) -> Result:
+        before = self._measured(self.original, "measuring the original")
+        model = self._indexed(fused)
+        after = self._measured(model, "measuring the fused model")
+        record = _findings(model, after, self._in_left_norms())
+        record["overflows_before"] = _overflows(self.original, before)
+        result = Result(fused, record, self._site_peaks(before))
+        if self.options.float16 == "convert":
+            new_types = choice.new_types(model, after, self._in_left_norms())
+            record["converted"] = len(new_types)
+            convert(model, new_types, after, self.weights)
+            result.model = in_float16 = model.proto if new_types else fused
+        else:
+            in_float16 = self._all_float16(model, after)
+        self._judge(
+            result, in_float16, self._all_float16(self._indexed(self.original.proto), before)
+        )
+        if not self._supply:
+            result.warnings.append(
+                "the float16 verdict rests on made-up inputs, which prove little: real ones reach "
+                "far higher peaks. Give --inputs"
+            )
+        return result
+
+    def _judge(self, result: Result, after: onnx.ModelProto, before: onnx.ModelProto) -> None:
+        contenders = {"before": self._emulated(before), "after": self._emulated(after)}
+        devices = [name for name in self.options.provider if name != "cpu"]
+        for name in devices:
+            runnable = Runnable(after, self.weights, self.options, _DEVICE_SLACK)
+            contenders[name] = Contender(runnable, name, optimise=True)
+        reference = Runnable(self.original.proto, self.weights, self.options, float16="widened")
+        found, refusals = verdict.errors(reference, contenders, self._samples("running in float16"))
+        if "after" in refusals and refusals["after"].for_memory:
+            raise refusals["after"]
+        limit = verdict.LIMIT if self.options.tolerance is None else self.options.tolerance
+        limits = {"after": limit} | dict.fromkeys(devices, verdict.DEVICE_ALLOWANCE * limit)
+        failing = next((name for name in limits if found[name] > limits[name]), None)
+        result.record |= {
+            "verdict": BROKEN if failing else SAFE if found["before"] <= limit else CURED,
+            "error": {name: None if each == math.inf else each for name, each in found.items()},
+            "limit": limit,
+            "samples": len(self._supply),
+        }
+        if failing:
+            how = str(refusals.get(failing) or _beyond(found[failing], limits[failing]))
+            where = "" if failing == "after" else f" on {failing}"
+            result.objection = self._objection(
+                f"the model is broken in float16{where}: {how}", result
+            )
+        elif result.record.get("converted"):
+            self._check_loading(result)
+
+    def _objection(self, cause: str, result: Result) -> VerificationError:
+        if self.options.float16 == "convert":
+            return VerificationError(f"{cause}, though its ranges fit. Ship it in float32")
+        for first in result.record["overflows"][:1]:
+            cause += f"; '{first['node']}' overflows first, at {first['peak']:,.0f}"
+        return VerificationError(f"{cause}. --float16 convert keeps the nodes at risk in float32")
+
+    def _check_loading(self, result: Result) -> None:
+        pair = Pair(self.original, Model(result.model, self.weights), self.weights, self.options)
+        outcome = check_loading(pair, "cpu", None, 0)
+        if outcome.status == FAILED:
+            result.objection = VerificationError(f"{outcome.reason}. Ship it in float32")
+
+    def _indexed(self, proto: onnx.ModelProto) -> Model:
+        model = Model(clone(proto), self.weights)
+        infer(model)
+        return model
+
+    def _measured(self, model: Model, doing: str) -> Ranges:
+        return ranges.measure(model, self.weights, self._samples(doing), self.options)
+
+    def _all_float16(self, model: Model, known: Ranges) -> onnx.ModelProto:
+        """The model as it is if it is float16, and otherwise as a plain converter would make it."""
+        if not choice.computes_in_float16(model):
+            convert(model, choice.everything(model), known, weights=None)
+        return model.proto
+
+    def _emulated(self, proto: onnx.ModelProto) -> Contender:
+        return Contender(Runnable(proto, self.weights, self.options, ranges.SLACK, "rounded"))
+
+    def _samples(self, doing: str) -> Iterator[Feeds]:
+        for maker in self._supply.makers(doing):
+            if self._supply:
+                yield next(maker.attempts(self.options.seed))
+                continue
+            if self._made_up is None:
+                pair = Pair(self.original, self.original, self.weights, self.options)
+                self._made_up = Sampler(pair, []).first(maker).inputs
+            yield self._made_up
+
+    def _in_left_norms(self) -> set[Tensor]:
+        left = (s for s in self.sites if s.refusal and s.refusal.code != "rule-not-matched")
+        return {Tensor(node.graph.key, node.outputs[0]) for site in left for node in site.before}
+
+    def _site_peaks(self, original: Ranges) -> dict[Site, float]:
+        """The largest value that goes into each site."""
+        peaks = {}
+        for site in self.sites:
+            for node in site.before[:1]:
+                keys = (Tensor.seen_from(self._twin(node), name) for name in node.inputs)
+                peaks[site] = max((original.peaks.get(key, 0.0) for key in keys), default=0.0)
+        return peaks
+
+    def _twin(self, node: Node) -> Graph:
+        """The node's scope in the original, where the fusion has removed nothing."""
+        return next(graph for graph in self.original.graphs if graph.key == node.graph.key)
+
+
+def _findings(model: Model, known: Ranges, in_left_norms: set[Tensor]) -> dict[str, Any]:
+    """What the ranges of the fused model show."""
+    kept = [node.label for node in choice.at_risk(model, known, in_left_norms)]
+    return {
+        "overflows": _overflows(model, known),
+        "keep_float32": kept,
+        "layer_precisions": ",".join(f"{name}:fp32" for name in kept),
+        "peaks": [_peak(node, known) for node in _computing(model) if known.result_peak(node)],
+    }
+
+
+def _overflows(model: Model, known: Ranges) -> list[dict[str, Any]]:
+    """In a model that is float16 already, a float32 result is free to be large."""
+    nodes = _computing(model)
+    if choice.computes_in_float16(model):
+        nodes = [node for node in nodes if choice.has_result(node, onnx.TensorProto.FLOAT16)]
+    return [_peak(node, known) for node in nodes if known.result_peak(node) > LARGEST]
+
+
+def _computing(model: Model) -> list[Node]:
+    return [node for node in choice.nodes_of(model) if node.op != "Constant"]
+
+
+def _peak(node: Node, known: Ranges) -> dict[str, Any]:
+    return {"node": node.label, "peak": float(f"{known.result_peak(node):.6g}")}
+
+
+def _beyond(found: float, limit: float) -> str:
+    if found == math.inf:
+        return "its outputs have NaN, infinity or another shape"
+    return f"error {found:.1e}, limit {limit:.1e}"

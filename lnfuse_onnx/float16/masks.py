@@ -1,0 +1,75 @@
+"""Mask constants, such as the −3.4e38 before a Softmax, and the tensors that they flow into.
+
+Such a number only has to be very low. It is clipped for float16, and is no overflow.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..base.dtypes import FLOAT16, Array
+from ..base.protos import function_key
+from ..graph import folding
+from ..graph.graph import Node
+from ..graph.model import Model
+from ..verify.cut import Tensor
+
+LARGEST = 65504.0
+"""The largest float16."""
+
+CLIPPED = LARGEST / 2
+"""What a mask becomes. Two of them can be added, and a padded row stays finite."""
+
+_MASKED_FROM = {False: 1e7, True: CLIPPED / 2}
+"""In a tensor that a mask flows into, the size from which an element is taken for masked: without,
+and with, float16 on the way."""
+
+_CARRY_MASKS = folding.RESHAPES | folding.CASTS
+_CARRY_MASKS |= {"Add", "Sub", "Mul", "Div", "Neg", "Sum", "Max", "Min", "ReduceMax", "Where"}
+_CARRY_MASKS |= {"Concat", "Expand", "Gather", "Identity", "Pad", "ScatterND", "Slice", "Split"}
+_CARRY_MASKS |= {"Tile", "Transpose", "Trilu"}
+
+
+def is_mask(values: Array) -> Array:
+    """For each element of a constant. A large positive one is the open end of a Clip."""
+    if values.dtype == np.float16:
+        return np.asarray(np.abs(values) >= CLIPPED)
+    return np.asarray((values <= -1e9) | (values >= 1e30))
+
+
+def masked_from(model: Model, constants: set[Tensor]) -> dict[Tensor, float]:
+    """For each tensor that these constants flow into, the size from which it is masked."""
+    graphs = {graph.key: graph for graph in model.graphs}
+    flows: dict[Tensor, list[Tensor]] = {}
+    for graph in model.graphs:
+        for source, result in (pair for node in graph.nodes for pair in _flows(node)):
+            flows.setdefault(source, []).append(result)
+    clipped: dict[Tensor, bool] = {}
+    pending = [(tensor, False) for tensor in constants]
+    while pending:
+        tensor, was_clipped = pending.pop()
+        is_clipped = was_clipped or graphs[tensor.scope].fact(tensor.name).dtype == FLOAT16
+        if tensor not in clipped or is_clipped > clipped[tensor]:
+            clipped[tensor] = is_clipped
+            pending += [(result, is_clipped) for result in flows.get(tensor, ())]
+    return {tensor: _MASKED_FROM[is_clipped] for tensor, is_clipped in clipped.items()}
+
+
+def _flows(node: Node) -> Iterator[tuple[Tensor, Tensor]]:
+    """The pairs of tensors between which a node hands a mask on."""
+    inputs, outputs = (
+        [Tensor.seen_from(node.graph, name) for name in names]
+        for names in (node.inputs, node.outputs)
+    )
+    if node.op in _CARRY_MASKS:
+        sources = inputs[:1] if node.op in folding.CASTS else inputs
+        yield from ((source, result) for source in sources for result in outputs)
+    bodies = list(node.bodies.values())
+    if function := node.function:
+        bodies.append(node.graph.model.bodies[function_key(function)])
+    for body in bodies:
+        results = [Tensor.seen_from(body, name) for name in body.outputs]
+        yield from zip(inputs, (Tensor(body.key, name) for name in body.inputs), strict=False)
+        yield from zip(results[1:] if node.op == "Loop" else results, outputs, strict=False)

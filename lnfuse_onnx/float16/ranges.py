@@ -1,0 +1,81 @@
+"""The peak of each float tensor: its largest magnitude over all the samples."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ..base.dtypes import FLOAT, FLOAT16, Array
+from ..files.weights import Weights
+from ..graph import folding
+from ..graph.graph import Graph, Node
+from ..graph.model import Model
+from ..runtimes.protocol import Feeds
+from ..verify.cut import Tensor
+from ..verify.options import CheckOptions
+from ..verify.runnable import Runnable
+from . import masks
+from .gauges import gauged
+
+SLACK = 4
+"""Gauges and roundings make a model this many times slower, at most."""
+
+
+@dataclass
+class Ranges:
+    peaks: dict[Tensor, float] = field(default_factory=dict)
+    """Masked elements do not count. A tensor that did not run has 0, or no entry."""
+    masked_from: dict[Tensor, float] = field(default_factory=dict)
+
+    def peak(self, graph: Graph, name: str) -> float:
+        return self.peaks.get(Tensor.seen_from(graph, name), 0.0)
+
+    def result_peak(self, node: Node) -> float:
+        return max((self.peak(node.graph, name) for name in node.outputs), default=0.0)
+
+
+def measure(
+    model: Model, weights: Weights, samples: Iterable[Feeds], options: CheckOptions
+) -> Ranges:
+    """Run the model in float32. Each run gives only the peaks, so memory does not grow."""
+    ranges = of_constants(model, weights)
+    proto, tensors = gauged(model, ranges.masked_from, known=set(ranges.peaks))
+    runnable = Runnable(proto, weights, options, SLACK, float16="widened")
+    session = runnable.session("cpu")
+    highest = np.zeros(len(tensors), np.float32)
+    for inputs in samples:
+        highest = np.fmax(highest, runnable.run(session, inputs)[-1])
+    for tensor, peak in zip(tensors, np.nan_to_num(highest).tolist(), strict=True):
+        if tensor:  # that of a function comes once for each call
+            ranges.peaks[tensor] = max(peak, ranges.peaks.get(tensor, 0.0))
+    return ranges
+
+
+def of_constants(model: Model, weights: Weights) -> Ranges:
+    """What is known before any run. The weights are read a piece at a time."""
+    peaks: dict[Tensor, float] = {}
+    with_masks = set()
+    for graph in model.graphs:
+        for name in sorted(graph.defined):
+            if graph.fact(name).dtype not in (FLOAT, FLOAT16):
+                continue
+            tensor = Tensor(graph.key, name)
+            for values in _pieces(graph, name, weights):
+                peak = float(np.abs(values).max(initial=0))
+                if not peak < masks.CLIPPED and (is_mask := masks.is_mask(values)).any():
+                    with_masks.add(tensor)
+                    peak = float(np.abs(values[~is_mask]).max(initial=0))
+                peaks[tensor] = max(peaks.get(tensor, 0.0), peak)
+    return Ranges(peaks, masks.masked_from(model, with_masks))
+
+
+def _pieces(graph: Graph, name: str, weights: Weights) -> Iterator[Array]:
+    """The elements of a constant; nothing for any other tensor."""
+    node = graph.producers.get(name)
+    if (stored := folding.stored(graph, name)) is not None:
+        yield from weights.values(stored)
+    elif node and node.op == "ConstantOfShape":
+        if not any(attribute.ref_attr_name for attribute in node.proto.attribute):
+            yield folding.filler(node).reshape(1)
