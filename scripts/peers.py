@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
 """Run another optimiser on one model: peers.py PEER IN OUT. Each imports only what it needs."""
 
+import os
 import sys
 
 
@@ -44,7 +45,16 @@ def onnxsim(source: str, destination: str) -> None:
     onnx.save(simplify(source)[0], destination)
 
 
+def converter(source: str, destination: str) -> None:
+    """onnxruntime's conversion to float16. It fuses nothing, and knows no ranges."""
+    import onnx
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    onnx.save(convert_float_to_float16(onnx.load(source), keep_io_types=True), destination)
+
+
 PEERS = {peer.__name__: peer for peer in (offline, transformers, onnxscript, onnxsim)}
 
 if __name__ == "__main__":
-    PEERS[sys.argv[1]](*sys.argv[2:])
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    (PEERS | {"converter": converter})[sys.argv[1]](*sys.argv[2:])

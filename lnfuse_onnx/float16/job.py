@@ -12,7 +12,7 @@ import onnx
 from ..base.errors import LnfuseError, VerificationError
 from ..base.protos import clone
 from ..files.load import Source
-from ..graph.graph import Graph, Node
+from ..graph.graph import Node
 from ..graph.inference import infer
 from ..graph.model import Model
 from ..graph.site import Site
@@ -167,16 +167,12 @@ class Job:
 
     def _site_peaks(self, original: Ranges) -> dict[Site, float]:
         """The largest value that goes into each site."""
-        peaks = {}
+        scopes, peaks = {graph.key: graph for graph in self.original.graphs}, {}
         for site in self.sites:
             for node in site.before[:1]:
-                keys = (Tensor.seen_from(self._twin(node), name) for name in node.inputs)
-                peaks[site] = max((original.peaks.get(key, 0.0) for key in keys), default=0.0)
+                found = (original.peak(scopes[node.graph.key], name) for name in node.inputs)
+                peaks[site] = max(filter(math.isfinite, found), default=0.0)
         return peaks
-
-    def _twin(self, node: Node) -> Graph:
-        """The node's scope in the original, where the fusion has removed nothing."""
-        return next(graph for graph in self.original.graphs if graph.key == node.graph.key)
 
 
 def _findings(model: Model, known: Ranges, in_left_norms: set[Tensor]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -33,7 +34,9 @@ class Ranges:
         return self.peaks.get(Tensor.seen_from(graph, name), 0.0)
 
     def result_peak(self, node: Node) -> float:
-        return max((self.peak(node.graph, name) for name in node.outputs), default=0.0)
+        """0 for a result that is infinite in float32 too, such as the logarithm of 0."""
+        peaks = (self.peak(node.graph, name) for name in node.outputs)
+        return max(filter(math.isfinite, peaks), default=0.0)
 
 
 def measure(
@@ -47,7 +50,7 @@ def measure(
     highest = np.zeros(len(tensors), np.float32)
     for inputs in samples:
         highest = np.fmax(highest, runnable.run(session, inputs)[-1])
-    for tensor, peak in zip(tensors, np.nan_to_num(highest).tolist(), strict=True):
+    for tensor, peak in zip(tensors, highest.tolist(), strict=True):
         if tensor:  # that of a function comes once for each call
             ranges.peaks[tensor] = max(peak, ranges.peaks.get(tensor, 0.0))
     return ranges
