@@ -43,8 +43,7 @@ def nodes_of(model: Model) -> Iterator[Node]:
 
 def computes_in_float16(model: Model) -> bool:
     """If so, its float32 nodes are as their author wants them."""
-    computing = (node for node in nodes_of(model) if node.op not in folding.CASTS)
-    return any(has_result(node, FLOAT16) and tied(node, FLOAT16) for node in computing)
+    return any(has_result(node, FLOAT16) and tied(node, FLOAT16) for node in nodes_of(model))
 
 
 def at_risk(model: Model, ranges: Ranges, in_left_norms: Collection[Tensor]) -> list[Node]:

@@ -6,10 +6,12 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..base.errors import LnfuseError
 from ..runtimes.protocol import Feeds, Unrunnable
 from ..runtimes.session import Session
-from ..verify.compare import error, is_finite, overall_error
+from ..verify.compare import error, is_finite, numbers
 from ..verify.runnable import Runnable
 
 SAFE, CURED, BROKEN = "safe", "cured", "broken"
@@ -17,9 +19,11 @@ SAFE, CURED, BROKEN = "safe", "cured", "broken"
 LIMIT = 1e-2
 DEVICE_ALLOWANCE = 3
 """A device also sums in float16 inside a MatMul, which the emulation does not."""
-_CHANNEL_ALLOWANCE = 10
-"""Rounding errors spread from a model's large channels to its small ones, so a channel's own error
-counts at this fraction. That still keeps a large channel from hiding garbage in the others."""
+_BULK = 0.999
+_WORST_ALLOWANCE = 25
+"""Real networks amplify rounding in a few elements, such as those of an attention sink, while an
+overflow wrecks whole rows. So the limit is for the bulk of an output, and any one element may be
+this many limits off, as a share of its own channel."""
 
 
 class Contender(NamedTuple):
@@ -58,4 +62,13 @@ def errors(
 
 
 def _distance(result: list[Any], expected: list[Any]) -> float:
-    return max(overall_error(result, expected), error(result, expected) / _CHANNEL_ALLOWANCE)
+    worst = error(result, expected) / _WORST_ALLOWANCE
+    if worst == math.inf:
+        return worst
+    for got, wanted in zip(numbers(result), numbers(expected), strict=True):
+        finite = np.isfinite(wanted)
+        if wanted.dtype.kind == "f" and wanted[finite].any():
+            gaps = np.abs(got[finite] - wanted[finite])
+            bulk = np.quantile(gaps, _BULK, method="higher") / np.abs(wanted[finite]).max()
+            worst = max(worst, float(bulk))
+    return worst

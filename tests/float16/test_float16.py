@@ -7,6 +7,7 @@ from onnx import TensorProto
 
 import lnfuse_onnx
 from lnfuse_onnx import LnfuseError, VerificationError
+from lnfuse_onnx.float16 import verdict as judging
 from tests.support import (
     CHAIN,
     CORE,
@@ -274,3 +275,15 @@ def test_the_reference_is_not_the_original_that_overflows():
     result = lnfuse_onnx.fuse(network("cured", norm, kind="float16"), opset=23, inputs=SAMPLES)
     check = result.report["verification"]["model"]
     assert (check["status"], check["cured"]) == ("passed", True)
+
+
+def test_a_few_noisy_elements_pass_and_one_wrecked_row_does_not():
+    expected = np.random.default_rng(0).uniform(1, 2, (4000, 8)).astype(np.float32)
+    noisy, wrecked = expected.copy(), expected.copy()
+    noisy[0] *= 1.05
+    wrecked[0] = 0
+    assert (
+        judging._distance([noisy], [expected])
+        < judging.LIMIT
+        < judging._distance([wrecked], [expected])
+    )
