@@ -92,6 +92,7 @@ def _open_closed_streams() -> None:
     multiple=True,
     help="Where to verify; cpu by default. Repeatable.",
 )
+@click.option("--expand", is_flag=True, help="Write every norm as primitive operators.")
 @click.option(
     "--approximate", is_flag=True, help="Also fuse what differs only on zero or constant rows."
 )

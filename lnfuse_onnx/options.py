@@ -58,6 +58,8 @@ class Options(RuleOptions, CheckOptions):
                 raise LnfuseError("each of `rules` must be a Rule, with an opset that onnx knows")
         names = {rule.name for rule in RULES} | {rule.name for rule in self.rules}
         _choose("rule", [*self.enable, *self.disable], names)
+        if self.expand and self.enable:
+            raise LnfuseError("--expand fuses nothing, so --enable has no effect. Choose one")
         if both := sorted(set(self.enable) & set(self.disable)):
             raise LnfuseError(f"{both[0]} is both enabled and disabled. Choose one")
 

@@ -34,6 +34,10 @@ class Sketch:
         self.drawn = gs.Graph(name=prefix)
         self.operator: Operator | None = None
         """The fused operator that the other new nodes serve."""
+        self.title = ""
+        """What reports call the replacement, if not by its last node."""
+        self.asked_opset: int | None = None
+        """That of `--opset`."""
         self.opset = 0
         """The lowest opset that the new nodes need."""
         self.written_for: int | None = None
@@ -53,7 +57,7 @@ class Sketch:
 
     def fused(self, operator: Operator, *inputs: str, **attributes: Any) -> str:
         """Add the node that the site is named after."""
-        self.operator = operator
+        self.operator, self.title = operator, operator.name
         self.needs(operator.opset)
         return self.op(operator.op_type, *inputs, domain=operator.domain, **attributes)
 
@@ -91,7 +95,7 @@ class Sketch:
         if not self._tensor(result).inputs:  # no new node makes it
             result = self.op("Identity", result)
         self._tensors[result].name = name
-        self.drawn.outputs = [self._tensors[result]]
+        self.drawn.outputs.append(self._tensors[result])
 
     def splice(self, old: Sequence[Node]) -> list[Node]:
         """Put the new nodes in the place of `old`, and give them."""

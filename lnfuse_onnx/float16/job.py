@@ -163,7 +163,9 @@ class Job:
 
     def _in_left_norms(self) -> set[Tensor]:
         left = (s for s in self.sites if s.refusal and s.refusal.code != "rule-not-matched")
-        return {Tensor(node.graph.key, node.outputs[0]) for site in left for node in site.before}
+        nodes = [node for site in left for node in site.before]
+        nodes += [node for site in self.sites if site.rule == "expand" for node in site.after]
+        return {Tensor(node.graph.key, node.outputs[0]) for node in nodes}
 
     def _site_peaks(self, original: Ranges) -> dict[Site, float]:
         """The largest value that goes into each site."""

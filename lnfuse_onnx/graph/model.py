@@ -73,6 +73,14 @@ class Model:
                 if all(entry.domain != domain for entry in holder.opset_import):
                     holder.opset_import.add(domain=domain, version=1)
 
+    def drop_uncalled_functions(self, domain: str) -> None:
+        called = [node.function for graph in self.graphs for node in graph.nodes]
+        for key in [key for key in self.bodies if key[0] == domain]:
+            if not any(function is self.functions[key] for function in called):
+                self.graphs = [graph for graph in self.graphs if graph.root is not self.bodies[key]]
+                self.proto.functions.remove(self.functions.pop(key))
+                del self.bodies[key]
+
     def commit(self) -> None:
         for graph in self.graphs:
             graph.commit()

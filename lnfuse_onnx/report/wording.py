@@ -43,6 +43,9 @@ def places(sites: Sequence[Report]) -> str:
 
 def headline(report: Report) -> str:
     fused, left = record.fused(report), len(record.left(report))
+    if expanded := sum(site["rule"] == "expand" for site in fused):
+        verb = "expanded" if report.get("output") or not report["input"]["path"] else "to expand"
+        return f"{counted(expanded, 'norm')} {verb}, {left:,} left"
     norms = sum("Norm" in site["op"] for site in fused)
     what = counted(norms, "norm")
     if norms < len(fused):

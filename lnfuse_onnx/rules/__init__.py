@@ -31,3 +31,6 @@ RULES = (
     BuiltIn("gelu", default=False),
 )
 """In the order in which they are tried: the rule that takes in the most comes first."""
+
+EXPAND = BuiltIn("expand", default=True)
+"""With `--expand`, it takes the place of all the others."""

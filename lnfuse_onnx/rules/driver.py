@@ -15,7 +15,7 @@ from ..graph.graph import Graph, Node
 from ..graph.model import Model
 from ..graph.site import Declined, Refusal, Site, locate, prefix
 from ..match.pattern import Matcher
-from . import RULES
+from . import EXPAND, RULES
 from .custom import adapted
 from .options import RuleOptions
 from .protocol import Memo, Proposal, Proposer, Unfit
@@ -33,7 +33,7 @@ class Driver:
         self._own = [adapted(rule) for rule in options.rules]
         self._built_in = [
             Proposer(rule.name, rule.module.ANCHOR, rule.module.propose)
-            for rule in RULES
+            for rule in ([EXPAND] if options.expand else RULES)
             if rule.default or rule.name in options.enable
         ]
         # A disabled rule still looks, so that its sites are reported. Where a user's rule has the
@@ -47,7 +47,10 @@ class Driver:
     def run(self) -> list[Site]:
         """Edit the model, and give every site. Each of the user's rules has a pass of its own."""
         sites = [site for rule in self._own for site in self._own_pass(rule)]
-        return sites + self._pass([(rule, Matcher(rule.anchor)) for rule in self._built_in])
+        sites += self._pass([(rule, Matcher(rule.anchor)) for rule in self._built_in])
+        if self.options.expand:
+            self.model.drop_uncalled_functions(OWN_DOMAIN)
+        return sites
 
     def warnings(self) -> Iterator[str]:
         """One for each rule that was asked for, and that the target has no operator for."""
@@ -142,13 +145,15 @@ class Driver:
             found = "a site beside it has taken in some of its nodes"
             raise Declined("unknown-form", found, "them", remedy="Run lnfuse again on the result")
         sketch = Sketch(graph, prefix(proposal.core), self.options.approximate)
+        sketch.asked_opset = self.options.opset
         sketch.finish(proposal.build(sketch, self.target), boundary.outputs[0])
-        op = sketch.operator.name if sketch.operator else sketch.drawn.nodes[-1].op
+        op = sketch.title or sketch.drawn.nodes[-1].op
         self.opset = max(self.opset, self._allowed_opset(sketch, op))
         site.op, site.before = op, proposal.nodes
         site.differs, site.warning = sketch.differs, sketch.warning
         site.boundary = replace(boundary, approximate=True) if sketch.differs else boundary
-        site.after = sketch.splice([graph.producers[name] for name in boundary.outputs])
+        makers = dict.fromkeys(graph.producers[name] for name in boundary.outputs)
+        site.after = sketch.splice(list(makers))
 
     def _allowed_opset(self, sketch: Sketch, op: str) -> int:
         """The opset that a sketch needs. Raises Declined if the output may not have it."""

@@ -16,4 +16,5 @@ class RuleOptions:
     disable: Sequence[str] = ()
     exclude: Sequence[str] = ()
     approximate: bool = False
+    expand: bool = False
     rules: Sequence[Rule] = ()
