@@ -132,8 +132,9 @@ def _model_check(report: Report) -> Iterator[Line]:
         yield line
         return
     covered = f"reached {check['reached']:,} of {counted(len(sites), 'site')}"
-    if check.get("provider", "cpu") != "cpu" and check["status"] == "passed":
-        covered += f"; each new node ran on {check['provider']}"
+    if "ran_on" in check and check["status"] == "passed":
+        is_placed = check["placed"] and report["verification"]["sites"]["status"] == "passed"
+        covered += f"; {'each new node' if is_placed else 'it'} ran on {check['ran_on']}"
     if check.get("cured"):
         covered += ", where the original fails"
     yield line._replace(text=f"{line.text} ({covered})")

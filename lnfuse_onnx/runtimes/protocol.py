@@ -2,9 +2,47 @@
 
 from __future__ import annotations
 
+import platform
 from typing import Any, NamedTuple, Protocol
 
-BACK_ENDS = {name: f"{__package__}.{name}" for name in ("cpu", "cuda", "webgpu")}
+from ..base.dtypes import FLOAT16
+
+
+class Traits(NamedTuple):
+    """What the parent must know of a back end, which it never imports."""
+
+    title: str
+    """What messages call it."""
+    in_onnxruntime: bool = False
+    """Whether it is one of onnxruntime's providers, and so has its optimiser."""
+    shows_placement: bool = False
+    """Whether it has a device, and says which nodes ran there."""
+    compiles: bool = False
+    """Whether it needs fixed shapes and stored constants. It then loads a model as it runs it."""
+    computes_in: int | None = None
+    """The type that it computes in, if that is narrower than a model's own."""
+
+
+QNN_IS_EMULATED = platform.machine().lower() in ("x86_64", "amd64")
+
+TRAITS = {
+    "cpu": Traits("cpu", in_onnxruntime=True),
+    "cuda": Traits("cuda", in_onnxruntime=True, shows_placement=True),
+    "webgpu": Traits("webgpu", in_onnxruntime=True, shows_placement=True),
+    "qnn": Traits(
+        "qnn's emulator" if QNN_IS_EMULATED else "qnn",
+        in_onnxruntime=True,
+        shows_placement=True,
+        compiles=True,
+        computes_in=FLOAT16,
+    ),
+    "openvino": Traits("openvino", compiles=True),
+    "opencv": Traits("opencv", compiles=True),
+    "pnnx": Traits("pnnx", compiles=True),
+    "tvm": Traits("tvm", compiles=True),
+}
+
+BACK_ENDS = {name: f"{__package__}.{name}" for name in TRAITS}
 """The module behind each `--provider`. It has `load(model: bytes, settings) -> Loaded`."""
 
 GREETING = b"lnfuse worker ready\n"
@@ -25,8 +63,10 @@ class Settings(NamedTuple):
     """Whether the model will not run, so that its weights need not be read."""
     traced: bool = False
     """Whether `steps` will be asked for."""
+    stored: tuple[str, ...] = ()
+    """Inputs that are constants in truth. A back end that compiles stores what they are fed."""
     scratch: str = ""
-    """A folder that exists while a traced model loads. The session sets it."""
+    """A folder that exists while a traced or compiled model loads. The session sets it."""
 
 
 class Step(NamedTuple):

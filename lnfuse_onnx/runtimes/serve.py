@@ -63,7 +63,7 @@ class Server:
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
-    _end_with(parent=int(sys.argv[1]))
+    end_with(parent=int(sys.argv[1]))
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what a runtime prints goes to the log, and not into the replies
     replies.write(GREETING)
@@ -86,7 +86,7 @@ def _listen(requests: queue.SimpleQueue[Any]) -> None:
         os._exit(1)
 
 
-def _end_with(parent: int) -> None:
+def end_with(parent: int) -> None:
     """Have Linux kill us with the parent: a runtime that hangs can keep `_listen` from running."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -12,9 +12,12 @@ from typing import Any
 from ..base.errors import LnfuseError
 from ..base.limits import START_SECONDS
 from . import worker
-from .protocol import BACK_ENDS, Feeds, Settings, Step, Unrunnable
+from .protocol import BACK_ENDS, TRAITS, Feeds, Settings, Step, Unrunnable
 
 _numbers = itertools.count()
+
+_COMPILING_PATIENCE = 10
+"""A run may have to compile the model first, which may take this many times as long as loading."""
 
 
 class Session:
@@ -24,6 +27,7 @@ class Session:
         self._number = next(_numbers)
         self._model, self._back_end = model, BACK_ENDS[provider]
         self._settings, self._seconds = settings, seconds
+        self._compiles = TRAITS[provider].compiles
         self._home: worker.Worker | None = None
         with worker.turn:
             self._loaded()
@@ -47,6 +51,8 @@ class Session:
         return list(self._call(START_SECONDS, "steps", named))
 
     def _call(self, seconds: float, name: str, *arguments: Any) -> Any:
+        if self._compiles:
+            seconds += _COMPILING_PATIENCE * self._seconds
         with worker.turn:
             return self._loaded().call(seconds, name, self._number, *arguments)
 
@@ -56,13 +62,14 @@ class Session:
         if home is not self._home:
             _version(home)  # the time that it takes to start does not count against the model
             with contextlib.ExitStack() as stack:
-                settings = self._settings
-                if settings.traced:  # made here, as a worker that is killed cannot remove it
+                settings, seconds = self._settings, self._seconds
+                if settings.traced or self._compiles:  # a killed worker could not remove it
                     folder = TemporaryDirectory(prefix="lnfuse-", ignore_cleanup_errors=True)
                     settings = settings._replace(scratch=stack.enter_context(folder))
-                home.call(
-                    self._seconds, "load", self._number, self._back_end, self._model, settings
-                )
+                if self._compiles:  # for now, it only imports the back end
+                    seconds = START_SECONDS
+                    weakref.finalize(self, stack.pop_all().close)
+                home.call(seconds, "load", self._number, self._back_end, self._model, settings)
             self._home = home
             weakref.finalize(self, home.released.append, self._number)
         return home

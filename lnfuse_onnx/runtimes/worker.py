@@ -22,7 +22,7 @@ from .protocol import GREETING, TooSlow, Unrunnable
 # A library cannot count on a `__main__` guard, so multiprocessing is of no use here. The child
 # takes our module path, and so finds the same lnfuse and the same runtimes as we would.
 _START = f"import sys; sys.path[:] = sys.argv[2:]; from {__package__}.serve import main; main()"
-_NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1"}
+_NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"}
 _TICK_SECONDS = 0.1
 
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from ..runtimes.protocol import Feeds
+from ..runtimes.protocol import TRAITS, Feeds
 from ..runtimes.session import Session
 from .pair import Pair
 
@@ -17,7 +17,8 @@ _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 3, 7, 200
 def bench(pair: Pair, inputs: Feeds, provider: str) -> Iterator[dict[str, Any]]:
     """Median seconds for one run of each, and the ratios of the runs taken in pairs."""
     patience = pair.fused.patience(inputs)
-    for optimise in (True, False):
+    modes = (True, False) if TRAITS[provider].in_onnxruntime else (True,)
+    for optimise in modes:
         original = pair.original.session(provider, optimise)
         fused = pair.fused.session(provider, optimise)
         before, after = _time_in_turns(original, fused, inputs, patience)

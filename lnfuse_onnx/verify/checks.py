@@ -14,7 +14,7 @@ from ..files.load import Source
 from ..graph.graph import Node
 from ..graph.model import Model
 from ..graph.site import Boundary, Site, free_inputs
-from ..runtimes.protocol import Unrunnable
+from ..runtimes.protocol import TRAITS, Unrunnable
 from .bench import bench
 from .options import CheckOptions
 from .outcome import FAILED, INCONCLUSIVE, PASSED, SKIPPED, Outcome, worst
@@ -154,16 +154,26 @@ def _check_models(
     if result.model.status != PASSED or (pair.options.float16 and pair.is_half):
         sample = None  # other numbers would be no news
     limit = result.model.limit or 0
-    result.load = worst(check_loading(pair, name, sample, limit) for name in pair.options.provider)
+    outcomes = []
+    for name in pair.options.provider:
+        traits = TRAITS[name]
+        if traits.in_onnxruntime and (sample or not traits.compiles):  # that needs its shapes
+            outcomes.append(check_loading(pair, name, sample, limit))
+    none = Outcome(SKIPPED, "it is for onnxruntime's optimiser; add --provider cpu")
+    result.load = worst(outcomes or [none])
 
 
 def _check_samples(result: Verification, sampler: Sampler, supply: Supply) -> Sample | None:
     """Gives the first sample. A pass says which sites it reached, and needs at least one."""
-    checker = ModelChecker(sampler.pair, _boundaries(sampler.sites))
+    pair = sampler.pair
+    providers = pair.options.provider
+    if pair.options.float16 and pair.is_half:  # the verdict runs it on the others
+        providers = ["cpu"]
+    checkers = [ModelChecker(pair, _boundaries(sampler.sites), name) for name in providers]
     first, outcomes, reached = None, [], set()
     for sample in sampler.samples(supply.makers("checking the whole model")):
         first = first or sample
-        outcomes.append(checker.check(sample))
+        outcomes.append(worst(checker.check(sample) for checker in checkers))
         reached |= sample.seen.reached
         if outcomes[-1].status == FAILED:
             break

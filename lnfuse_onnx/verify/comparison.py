@@ -1,9 +1,10 @@
-"""Judge one replacement on inputs of given sizes. The limit comes from the original alone."""
+"""Judge a replacement on the CPU, at given sizes. The limit comes from the original alone."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from ..base.dtypes import (
 from ..graph.graph import Node
 from ..graph.site import Boundary
 from ..runtimes.protocol import Unrunnable
-from . import assertions, placement, stress
+from . import assertions, stress
 from .compare import MARGIN, describe, numbers, pooled_error, typical_error
 from .cut import Cut
 from .definitions import is_norm
@@ -73,8 +74,8 @@ class Comparison:
         """Raises Unrunnable if the original does not run on ordinary inputs of these sizes."""
         outcomes, details = [], {}
         meaningful = False
-        for batch in self._batches(sizings):
-            references = self._references(batch)
+        for batch in self.batches(sizings):
+            references = self.references(batch)
             for outcome in self._outcomes(references):
                 if outcome.status == FAILED:
                     return outcome
@@ -89,7 +90,9 @@ class Comparison:
         outcome.details |= details
         return outcome
 
-    def _batches(self, sizings: Sequence[Sizing]) -> Iterator[list[Case]]:
+    def batches(
+        self, sizings: Sequence[Sizing], computed_in: int | None = None
+    ) -> Iterator[list[Case]]:
         rng = np.random.default_rng(self.options.seed)
         regimes = list(stress.REGIMES) if self.stressed else [ORDINARY]
         if self.boundary.approximate:
@@ -98,13 +101,15 @@ class Comparison:
             regimes.remove(stress.ZEROS)  # which would crash the runtime
         if sizings[0].shapes == sizings[-1].shapes:
             sizings = sizings[:1]
-        cases = (c for size in sizings for c in stress.cases(self.boundary, size, regimes, rng))
+        cases = chain.from_iterable(
+            stress.cases(self.boundary, sizing, regimes, rng, computed_in) for sizing in sizings
+        )
         if all(sizing.elements <= _BATCHED_ELEMENTS for sizing in sizings):
             yield list(cases)
         else:
             yield from ([case] for case in cases)
 
-    def _references(self, batch: list[Case]) -> list[tuple[Case, Results]]:
+    def references(self, batch: list[Case]) -> list[tuple[Case, Results]]:
         """Stress may be more than the original takes, as when an index is out of range."""
         found = []
         for case, reference in zip(batch, self.before.run_each(batch, self.exact), strict=True):
@@ -116,24 +121,20 @@ class Comparison:
 
     def _outcomes(self, references: list[tuple[Case, Results]]) -> Iterator[Outcome]:
         cases = [case for case, _ in references]
-        for provider in self.options.provider:
-            results = self.after.run_each(cases, OWN, provider)
-            for (case, reference), result in zip(references, results, strict=True):
-                yield self._judge(case, reference, result, provider)
-                if self.stressed and case.regime == ORDINARY:
-                    if fault := self._fault(case, result, provider):
-                        yield Outcome(FAILED, fault, math.inf, details={"provider": provider})
+        results = self.after.run_each(cases, OWN)
+        for (case, reference), result in zip(references, results, strict=True):
+            yield self._judge(case, reference, result)
+            if self.stressed and case.regime == ORDINARY:
+                if fault := self._fault(case, result):
+                    yield Outcome(FAILED, fault, math.inf, details={"provider": "cpu"})
 
-    def _fault(self, case: Case, result: Any, provider: str) -> str | None:
+    def _fault(self, case: Case, result: Any) -> str | None:
         """What is wrong with a fusion, other than its distance from the reference."""
         if self.options.tolerance is None:
             if fault := assertions.narrowing(self.before.cut, self.after.cut):
                 return fault
             if fault := self._lost_rounding(case, result):
                 return fault
-        if provider != "cpu":
-            if moved := placement.off_device(self.after.steps(case, OWN, provider)):
-                return f"in the replacement, {placement.moved_off(moved, provider)}"
         return assertions.unportable(self.before, self.after, case)
 
     def _lost_rounding(self, case: Case, result: Results) -> str | None:
@@ -151,47 +152,45 @@ class Comparison:
             f"does not round so: error {found:.1e}, limit {limit:.1e}"
         )
 
-    def _judge(
-        self, case: Case, reference: Results, result: Results | Unrunnable, provider: str
-    ) -> Outcome:
-        where, details = f"on {case}, {provider}", {"regime": case.regime, "provider": provider}
-        limit = self._limit(case)
+    def _judge(self, case: Case, reference: Results, result: Results | Unrunnable) -> Outcome:
+        where, details = f"on {case}, cpu", {"regime": case.regime, "provider": "cpu"}
+        limit = self.limit(case)
         if isinstance(result, Unrunnable):
             reason = f"the replacement does not run (error inf, limit {limit:.1e}): {result}"
             return Outcome(FAILED, f"{where}: {reason}", math.inf, limit, details)
-        pair = self._comparable(case, result, reference, OWN)
+        pair = self.comparable(case, result, reference, OWN)
         found = self._error(*pair)
         if limit < found < math.inf and self.options.tolerance is None and self.stressed:
-            limit = self._raised_limit(case, reference, provider)
+            limit = self.raised_limit(case, reference)
         if found <= limit:
             return Outcome(PASSED, None, found, limit, details)
         text = describe(*pair, found, limit)
-        if self._kernel_is_to_blame(case, reference, found, limit):
+        if self.kernel_is_to_blame(case, reference, found, limit):
             warning = f"the fusion is right, but the runtime's kernel is imprecise {where}: {text}"
             return Outcome(PASSED, warnings=[warning])
         return Outcome(FAILED, f"{where}: {text}", found, limit, details)
 
-    def _limit(self, case: Case) -> float:
+    def limit(self, case: Case) -> float:
         if self.options.tolerance is not None:
             return self.options.tolerance
         if case.regime == LARGE_MEAN and self.dtype == FLOAT:
             return 10 * TOLERANCE[FLOAT]  # the rounding of a mean of 100 is left in data of size 1
         return TOLERANCE[self.dtype]
 
-    def _raised_limit(self, case: Case, reference: Results, provider: str) -> float:
+    def raised_limit(self, case: Case, reference: Results) -> float:
         """A replacement that agrees when nothing is rounded may round as the original does."""
         nudged = case.nudged(ULP[DOUBLE if self.dtype == DOUBLE else FLOAT])
         noise = self._distance(self.before, nudged, reference, self.exact)
-        limit = max(self._limit(case), MARGIN * _or_zero(noise))
+        limit = max(self.limit(case), MARGIN * _or_zero(noise))
         for width in dict.fromkeys([self.exact, Precision(FLOAT)]):
             if self.after.loads(width):
                 if self._distance(self.after, case, reference, width) > limit:
-                    return self._limit(case)
+                    return self.limit(case)
                 break
-        own = self._distance(self.before, case, reference, OWN, provider)
+        own = self._distance(self.before, case, reference, OWN)
         return max(limit, MARGIN * _or_zero(own))
 
-    def _kernel_is_to_blame(
+    def kernel_is_to_blame(
         self, case: Case, reference: Results, found: float, limit: float
     ) -> bool:
         """Whether the replacement is within the limit once its norm operator alone is exact."""
@@ -206,23 +205,27 @@ class Comparison:
         return self._distance(self.after, case, reference, EXACT_NORMS) <= limit
 
     def _distance(
-        self,
-        runner: Runner,
-        case: Case,
-        reference: Results,
-        precision: Precision,
-        provider: str = "cpu",
+        self, runner: Runner, case: Case, reference: Results, precision: Precision
     ) -> float:
-        [result] = runner.run_each([case], precision, provider)
+        [result] = runner.run_each([case], precision)
+        return self.error(case, result, reference, precision)
+
+    def error(
+        self,
+        case: Case,
+        result: Results | Unrunnable,
+        reference: Results,
+        precision: Precision = OWN,
+    ) -> float:
         if isinstance(result, Unrunnable):
             return math.inf
-        return self._error(*self._comparable(case, result, reference, precision))
+        return self._error(*self.comparable(case, result, reference, precision))
 
     def _error(self, result: Results, reference: Results) -> float:
         smallest_normal = 2.0**-14 if self.dtype == FLOAT16 else 2.0**-126
         return pooled_error(result, reference, smallest_normal)
 
-    def _comparable(
+    def comparable(
         self, case: Case, result: Results, reference: Results, precision: Precision
     ) -> tuple[Results, Results]:
         """The two in one type, unless the result does not have the type that it should."""

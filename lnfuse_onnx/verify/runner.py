@@ -11,10 +11,10 @@ import numpy as np
 from ..base.dtypes import FLOATS, Array, numpy_type
 from ..base.limits import SITE_SECONDS
 from ..graph.sizes import unrounded
-from ..runtimes.protocol import Feeds, Settings, Step, Unrunnable
+from ..runtimes.protocol import TRAITS, Feeds, Settings, Step, Unrunnable
 from ..runtimes.session import Session
 from .cut import Cut
-from .precision import ROUNDED, Precision, as_model
+from .precision import OWN, ROUNDED, Precision, as_model
 from .stress import Case, Sizing
 
 _FLOAT_TYPES = {numpy_type(dtype): dtype for dtype in FLOATS}
@@ -22,16 +22,18 @@ _FLOAT_TYPES = {numpy_type(dtype): dtype for dtype in FLOATS}
 Results = list[list[Any]]
 """The outputs of each draw of a case."""
 
-Sessions = Callable[[bytes, str], Session | Unrunnable]
+Sessions = Callable[[bytes, str, Settings], Session | Unrunnable]
+
+_SMALL = Settings(small=True)
 
 
 def shared_sessions() -> Sessions:
     """A cache for one model's check, in which the sites of one spelling share their sessions."""
 
     @lru_cache(maxsize=64)
-    def session(model: bytes, provider: str) -> Session | Unrunnable:
+    def session(model: bytes, provider: str, settings: Settings) -> Session | Unrunnable:
         try:
-            return Session(model, provider, Settings(small=True), SITE_SECONDS)
+            return Session(model, provider, settings, SITE_SECONDS)
         except Unrunnable as cause:
             return cause
 
@@ -48,7 +50,7 @@ class Runner:
         self._computed: dict[str, Array] = {}
 
     def loads(self, precision: Precision) -> bool:
-        return isinstance(self._sessions(self._model(precision), "cpu"), Session)
+        return isinstance(self._sessions(self._model(precision), "cpu", _SMALL), Session)
 
     def run(
         self, case: Case, precision: Precision, provider: str = "cpu", outputs: Sequence[str] = ()
@@ -67,7 +69,9 @@ class Runner:
         outputs: Sequence[str] = (),
     ) -> list[Results | Unrunnable]:
         """Several cases in one call. One that does not run gives its error."""
-        session = self._sessions(self._model(precision, outputs), provider)
+        session = self._sessions(
+            self._model(precision, outputs), provider, self._settings(provider)
+        )
         if isinstance(session, Unrunnable):
             return [session] * len(cases)
         try:
@@ -82,10 +86,27 @@ class Runner:
 
     def steps(self, case: Case, precision: Precision, provider: str) -> list[Step]:
         """The nodes that a back end runs for the cut, and where it runs them."""
-        settings = Settings(small=True, traced=True)
+        settings = self._settings(provider)._replace(traced=True)
         session = Session(self._model(precision), provider, settings, SITE_SECONDS)
         session.run(self._feeds([case], precision)[0], SITE_SECONDS)
         return session.steps()
+
+    def spelling(self) -> tuple[object, ...]:
+        """What two cuts share if they differ only in their weights."""
+        constants = []
+        for value, _ in self.cut.constants.values():
+            if isinstance(value, np.ndarray):  # an exponent or an epsilon is no weight
+                constants.append((value.shape, value.item() if value.size == 1 else None))
+        return self._model(OWN), *constants
+
+    def _settings(self, provider: str) -> Settings:
+        if not TRAITS[provider].compiles:
+            return _SMALL
+        stored = list(self.cut.measures)
+        for name, (value, _) in self.cut.constants.items():
+            if isinstance(value, Cut) or value.dtype in _FLOAT_TYPES:
+                stored.append(name)
+        return _SMALL._replace(stored=tuple(stored))
 
     def _model(self, precision: Precision, outputs: Sequence[str] = ()) -> bytes:
         key = (precision, tuple(outputs))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from copy import deepcopy
 
 import numpy as np
 
@@ -11,12 +12,13 @@ from ..base.limits import MAX_GENERATED
 from ..graph import folding
 from ..graph.model import Model
 from ..graph.site import Boundary
-from ..runtimes.protocol import Unrunnable
+from ..runtimes.protocol import TRAITS, Unrunnable
 from . import stress
 from .comparison import Comparison
 from .cut import Cut, Loose, Tensor
+from .elsewhere import Elsewhere
 from .options import CheckOptions
-from .outcome import FAILED, PASSED, SKIPPED, Outcome
+from .outcome import FAILED, INCONCLUSIVE, PASSED, SKIPPED, Outcome, worst
 from .runner import shared_sessions
 
 
@@ -25,6 +27,8 @@ class SiteChecker:
         self.options = options
         self.old, self.new = ({graph.key: graph for graph in m.graphs} for m in (before, after))
         self._sessions = shared_sessions()
+        self._compiled: dict[tuple[object, ...], Outcome] = {}
+        """How each spelling and shape did on each back end that compiles."""
 
     def check(self, boundary: Boundary, *, stressed: bool = True) -> Outcome:
         """`stressed` is for a fusion. A node whose opset was raised must simply do as before."""
@@ -47,11 +51,43 @@ class SiteChecker:
         for trial in stress.trials(boundary, list(_demanded_lengths(before, after))):
             if any(sizing.elements > MAX_GENERATED for sizing in trial.sizings):
                 continue
-            found = _attempt(comparison, trial.sizings)
-            if found.status == PASSED or (found.status == FAILED and not trial.shortened):
+            found = self._attempt(comparison, trial.sizings)
+            if found.status in (PASSED, INCONCLUSIVE):
+                return found
+            if found.status == FAILED and not trial.shortened:
                 return found
             outcome = outcome if trial.shortened else found
         return outcome
+
+    def _attempt(self, comparison: Comparison, sizings: list[stress.Sizing]) -> Outcome:
+        """The CPU provider shows the fusion right, and then the others show that it runs there."""
+        try:
+            on_cpu = comparison.run(sizings)
+            if on_cpu.status != PASSED:
+                return on_cpu
+            outcomes = []
+            for provider in self.options.provider:
+                if provider == "cpu":
+                    outcomes.append(on_cpu)
+                elif not TRAITS[provider].compiles:
+                    outcomes.append(Elsewhere(comparison, provider).run(sizings))
+                elif comparison.stressed:  # a raised node is left to the model check
+                    outcomes.append(self._compiled_once(comparison, provider, sizings[0]))
+        except Unrunnable as cause:
+            return Outcome(SKIPPED, f"onnxruntime does not run its original nodes: {cause}")
+        outcome = worst(outcomes or [on_cpu])
+        outcome.details = on_cpu.details | outcome.details
+        return outcome
+
+    def _compiled_once(
+        self, comparison: Comparison, provider: str, sizing: stress.Sizing
+    ) -> Outcome:
+        """Compiling is slow, so the first site of a spelling and shape stands for the others."""
+        spellings = comparison.before.spelling(), comparison.after.spelling()
+        key = (provider, *spellings, *sizing.shapes)
+        if key not in self._compiled:
+            self._compiled[key] = Elsewhere(comparison, provider).run([sizing])
+        return deepcopy(self._compiled[key])
 
     def _is_outside(self, site: Cut, tensor: Tensor) -> bool:
         """Whether the original model computes or takes this tensor elsewhere than in the site."""
@@ -59,13 +95,6 @@ class SiteChecker:
         if tensor in site.names or tensor.name not in scope.defined:
             return False
         return folding.stored(scope, tensor.name) is None
-
-
-def _attempt(comparison: Comparison, sizings: Sequence[stress.Sizing]) -> Outcome:
-    try:
-        return comparison.run(sizings)
-    except Unrunnable as cause:
-        return Outcome(SKIPPED, f"onnxruntime does not run its original nodes: {cause}")
 
 
 def _demanded_lengths(before: Cut, after: Cut) -> Iterator[int]:

@@ -152,15 +152,22 @@ def _number(item: Any, lengths: dict[str, Any]) -> Any:
 
 
 def cases(
-    boundary: Boundary, sizing: Sizing, regimes: Sequence[str], rng: np.random.Generator
+    boundary: Boundary,
+    sizing: Sizing,
+    regimes: Sequence[str],
+    rng: np.random.Generator,
+    computed_in: int | None = None,
 ) -> Iterator[Case]:
-    """One case for each regime, with enough draws to show the size of every channel."""
+    """One case for each regime, with enough draws to show the size of every channel.
+
+    `computed_in` is a narrower type than the inputs' own, which must hold their values too.
+    """
     count = _draw_count(sizing, regimes)
     bases = [_bases(boundary, sizing, regimes, rng) for _ in range(count)]
     for regime in regimes:
         draws = []
         for inputs in bases:
-            draws.append([base.in_regime(regime, rng) for base in inputs])
+            draws.append([base.in_regime(regime, rng, computed_in) for base in inputs])
         if regime == ZEROS:
             data, parameters = draws[0][: boundary.data], draws[0][boundary.data :]
             draws.append([*map(_all_zero, data), *parameters])
@@ -194,15 +201,17 @@ class _Base(NamedTuple):
     stressed: bool
     """Whether the regime changes them. A parameter is the same in every regime."""
 
-    def in_regime(self, regime: str, rng: np.random.Generator) -> Array:
+    def in_regime(self, regime: str, rng: np.random.Generator, computed_in: int | None) -> Array:
         if not self.stressed or not self.values.size:
             values = self.values
         elif regime == ZEROS:
             values = np.where(rng.random(self.values.shape) < 0.1, 0, self.values)
         elif self.dtype in FLOATS:
-            values = _stressed_floats(self.values, self.dtype, regime, rng)
+            values = _stressed_floats(self.values, computed_in or self.dtype, regime, rng)
         else:
             values = _stressed_integers(self.values.shape, regime, rng)
+        if computed_in and self.dtype in FLOATS:
+            values = np.asarray(values).astype(numpy_type(computed_in))
         return np.asarray(values).astype(numpy_type(self.dtype))
 
 

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from functools import lru_cache
 
+import numpy as np
 import onnx
 
 from ..base.errors import LnfuseError
 from ..base.limits import SITE_SECONDS, START_SECONDS
-from ..runtimes.protocol import Settings, Unrunnable
+from ..runtimes.protocol import TRAITS, Settings, Unrunnable
 from ..runtimes.session import Session
 
 
@@ -36,7 +37,9 @@ def require(provider: str) -> None:
     if provider == "cpu":
         return
     try:
-        Session(_negation(17), provider, Settings(small=True), START_SECONDS)
+        session = Session(_negation(17), provider, Settings(small=True), START_SECONDS)
+        if TRAITS[provider].compiles:
+            session.run({"x": np.ones(1, np.float32)}, SITE_SECONDS)
     except Unrunnable as cause:
         raise LnfuseError(
             f"--provider {provider} does not load even a model of one node: {cause}. Check the "

@@ -15,9 +15,10 @@ from ..base.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, FLOATS, narrowest
 from ..base.limits import RESULT_PATIENCE
 from ..graph.model import Model
 from ..graph.site import Boundary
-from ..runtimes.protocol import Feeds, Unrunnable
+from ..runtimes.protocol import TRAITS, Feeds, Unrunnable
 from . import placement
 from .compare import MARGIN, describe, error, is_finite, numbers, overall_error
+from .elsewhere import WORKING
 from .noise import NUDGES, nudged_inputs, nudged_model
 from .outcome import FAILED, INCONCLUSIVE, PASSED, SKIPPED, Outcome, worst
 from .pair import Pair
@@ -31,11 +32,20 @@ unless only its small channels are noisy, as after a Sigmoid."""
 
 
 class ModelChecker:
-    def __init__(self, pair: Pair, sites: Sequence[Boundary]) -> None:
+    """The check on one back end, whose limit follows from the type that it computes in."""
+
+    def __init__(self, pair: Pair, sites: Sequence[Boundary], provider: str) -> None:
         self.pair, self.sites, self.options = pair, sites, pair.options
+        self.provider, self.traits = provider, TRAITS[provider]
         self.dtype = _narrowest_computed(pair.before)
-        given = self.options.tolerance
-        self.limit = TOLERANCE[self.dtype] if given is None else given
+        self.limit = TOLERANCE[self.dtype]
+        if self.traits.computes_in:
+            self.dtype = narrowest(self.dtype, self.traits.computes_in)
+            self.limit = WORKING[self.dtype]
+        if self.options.tolerance is not None:
+            self.limit = self.options.tolerance
+        self.working = self.limit if self.traits.computes_in else _QUIET * self.limit
+        """An original that is no further off than this on the back end is right there."""
         self._noises: dict[float, list[float]] = {}
         """Those of the sample in hand."""
 
@@ -43,52 +53,57 @@ class ModelChecker:
         self._noises = {}
         if self.options.float16 and self.pair.is_half:  # the verdict judges its rounding
             fused = self.pair.reference(self.pair.after.proto, RESULT_PATIENCE)
-            return self._run(fused, "fused model", sample, "cpu")[0]
-        return worst(self._check(sample, provider) for provider in self.options.provider)
+            return self._run(fused, "fused model", sample)[0]
+        return self._check(sample)
 
-    def _check(self, sample: Sample, provider: str) -> Outcome:
+    def _check(self, sample: Sample) -> Outcome:
         """Wherever the original may differ from the reference, it is run too."""
-        fused, on_cpu = self._run(self.pair.fused, "fused model", sample, provider)
-        if provider == "cpu" and not self.pair.is_half:
+        fused, on_cpu = self._run(self.pair.fused, "fused model", sample)
+        if self.provider == "cpu" and not self.pair.is_half:
             return fused
-        original, on_cpu_before = self._run(self.pair.original, "original", sample, provider)
+        original, on_cpu_before = self._run(self.pair.original, "original", sample)
         own = math.inf if original.error is None else original.error
-        is_right_there = original.status != FAILED or own <= _QUIET * self.limit
+        is_right_there = original.status != FAILED or own <= self.working
         if fused.status in (FAILED, INCONCLUSIVE) and self.options.tolerance is None:
-            if own <= _QUIET * self.limit and (fused.error or math.inf) <= MARGIN * own:
+            if own <= self.working and (fused.error or math.inf) <= MARGIN * own:
                 fused = Outcome(PASSED, None, fused.error, MARGIN * own, fused.details)
         if fused.status == FAILED and not is_right_there:
-            reason = f"the original fails on {provider} too: {original.reason}"
+            reason = f"the original fails on {self.traits.title} too: {original.reason}"
             return Outcome(INCONCLUSIVE, reason, details=fused.details)
         if not is_right_there:
             fused.details["cured"] = fused.status == PASSED
-        elif fused.status != FAILED and (moved := on_cpu - on_cpu_before):
-            reason = f"in the fused model, {placement.moved_off(moved, provider)}"
-            return Outcome(FAILED, reason, math.inf, details=fused.details)
+        if fused.status != FAILED and (moved := on_cpu - on_cpu_before):
+            reason = f"in the fused model, {placement.moved_off(moved, self.traits.title)}"
+            if is_right_there and on_cpu_before <= on_cpu:  # what was replaced was on the device
+                return Outcome(FAILED, reason, math.inf, details=fused.details)
+            fused.details.pop("cured", None)
+            reason += "; but the original fails there too"
+            return Outcome(INCONCLUSIVE, reason, details=fused.details)
+        if self.provider != "cpu":
+            fused.details["ran_on"] = self.traits.title
+            fused.details["placed"] = self.traits.shows_placement
         return fused
 
-    def _run(
-        self, model: Runnable, called: str, sample: Sample, provider: str
-    ) -> tuple[Outcome, set[str]]:
+    def _run(self, model: Runnable, called: str, sample: Sample) -> tuple[Outcome, set[str]]:
         """How one model does on a back end, and which of its operators fell back to the CPU."""
-        details = {"provider": provider, "inputs": shapes_of(sample.inputs)}
-        traced = provider != "cpu"
+        details = {"provider": self.provider, "inputs": shapes_of(sample.inputs)}
+        traced = self.traits.shows_placement
         try:
-            session = model.session(provider, traced=traced)
+            session = model.session(self.provider, traced=traced)
             result = model.run(session, sample.inputs)
             on_cpu = placement.off_device(session.steps()) if traced else set()
         except Unrunnable as cause:
             if cause.for_memory:
                 reason = f"there is too little memory to run the {called} ({cause})"
                 return Outcome(SKIPPED, reason), set()
-            reason = f"the {called} does not run on {provider}: {cause}"
+            reason = f"the {called} does not run on {self.traits.title}: {cause}"
             return Outcome(FAILED, reason, math.inf, details=details), set()
         del session  # measuring the noise may need its memory
-        outcome = self._judge(sample, result, provider)
+        outcome = self._judge(sample, result)
         outcome.details |= details
         return outcome, on_cpu
 
-    def _judge(self, sample: Sample, result: list[Any], provider: str) -> Outcome:
+    def _judge(self, sample: Sample, result: list[Any]) -> Outcome:
         names = self.pair.before.main.outputs
         if not names:
             return Outcome(INCONCLUSIVE, "the model has no output")
@@ -98,7 +113,7 @@ class ModelChecker:
             if (errors <= np.maximum(self.limit, MARGIN * noise)).all():
                 break
             noise = np.maximum(noise, self._noise(sample, nudge))
-        inputs = f"{shown(sample.inputs)}, {provider}"
+        inputs = f"{shown(sample.inputs)}, {self.traits.title}"
         outcome = worst(
             self._judge_output(*each, inputs)
             for each in zip(names, result, sample.expected, errors, noise, strict=True)
