@@ -26,6 +26,10 @@ from .rules import RULES
 from .runtimes import worker
 from .runtimes.protocol import BACK_ENDS
 
+_TARGETS = ["onnx", "onnxruntime", "tensorrt", "ncnn", "mmdeploy"]
+_TARGETS += ["pnnx", "qnn", "openvino", "opencv", "tvm"]
+"""The names in emit/catalogue.py, which --help must not wait for, as it imports onnx."""
+
 
 def _rule_names(default: bool) -> str:
     names = sorted(rule.name for rule in RULES if rule.default == default)
@@ -72,7 +76,7 @@ def _open_closed_streams() -> None:
 @click.option("--opset", type=int, metavar="N", help="The output's opset. RMSNorm needs 23.")
 @click.option(
     "--target",
-    type=click.Choice(["onnx", "onnxruntime", "tensorrt", "ncnn"]),
+    type=click.Choice(_TARGETS),
     default="onnx",
     help="Who will load the output; onnx by default.",
 )

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import onnx
 
 from .base.errors import LnfuseError
-from .emit.targets import TARGETS
+from .emit.catalogue import TARGETS
 from .rules import RULES
 from .rules.custom import Rule
 from .rules.options import RuleOptions

@@ -70,6 +70,7 @@ def process(
         **findings(sites, verification, half),
     }
     report["warnings"][:0] = driver.warnings()
+    report["notes"] = list(driver.notes())
     return Processed(result, report, verification.objection)
 
 

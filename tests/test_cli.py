@@ -6,7 +6,7 @@ import sys
 import onnx
 import pytest
 
-from lnfuse_onnx.emit.targets import TARGETS
+from lnfuse_onnx.emit.catalogue import TARGETS
 from lnfuse_onnx.rules import RULES
 from tests.files.models import external
 from tests.support import CHAIN, EXAMPLE, ROOT, listing, model, ops, run, saved, session

@@ -10,40 +10,47 @@ from onnx import numpy_helper
 
 from ..base.dtypes import FLOAT16, Array, numpy_type
 from ..graph.site import Declined
-from ..graph.sizes import Shape, product, static
-from ..recognise.operand import ONE, ROOMY, ZERO, Operand
-from .plan import Plan, in_order
+from ..graph.sizes import Shape, static
+from ..recognise.operand import Operand
+from .forms import Form
+from .plan import in_order
 from .sketch import Sketch
-from .targets import Target
+from .targets import Change, Target
 
 _LEAST_FLOAT16 = 2.0**-24
 
 
 class Frame:
-    """A rule adds its operator on `input`, `scale()` and `bias()`, and gives that to `finish`.
+    """A rule adds `operator` on `input`, `scale()` and `bias()`, and gives that to `finish`."""
 
-    Any of these raises Declined if the target cannot have it.
-    """
-
-    def __init__(self, plan: Plan, sketch: Sketch, target: Target, dtype: int) -> None:
-        """`dtype` is the type that the operator is to have."""
-        self.plan, self.sketch, self.target = plan, sketch, target
-        self.norm = plan.norm
-        self.dtype = dtype
+    def __init__(self, form: Form, sketch: Sketch, target: Target) -> None:
+        self.plan, self.operator, self.dtype, self.changes = form
+        self.sketch, self.target = sketch, target
+        self.norm = self.plan.norm
         self.epsilon = self._epsilon()
-        self.axis = -len(plan.along)
-        self.input = self._transposed(self._cast(self.norm.source, self.norm.types[0]), plan.order)
+        self.axis = -form.axes
+        self._arranged = self._transposed(self._source(), self.plan.order)
+        self._view = form.view
+        self.input = self._arranged
         """The source, in the operator's type and layout."""
+        if self._view:
+            self.input = self._reshaped(self.input, self._view.there)
+        if Change.CENTRED_FIRST in self.changes:
+            self.input = self._centred(self.input)
 
     def scale(self) -> str:
-        return self._affine(self.norm.scale if self.plan.scale_inside else ONE, "scale")
+        return self._affine(self.plan.scale, "scale")
 
     def bias(self) -> str:
-        return self._affine(self.norm.bias if self.plan.bias_inside else ZERO, "bias")
+        return self._affine(self.plan.bias, "bias")
 
     def finish(self, result: str) -> str:
         """From the operator's result to the norm's: the rest of the affine, its layout and type."""
         plan, norm = self.plan, self.norm
+        if Change.WITH_MEAN in self.changes:
+            self.sketch.more_results(norm.graph.model.new_name(f"{self.sketch.prefix}/mean"))
+        if self._view:
+            result = self._reshaped(result, self._view.back)
         back = np.argsort(plan.order).tolist()
         if plan.holds_affine:
             result = self._transposed(result, [back[axis] for axis in norm.perm])
@@ -58,6 +65,30 @@ class Frame:
         if output_type != self.dtype:
             result = self.sketch.op("Cast", result, to=output_type)
         return result
+
+    def _source(self) -> str:
+        """What is normalised, in the operator's type."""
+        norm, total = self.norm, self.norm.source
+        for addend in norm.addends:
+            total = self.sketch.op("Add", total, addend)
+        if norm.total:
+            self.sketch.rename(total, norm.total)
+        return self._cast(total, norm.types[0])
+
+    def _reshaped(self, name: str, lengths: Sequence[int] | None) -> str:
+        """With no lengths, it gets the shape that the source had before its own Reshape."""
+        if lengths is None:
+            return self.sketch.op("Reshape", name, self.sketch.op("Shape", self._arranged))
+        return self.sketch.op("Reshape", name, self.sketch.constant(lengths, np.int64, "shape"))
+
+    def _centred(self, name: str) -> str:
+        sketch, axes = self.sketch, list(range(self.axis, 0))
+        sketch.written_for = max(sketch.graph.opset, self.operator.opset)
+        if sketch.written_for < 18:
+            mean = sketch.op("ReduceMean", name, axes=axes)
+        else:
+            mean = sketch.op("ReduceMean", name, sketch.constant(axes, np.int64, "axes"))
+        return sketch.op("Sub", name, mean)
 
     def _epsilon(self) -> float:
         """Conversion to float16 turns an epsilon below 3e-8 into 0, and what it was is lost."""
@@ -77,20 +108,22 @@ class Frame:
 
     def _affine(self, operand: Operand, role: str) -> str:
         """A scale or bias of exactly the operator's shape. Some kernels misread any other."""
+        if Change.AS_INSTANCE in self.changes:  # the affine is outside
+            return self._constant(np.full(self.plan.groups, operand.array), "", role)
         dims = operand.shape or ()
         own_shape = tuple(dims[axis] if axis >= -len(dims) else 1 for axis in self.plan.along)
-        name = self._stored_affine(operand, own_shape, role)
-        if self.target.stored_affine and not (name and self.sketch.is_initializer(name)):
-            found = f"its {role} is not a stored weight of a known size"
-            raise Declined("target-unsupported", found, f"one, for {self.target.name}")
-        return name or self._computed_affine(operand, own_shape)
-
-    def _stored_affine(self, operand: Operand, own_shape: Shape, role: str) -> str | None:
-        shape = static(self.plan.affine_shape)
-        if operand.array is None or not shape or product(shape) > max(ROOMY, operand.array.size):
-            return None
+        is_flat = Change.FLATTENED in self.changes
+        if not self.plan.stores(operand):
+            name = self._computed_affine(operand, own_shape)
+            return self._reshaped(name, [-1]) if is_flat else name
+        assert operand.array is not None
+        shape = static(self.plan.affine_shape) or ()
         array = np.broadcast_to(operand.array.reshape(static(own_shape)), shape)
-        return self._constant(array, operand.name, role)
+        name = self._constant(array.reshape(-1) if is_flat else array, operand.name, role)
+        if self.target.needs_initializers and not self.sketch.is_initializer(name):
+            found = f"its {role} is no stored weight, as a function has none"
+            raise Declined("target-unsupported", found, f"one, for {self.target.name}")
+        return name
 
     def _computed_affine(self, operand: Operand, own_shape: Shape) -> str:
         if operand.array is not None and operand.array.size == 1:
@@ -108,12 +141,12 @@ class Frame:
         if fixed := static(self.plan.affine_shape):
             return self.sketch.constant(fixed, np.int64, "shape")
         self.sketch.needs(15)
-        return self.sketch.op("Shape", self.input, start=self.axis)
+        return self.sketch.op("Shape", self._arranged, start=-len(self.plan.along))
 
     def _constant(self, array: Array, own: str, role: str) -> str:
         """The model's tensor `own` where that is just right, and otherwise a new one."""
         fits = bool(own) and self.norm.graph.fact(own)[:2] == (self.dtype, array.shape)
-        if fits and (not self.target.stored_affine or self.sketch.is_initializer(own)):
+        if fits and (not self.target.needs_initializers or self.sketch.is_initializer(own)):
             return own
         return self.sketch.constant(array, numpy_type(self.dtype), role)
 
@@ -129,8 +162,7 @@ class Frame:
             current = self.norm.graph.fact(operand.name).shape
         if shape is None or shape == current:
             return name
-        lengths = [dim if isinstance(dim, int) else -1 for dim in shape]
-        return self.sketch.op("Reshape", name, self.sketch.constant(lengths, np.int64, "shape"))
+        return self._reshaped(name, [dim if isinstance(dim, int) else -1 for dim in shape])
 
     def _cast(self, name: str, dtype: int) -> str:
         return name if dtype == self.dtype else self.sketch.op("Cast", name, to=self.dtype)

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from ..graph.sizes import Shape, product, static
 from ..recognise.norm import Norm
-from ..recognise.operand import ROOMY, ZERO, Operand
+from ..recognise.operand import ONE, ROOMY, ZERO, Operand
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +20,10 @@ class Plan:
     """The axes of the source that the operator's scale and bias span."""
     groups: int = 0
     """The number of groups, for an operator that has them."""
+    channels: bool = False
+    """Whether the operator's affine is per channel, and not along the axes that it normalises."""
+    takes_affine: bool = True
+    """Whether the operator is given what fits of the scale and the bias."""
 
     @property
     def affine_shape(self) -> Shape:
@@ -27,13 +31,36 @@ class Plan:
 
     @cached_property
     def scale_inside(self) -> bool:
+        if not self.takes_affine:
+            return self.norm.scale is ONE
         return self._fits(self.norm.scale)
 
     @cached_property
     def bias_inside(self) -> bool:
         if self.norm.bias is ZERO:
             return True
-        return self.norm.centred and self.scale_inside and self._fits(self.norm.bias)
+        has_room = self.takes_affine and self.norm.centred and self.scale_inside
+        return has_room and self._fits(self.norm.bias)
+
+    @property
+    def scale(self) -> Operand:
+        """The operator's own scale."""
+        return self.norm.scale if self.scale_inside else ONE
+
+    @property
+    def bias(self) -> Operand:
+        return self.norm.bias if self.bias_inside else ZERO
+
+    def stores(self, operand: Operand) -> bool:
+        """Whether the operator can be given this scale or bias as a constant."""
+        shape = static(self.affine_shape)
+        if operand.array is None or not shape:
+            return False
+        return bool(product(shape) <= max(ROOMY, operand.array.size))
+
+    @property
+    def stores_affine(self) -> bool:
+        return self.stores(self.scale) and (self.bias is ZERO or self.stores(self.bias))
 
     @property
     def holds_affine(self) -> bool:
@@ -94,7 +121,7 @@ def per_channel(norm: Norm, channel: int, groups: int = 0) -> Plan | None:
     if not all(axis in norm.axes or norm.shape[axis] == 1 for axis in spatial):
         return None
     order = tuple(axis + norm.rank for axis in (batch, channel, *spatial))
-    return Plan(norm, order, (channel,), groups)
+    return Plan(norm, order, (channel,), groups, channels=True)
 
 
 def best(plans: Iterable[Plan | None]) -> Plan | None:

@@ -94,8 +94,11 @@ class Sketch:
         """Give `result` the name of the tensor that it stands for."""
         if not self._tensor(result).inputs:  # no new node makes it
             result = self.op("Identity", result)
-        self._tensors[result].name = name
+        self.rename(result, name)
         self.drawn.outputs.append(self._tensors[result])
+
+    def rename(self, result: str, name: str) -> None:
+        self._tensors[result].name = name
 
     def splice(self, old: Sequence[Node]) -> list[Node]:
         """Put the new nodes in the place of `old`, and give them."""

@@ -1,17 +1,20 @@
-"""Which operators each back end has, and within which limits."""
+"""What a target is: its operators, their limits and its opsets. `catalogue` lists the targets."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import NamedTuple
 
-from ..base.dtypes import DOUBLE, FLOAT, FLOATS, type_name
+from ..base.dtypes import FLOAT, FLOAT16, FLOATS, type_name
 from ..graph.site import Declined
+from .uses import Trait, Use
 
 
 @dataclass(frozen=True)
 class Operator:
-    """What a rule emits. Each is defined in the file of its rule."""
+    """What a rule emits. Each is defined in the file of its rule, unless a form needs it."""
 
     op_type: str
     opset: int
@@ -30,58 +33,138 @@ class Operator:
         return self.shown or self.op_type
 
 
+# onnxruntime has no kernel for float64 or bfloat16.
+INSTANCE_NORM = Operator("InstanceNormalization", 7, dtypes=frozenset({FLOAT, FLOAT16}))
+
+STANDARD = frozenset(
+    {
+        "LayerNormalization",
+        "RMSNormalization",
+        "InstanceNormalization",
+        "GroupNormalization",
+        "Gelu",
+    }
+)
+ONNXRUNTIMES = frozenset(
+    {"SimplifiedLayerNormalization", "SkipLayerNormalization", "SkipSimplifiedLayerNormalization"}
+)
+NOT_STANDARD = ONNXRUNTIMES | {"LayerNormSigmoidMul", "mmdeploy::LayerNorm"}
+"""With STANDARD, the operators of which it is known whether a target has them."""
+
+
+class Change(Enum):
+    """A way to write a norm differently and keep its value. They are tried in this order."""
+
+    FLATTENED = auto()
+    """The normalised axes are reshaped to one."""
+    RAISED = auto()
+    """There is one more axis, of length 1: the last for a norm per channel, or else the first."""
+    AFFINE_OUTSIDE = auto()
+    """The operator has constant ones and zeros, and a Mul and an Add follow it."""
+    IN_FLOAT32 = auto()
+    AS_INSTANCE = auto()
+    """Each group of channels is reshaped to one channel of an InstanceNormalization."""
+    CENTRED_FIRST = auto()
+    """The mean is taken away before the operator, which then finds a mean near 0."""
+    WITH_MEAN = auto()
+    """The operator also gives its mean, which nothing reads."""
+
+
+class Harm(Enum):
+    """What a back end does with a use that is beyond a limit."""
+
+    REFUSED = "refuses {}"
+    WRONG = "computes {} wrongly"
+    OFF_DEVICE = "does not run {} on its device"
+    IMPRECISE = "loses precision in {}"
+    SLOWER = "runs {} more slowly than the decomposed norm"
+
+    @property
+    def is_failure(self) -> bool:
+        """Whether it is bad enough to change or report a node that the model already has."""
+        return self not in (Harm.IMPRECISE, Harm.SLOWER)
+
+
+class Limit(NamedTuple):
+    operators: Sequence[str]
+    trait: Trait
+    harm: Harm
+
+
+class Objection(NamedTuple):
+    text: str
+    """A sentence on the target."""
+    what: str
+    """The use that it is about."""
+    needed: str = "a form that it runs well"
+
+
 @dataclass(frozen=True)
 class Target:
     name: str
     extra: frozenset[str] = frozenset()
-    """The operators outside the standard that it has."""
-    only: frozenset[str] | None = None
-    """The standard operators that rules may emit for it; None for all."""
+    """The operators outside the standard that rules may emit for it."""
+    reads: frozenset[str] = frozenset()
+    """More of them that may stay where a model has them."""
+    lacks: frozenset[str] = frozenset()
+    """The standard operators that it does not have."""
     dtypes: frozenset[int] = FLOATS
+    limits: tuple[Limit, ...] = ()
+    changes: frozenset[Change] = frozenset(Change)
+    """Those that may be made to keep within the limits."""
     opsets: range = range(7, 1000)
     keeps_opset: bool = False
-    stored_affine: bool = False
-    """Whether a norm's scale and bias must be initializers."""
+    needs_initializers: bool = False
+    """Whether a Constant node will not do for a norm's scale or bias."""
+    note: str = ""
+    """A line for the summary."""
 
     def has(self, operator: Operator) -> bool:
         if not operator.standard:
             return operator.name in self.extra
-        return self.only is None or operator.name in self.only
+        return operator.name not in self.lacks
+
+    def preferred(self, operators: Sequence[Operator]) -> Operator:
+        """The first of these that it has, or else the last."""
+        return next(filter(self.has, operators), operators[-1])
 
     def choose(self, operators: Sequence[Operator], dtype: int) -> Operator:
-        """The first of these that it has. Raises Declined if there is none for this type."""
-        operator = next(filter(self.has, operators), None)
-        if operator is None:
-            found = f"the target {self.name} has no operator for it, such as {operators[-1].name}"
-            raise Declined("target-unsupported", found, "one that has")
-        if dtype not in (allowed := operator.dtypes & self.dtypes):
-            kind = type_name(dtype)
-            found = f"it is {kind}, in which the target {self.name} has no {operator.name}"
-            needed = " or ".join(sorted(map(type_name, allowed)))
-            raise Declined("target-unsupported", found, needed)
+        """For a rule that has one form alone. Raises Declined if the target objects to that."""
+        operator = self.preferred(operators)
+        if objection := self.objection_to_new(operator, Use(operator.name, dtype)):
+            raise Declined("target-unsupported", objection.text, objection.needed)
         return operator
 
+    def at_any_speed(self) -> Target:
+        """For float16, in which a decomposed norm may overflow. That is worse than being slow."""
+        limits = tuple(limit for limit in self.limits if limit.harm is not Harm.SLOWER)
+        return replace(self, limits=limits)
 
-_FUNCTIONS = frozenset({"LayerNormSigmoidMul"})
-"""Operators that come with a body, which any runtime with local functions can run."""
+    def objection(self, use: Use) -> Objection | None:
+        """Why a node that a model has would fail there."""
+        if use.op in self.lacks | (NOT_STANDARD - self.extra - self.reads):
+            return Objection(f"the target {self.name} has no {use.op}", use.op)
+        if use.op in STANDARD | NOT_STANDARD and use.dtype in FLOATS - self.dtypes:
+            return self._wrong_type(use, self.dtypes)
+        return self._beyond([limit for limit in self.limits if limit.harm.is_failure], use)
 
-_ONNXRUNTIME = frozenset(
-    {"SimplifiedLayerNormalization", "SkipLayerNormalization", "SkipSimplifiedLayerNormalization"}
-)
+    def objection_to_new(self, operator: Operator, use: Use) -> Objection | None:
+        """Why a rule may not add a node. This asks more: it must not be slow or imprecise."""
+        if not self.has(operator):
+            text = f"the target {self.name} has no operator for it, such as {operator.name}"
+            return Objection(text, use.op, "one that has")
+        if use.dtype not in (allowed := operator.dtypes & self.dtypes):
+            return self._wrong_type(use, allowed)
+        return self._beyond(self.limits, use)
 
-TARGETS = {
-    target.name: target
-    for target in (
-        Target("onnx", extra=_FUNCTIONS),
-        Target("onnxruntime", extra=_FUNCTIONS | _ONNXRUNTIME),
-        Target("tensorrt", dtypes=FLOATS - {DOUBLE}, opsets=range(9, 25)),
-        Target(
-            "ncnn",
-            extra=frozenset({"mmdeploy::LayerNorm"}),
-            only=frozenset({"InstanceNormalization"}),
-            dtypes=frozenset({FLOAT}),
-            keeps_opset=True,
-            stored_affine=True,
-        ),
-    )
-}
+    def _wrong_type(self, use: Use, allowed: frozenset[int]) -> Objection:
+        kind = type_name(use.dtype)
+        text = f"it is {kind}, in which the target {self.name} has no {use.op}"
+        return Objection(text, f"{use.op} in {kind}", " or ".join(sorted(map(type_name, allowed))))
+
+    def _beyond(self, limits: Sequence[Limit], use: Use) -> Objection | None:
+        for limit in limits:
+            if use.op in limit.operators and limit.trait.holds(use):
+                what = f"{use.op} {limit.trait.text.format(**use._asdict())}"
+                return Objection(f"the target {self.name} {limit.harm.value.format(what)}", what)
+        return None

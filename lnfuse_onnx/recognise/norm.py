@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from ..base.dtypes import FLOAT, FLOATS, holding
@@ -41,6 +41,10 @@ class Norm:
     """The operator that it already is, unless it is decomposed."""
     absorbed: int = 0
     """The nodes around its core that it has taken in."""
+    addends: tuple[str, ...] = ()
+    """What a Skip operator adds to the source before it normalises."""
+    total: str = ""
+    """The name of that sum, where something reads it."""
 
     @property
     def rank(self) -> int:
@@ -86,10 +90,20 @@ FUSED = {
 }
 """The operators that are norms already, and whether each centres its input."""
 
+SKIPS = {
+    "com.microsoft::SkipLayerNormalization": True,
+    "com.microsoft::SkipSimplifiedLayerNormalization": False,
+}
+"""Those that normalise a sum, likewise."""
+
 
 def of_fused(node: Node) -> Norm | None:
-    """The record of a norm operator, for the rules that merge it with its neighbours."""
+    """The record of a node that is one of FUSED or SKIPS, or a GroupNormalization."""
     try:
+        if node.op in SKIPS:
+            return _of_skip(node)
+        if node.op == "GroupNormalization":
+            return _of_groups(node)
         return _of_fused(node)
     except Unreadable:
         return None
@@ -139,8 +153,67 @@ def _of_fused(node: Node) -> Norm | None:
     )
 
 
+def _of_skip(node: Node) -> Norm | None:
+    graph, source, centred = node.graph, node.inputs[0], SKIPS[node.op]
+    shape = graph.fact(source).shape
+    is_open = shape is None
+    shape = shape or (graph.trailing(source, -1),)
+    gives_statistics = any(graph.is_needed(name) for name in node.outputs[1:3] if name)
+    if gives_statistics or graph.fact(source).dtype not in FLOATS or shape[-1] == 1:
+        return None
+    has_bias = centred and bool(node.input(3))
+    addends = (node.input(1), node.input(4 if centred else 3))
+    total = node.outputs[3] if len(node.outputs) > 3 else ""
+    norm = Norm(
+        graph,
+        source=source,
+        output=node.outputs[0],
+        shape=shape,
+        axes=(-1,),
+        epsilon=node.attribute("epsilon", 1e-12),
+        centred=centred,
+        perm=tuple(range(len(shape))),
+        scale=read(graph, node.input(2), shape),
+        bias=read(graph, node.input(3), shape) if has_bias else ZERO,
+        open=is_open,
+        fused=node,
+        addends=tuple(filter(None, addends)),
+        total=total if total and graph.is_needed(total) else "",
+    )
+    return replace(norm, lengths=norm.assuming(norm.scale))
+
+
+def _of_groups(node: Node) -> Norm | None:
+    """Before opset 21 the operator had another affine. That version is withdrawn."""
+    graph, source = node.graph, node.inputs[0]
+    shape, groups = graph.fact(source).shape or (), node.attribute("num_groups", 0)
+    if graph.opset < 21 or len(shape) < 3 or graph.fact(source).dtype not in FLOATS:
+        return None
+    if not isinstance(shape[1], int) or groups < 1 or shape[1] % groups:
+        return None
+    scale = _per_channel(node, node.input(1), shape, ONE)
+    bias = _per_channel(node, node.input(2), shape, ZERO)
+    if scale is None or bias is None:
+        return None
+    rank = len(shape)
+    return Norm(
+        graph,
+        source=source,
+        output=node.outputs[0],
+        shape=shape,
+        axes=tuple(axis for axis in range(2 - rank, 0) if shape[axis] != 1),
+        epsilon=node.attribute("epsilon", 1e-5),
+        centred=True,
+        perm=tuple(range(rank)),
+        scale=scale,
+        bias=bias,
+        split=(1 - rank, groups),
+        fused=node,
+    )
+
+
 def _per_channel(node: Node, name: str, shape: Shape, neutral: Operand) -> Operand | None:
-    """The scale or the bias of an InstanceNormalization, as it is broadcast against the input."""
+    """The scale or the bias of a norm per channel, as it is broadcast against the input."""
     channels = shape[1:2]
     operand = read(node.graph, name, channels)
     if len(operand.shape or ()) > 1:

@@ -73,6 +73,8 @@ def overview(report: Report, all_names: bool = True) -> Iterator[Line]:
     yield from map(_timing, report.get("bench", ()))
     for warning in report["warnings"]:
         yield Line("warning", warning, "doubt")
+    for note in report.get("notes", ()):
+        yield Line("note", note)
 
 
 def _site_overflows(report: Report) -> Iterator[Line]:

@@ -9,13 +9,14 @@ from fnmatch import fnmatchcase
 from ..base.errors import LnfuseError, first_line
 from ..base.limits import OLDEST_OPSET
 from ..base.protos import OWN_DOMAIN
+from ..emit import remarks
+from ..emit.catalogue import ANY_RUNTIME, TARGETS
 from ..emit.sketch import Sketch
-from ..emit.targets import TARGETS
 from ..graph.graph import Graph, Node
 from ..graph.model import Model
 from ..graph.site import Declined, Refusal, Site, locate, prefix
 from ..match.pattern import Matcher
-from . import EXPAND, RULES
+from . import EXPAND, RULES, restate
 from .custom import adapted
 from .options import RuleOptions
 from .protocol import Memo, Proposal, Proposer, Unfit
@@ -28,6 +29,8 @@ class Driver:
     def __init__(self, model: Model, options: RuleOptions) -> None:
         self.model, self.options = model, options
         self.target = TARGETS[options.target]
+        if options.float16:
+            self.target = self.target.at_any_speed()
         self.opset = options.opset or model.opset
         """The lowest opset that the output can have, given what has been built so far."""
         self._own = [adapted(rule) for rule in options.rules]
@@ -36,6 +39,8 @@ class Driver:
             for rule in ([EXPAND] if options.expand else RULES)
             if rule.default or rule.name in options.enable
         ]
+        if not options.expand:
+            self._built_in += restate.proposers(self.target, opset_is_given=bool(options.opset))
         # A disabled rule still looks, so that its sites are reported. Where a user's rule has the
         # name of a built-in one, the options mean the built-in one.
         built_in_names = {rule.name for rule in RULES}
@@ -43,6 +48,8 @@ class Driver:
         self._disabled = [rule for rule in named if rule.name in options.disable]
         self._graphs = [graph for graph in model.graphs if self._is_searched(graph)]
         self._claimed: set[Node] = set()
+        self._remedies: dict[Node, str] = {}
+        """For norm operators that stay although the target objects to them."""
 
     def run(self) -> list[Site]:
         """Edit the model, and give every site. Each of the user's rules has a pass of its own."""
@@ -53,6 +60,20 @@ class Driver:
         return sites
 
     def warnings(self) -> Iterator[str]:
+        """What does not suit the target: rules that were asked for, and nodes of the output."""
+        yield from self._useless_rules()
+        yield from remarks.warnings(self.target, self._nodes(), self._remedies)
+
+    def notes(self) -> Iterator[str]:
+        if self.target.note:
+            yield self.target.note
+        if self.target.name == ANY_RUNTIME.name:
+            yield from remarks.portability(self._nodes())
+
+    def _nodes(self) -> list[Node]:
+        return [node for graph in self._graphs for node in graph.nodes]
+
+    def _useless_rules(self) -> Iterator[str]:
         """One for each rule that was asked for, and that the target has no operator for."""
         for rule in RULES:
             if rule.name in self.options.enable:
@@ -133,6 +154,7 @@ class Driver:
             except Declined as declined:
                 site.refusal = declined.refusal
         if site.refusal and proposal.optional:
+            self._remedies[proposal.core[-1]] = site.refusal.remedy
             return None
         if proposal.claims_nodes:
             self._claimed.update(site.before)
@@ -162,7 +184,7 @@ class Driver:
         on_request_only = sketch.operator is not None and not sketch.operator.raises_opset
         if needed > opset and (asked or target.keeps_opset or on_request_only):
             remedy = f"Run with --opset {needed}"
-            if on_request_only and target.name == "onnx":
+            if on_request_only and target.name == ANY_RUNTIME.name:
                 remedy += ", or with --target onnxruntime"
             found = f"the output's opset is {opset}"
             raise Declined("opset-too-low", found, f"{needed} for {op}", remedy=remedy)

@@ -13,7 +13,7 @@ from ..base.protos import OWN_DOMAIN
 from ..emit.frame import Frame
 from ..emit.primitives import Primitives
 from ..emit.sketch import Sketch
-from ..emit.targets import Target
+from ..emit.targets import Operator, Target
 from ..graph.facts import Fact
 from ..graph.graph import Node, Unreadable
 from ..graph.site import Boundary, Declined, free_inputs
@@ -89,6 +89,8 @@ _DEFINITIONS: dict[str, Callable[[Node, Primitives], Results]] = {
 ANCHOR = either(op(list(_DEFINITIONS)), norms.DECOMPOSED)
 
 OPERATORS = ()
+_PRIMITIVES = Operator("primitive operators", 7)
+"""What stands in the frame in the place of an operator. Every target has them."""
 
 
 def propose(match: Match, memo: Memo) -> Iterator[Proposal]:
@@ -100,7 +102,7 @@ def propose(match: Match, memo: Memo) -> Iterator[Proposal]:
     for candidate in norms.recognised(match, memo).candidates:
         plan = layer_norm.choose(candidate.extents)
         if plan and candidate.safe_type(plan.norm) == FLOAT16:
-            yield norms.proposal(candidate, plan, _respell, dtype=FLOAT)
+            yield norms.proposal(candidate, plan, _respell, [_PRIMITIVES], dtype=FLOAT)
 
 
 def _expand(node: Node, sketch: Sketch, target: Target) -> str:

@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from ..base.dtypes import DOUBLE
 from ..emit.frame import Frame
 from ..emit.plan import Plan, best, per_channel
-from ..emit.targets import Operator
+from ..emit.targets import INSTANCE_NORM, Operator
 from ..match.pattern import Match
 from ..recognise.norm import Norm
-from . import norms
+from . import instance_norm, norms
 from .protocol import Memo, Proposal
 
 ANCHOR = norms.ANY_NORM
@@ -27,7 +27,7 @@ def propose(match: Match, memo: Memo) -> Iterator[Proposal]:
         extents = candidate.extents
         plan = best(plan for norm in extents for plan in _groupings(norm, extents[0]))
         if plan and plan.holds_affine:
-            yield norms.proposal(candidate, plan, _emit)
+            yield norms.proposal(candidate, plan, emit, OPERATORS)
 
 
 def _groupings(norm: Norm, core: Norm) -> Iterator[Plan | None]:
@@ -51,8 +51,10 @@ def _groupings(norm: Norm, core: Norm) -> Iterator[Plan | None]:
             yield per_channel(norm, channel, groups=channels)
 
 
-def _emit(frame: Frame) -> str:
-    operator = frame.target.choose(OPERATORS, frame.dtype)
+def emit(frame: Frame) -> str:
+    operator = frame.operator
+    if operator is INSTANCE_NORM:
+        return instance_norm.emit(frame)
     # Unlike the other operators, this one narrows float64 to float32 unless it is told not to.
     stash = DOUBLE if frame.dtype == DOUBLE else None
     operands = (frame.input, frame.scale(), frame.bias())

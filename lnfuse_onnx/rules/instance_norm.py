@@ -8,10 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ..base.dtypes import FLOAT, FLOAT16
 from ..emit.frame import Frame
 from ..emit.plan import Plan, best, in_order, per_channel
-from ..emit.targets import Operator
+from ..emit.targets import INSTANCE_NORM
 from ..graph.sizes import product
 from ..match.pattern import Match
 from ..recognise.norm import Norm
@@ -20,8 +19,7 @@ from .protocol import Memo, Proposal
 
 ANCHOR = norms.DECOMPOSED
 
-# onnxruntime has no kernel for float64 or bfloat16.
-OPERATORS = (Operator("InstanceNormalization", 7, dtypes=frozenset({FLOAT, FLOAT16})),)
+OPERATORS = (INSTANCE_NORM,)
 
 _MOST_ONES = 4096
 """A LayerNormalization with no affine may be given this many ones and zeros."""
@@ -30,7 +28,9 @@ _MOST_ONES = 4096
 def propose(match: Match, memo: Memo) -> Iterator[Proposal]:
     for candidate in norms.recognised(match, memo).candidates:
         if plan := _choose(candidate.extents):
-            yield norms.proposal(candidate, plan, _emit, dtype=candidate.safe_type(plan.norm))
+            yield norms.proposal(
+                candidate, plan, emit, OPERATORS, dtype=candidate.safe_type(plan.norm)
+            )
 
 
 def _choose(extents: Sequence[Norm]) -> Plan | None:
@@ -77,7 +77,6 @@ def _scaled_by_channel(plan: Plan) -> bool:
     return False
 
 
-def _emit(frame: Frame) -> str:
-    operator = frame.target.choose(OPERATORS, frame.dtype)
+def emit(frame: Frame) -> str:
     operands = (frame.input, frame.scale(), frame.bias())
-    return frame.sketch.fused(operator, *operands, epsilon=frame.epsilon)
+    return frame.sketch.fused(frame.operator, *operands, epsilon=frame.epsilon)

@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
 from ..base.dtypes import FLOAT, FLOAT16
+from ..emit import forms
 from ..emit.frame import Frame
 from ..emit.plan import Plan
 from ..emit.sketch import Sketch
-from ..emit.targets import Target
+from ..emit.targets import Operator, Target
+from ..graph import folding
 from ..graph.facts import Fact
 from ..graph.graph import Node
 from ..graph.site import Boundary, Declined
@@ -80,20 +82,27 @@ def proposal(
     candidate: Candidate,
     plan: Plan,
     emit: Callable[[Frame], str],
+    operators: Sequence[Operator],
     *,
     data: Sequence[str] = (),
     outputs: Sequence[str] = (),
     optional: bool = False,
     dtype: int = 0,
 ) -> Proposal:
-    """`emit` adds the operator. `data` and `outputs` are for one that takes in more than a norm."""
+    """`emit` adds the one of `operators` that the target has.
+
+    `data` and `outputs` are for an operator that takes in more than a norm.
+    """
 
     def build(sketch: Sketch, target: Target) -> str:
-        frame = Frame(plan, sketch, target, dtype or plan.norm.dtype)
+        form = forms.choose(plan, operators, dtype or norm.dtype, target, nodes)
+        frame = Frame(form, sketch, target)
         return frame.finish(emit(frame))
 
     norm = plan.norm
-    boundary = _boundary(plan, data or [norm.source], outputs or [norm.output])
+    data = data or [norm.source, *norm.addends[:1]]
+    outputs = outputs or list(filter(None, [norm.output, norm.total]))
+    boundary = _boundary(plan, data, outputs)
     nodes = norm.graph.between(boundary.inputs, boundary.outputs)
     return Proposal(candidate.nodes, nodes, boundary, build, optional)
 
@@ -102,12 +111,13 @@ def over_whole_axes(
     candidates: Sequence[Candidate],
     choose: Callable[[Sequence[Norm]], Plan | None],
     emit: Callable[[Frame], str],
+    operators: Sequence[Operator],
 ) -> Iterator[Proposal]:
     """A proposal for each candidate, as the last resort. One that has no plan says why."""
     for candidate in candidates:
         norm, nodes = candidate.core, candidate.nodes
         if plan := choose(candidate.extents):
-            yield proposal(candidate, plan, emit)
+            yield proposal(candidate, plan, emit, operators)
             continue
 
         def decline(sketch: Sketch, target: Target, last: Node = nodes[-1]) -> NoReturn:
@@ -125,6 +135,9 @@ def _boundary(plan: Plan, data: Sequence[str], outputs: Sequence[str]) -> Bounda
     if norm.open:  # any rank will do for the check
         source = inputs[norm.source] = Fact(source.dtype, (unknown(), unknown(), *norm.shape))
     data_count, source_shape = len(inputs), source.shape or ()
+    for name in norm.addends[1:]:
+        if folding.constant(graph, name) is None:
+            inputs.setdefault(name, graph.fact(name))
     for part in (norm.scale, norm.bias):
         for tensor in part.tensors():
             shape = graph.fact(tensor.name).shape

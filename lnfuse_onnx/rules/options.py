@@ -17,4 +17,5 @@ class RuleOptions:
     exclude: Sequence[str] = ()
     approximate: bool = False
     expand: bool = False
+    float16: str | None = None
     rules: Sequence[Rule] = ()

@@ -25,15 +25,15 @@ OPERATORS = (
 def propose(match: Match, memo: Memo) -> Iterator[Proposal]:
     candidates = norms.recognised(match, memo).candidates
     uncentred = [candidate for candidate in candidates if not candidate.core.centred]
-    return norms.over_whole_axes(uncentred, _choose, _emit)
+    return norms.over_whole_axes(uncentred, _choose, emit, OPERATORS)
 
 
 def _choose(extents: Sequence[Norm]) -> Plan | None:
     return best(map(over_last_axes, extents))
 
 
-def _emit(frame: Frame) -> str:
-    operator = frame.target.choose(OPERATORS, frame.dtype)
+def emit(frame: Frame) -> str:
+    operator = frame.operator
     # Inside a function, onnxruntime's own operator crashes it unless stash_type is given.
     stash = None if operator.standard else FLOAT
     operands = (frame.input, frame.scale())

@@ -38,7 +38,9 @@ def propose(match: Match, memo: Memo) -> Iterator[Proposal]:
         gated = dict(filter(None, map(_gated, candidate.extents)))
         if plan := best(gated):
             optional = candidate.core.fused is not None
-            yield norms.proposal(candidate, plan, _emit, outputs=[gated[plan]], optional=optional)
+            yield norms.proposal(
+                candidate, plan, _emit, OPERATORS, outputs=[gated[plan]], optional=optional
+            )
 
 
 def _gated(norm: Norm) -> tuple[Plan, str] | None:
@@ -53,7 +55,6 @@ def _gated(norm: Norm) -> tuple[Plan, str] | None:
 
 
 def _emit(frame: Frame) -> str:
-    operator = frame.target.choose(OPERATORS, frame.dtype)
     frame.sketch.function(onnx.parser.parse_function(_BODY))
     operands = (frame.input, frame.scale(), frame.bias())
-    return frame.sketch.fused(operator, *operands, axis=frame.axis, epsilon=frame.epsilon)
+    return frame.sketch.fused(frame.operator, *operands, axis=frame.axis, epsilon=frame.epsilon)

@@ -44,6 +44,7 @@ def propose(match: Match, memo: Memo) -> Iterator[Proposal]:
                 candidate,
                 plan,
                 partial(_emit, addends[plan], keeps_sum),
+                [_LAYER if norm.centred else _RMS],
                 data=addends[plan],
                 outputs=[norm.output, norm.source] if keeps_sum else [norm.output],
                 optional=candidate.core.fused is not None,
@@ -82,11 +83,10 @@ def _is_sum_needed(norm: Norm) -> bool:
 
 def _emit(addends: Addends, keeps_sum: bool, frame: Frame) -> str:
     centred, total = frame.norm.centred, frame.norm.source
-    operator = frame.target.choose([_LAYER if centred else _RMS], frame.dtype)
     affine = [frame.scale(), frame.bias()] if centred else [frame.scale()]
     if frame.sketch.reads(total):  # to measure it, before the operator has made it
         raise Declined("target-unsupported", "its last axis is dynamic", "a known length")
-    result = frame.sketch.fused(operator, *addends, *affine, epsilon=frame.epsilon)
+    result = frame.sketch.fused(frame.operator, *addends, *affine, epsilon=frame.epsilon)
     if keeps_sum:
         frame.sketch.more_results("", "", total)
     return result

@@ -1,0 +1,49 @@
+"""The pair of Reshapes around an operator that takes the norm's source in another shape."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from ..graph.sizes import Shape, product, quotient
+from .plan import Plan
+from .targets import Change
+
+_COPY, _REST = 0, -1
+"""In a Reshape's target: the input's length on this axis, and the length that is left over."""
+
+
+class View(NamedTuple):
+    """The targets of the two Reshapes. Each is None where no constant can say it."""
+
+    rank: int
+    """That of the operator's input."""
+    there: list[int] | None
+    back: list[int] | None
+
+
+def view(plan: Plan, changes: Collection[Change]) -> View | None:
+    """None if the changes leave the shape alone."""
+    arranged = tuple(plan.norm.length(axis) for axis in plan.order)
+    seen = arranged
+    if Change.FLATTENED in changes:
+        seen = (*arranged[: -len(plan.along)], product(plan.affine_shape))
+    if Change.AS_INSTANCE in changes:
+        seen = (arranged[0], plan.groups, quotient(product(arranged[1:]), plan.groups))
+    if Change.RAISED in changes:
+        seen = (*seen, 1) if plan.channels else (1, *seen)
+    if seen == arranged:
+        return None
+    return View(len(seen), _target(arranged, seen), _target(seen, arranged))
+
+
+def _target(old: Shape, new: Shape) -> list[int] | None:
+    lengths = []
+    for axis, length in enumerate(new):
+        if isinstance(length, int) and length > 0:
+            lengths.append(length)
+        elif old[axis : axis + 1] == (length,):
+            lengths.append(_COPY)
+        else:
+            lengths.append(_REST)
+    return lengths if lengths.count(_REST) <= 1 else None
