@@ -5,6 +5,8 @@ It computes float32 in float16, and hands the nodes that it lacks to the CPU in 
 
 from __future__ import annotations
 
+from functools import cache
+
 import onnx
 
 from .fixed import FixedModel, Program, not_installed
@@ -38,4 +40,4 @@ def _compile(model: onnx.ModelProto, settings: Settings) -> Program:
     loaded = OrtModel(model.SerializeToString(), options, _NAME, backend_path=npu, **chip)
     if _NAME not in loaded.session.get_providers():
         raise Unrunnable("onnxruntime fell back to the CPU")
-    return Program(loaded.run, loaded.steps)
+    return Program(loaded.run, cache(loaded.steps))

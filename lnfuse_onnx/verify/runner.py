@@ -86,8 +86,13 @@ class Runner:
 
     def steps(self, case: Case, precision: Precision, provider: str) -> list[Step]:
         """The nodes that a back end runs for the cut, and where it runs them."""
-        settings = self._settings(provider)._replace(traced=True)
-        session = Session(self._model(precision), provider, settings, SITE_SECONDS)
+        model, settings = self._model(precision), self._settings(provider)
+        if settings.traced:
+            session = self._sessions(model, provider, settings)
+        else:
+            session = Session(model, provider, settings._replace(traced=True), SITE_SECONDS)
+        if isinstance(session, Unrunnable):
+            raise session
         session.run(self._feeds([case], precision)[0], SITE_SECONDS)
         return session.steps()
 
@@ -100,13 +105,15 @@ class Runner:
         return self._model(OWN), *constants
 
     def _settings(self, provider: str) -> Settings:
-        if not TRAITS[provider].compiles:
+        """What is compiled is traced from the start, so as not to be compiled again for that."""
+        traits = TRAITS[provider]
+        if not traits.compiles:
             return _SMALL
         stored = list(self.cut.measures)
         for name, (value, _) in self.cut.constants.items():
             if isinstance(value, Cut) or value.dtype in _FLOAT_TYPES:
                 stored.append(name)
-        return _SMALL._replace(stored=tuple(stored))
+        return _SMALL._replace(stored=tuple(stored), traced=traits.shows_placement)
 
     def _model(self, precision: Precision, outputs: Sequence[str] = ()) -> bytes:
         key = (precision, tuple(outputs))
