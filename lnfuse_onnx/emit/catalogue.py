@@ -13,7 +13,8 @@ _MMDEPLOYS = ("mmdeploy::LayerNorm",)
 
 _FUNCTIONS = frozenset({"LayerNormSigmoidMul"})
 """Operators that come with a body, which any runtime with local functions can run."""
-_SIMPLIFIED = frozenset({"SimplifiedLayerNormalization"})
+
+_SLOW_TRANSPOSES = Limit(uses.OVER_LAST_AXES + _INSTANCE, uses.BETWEEN_TRANSPOSES, Harm.SLOWER)
 
 ANY_RUNTIME = Target("onnx", extra=_FUNCTIONS, reads=NOT_STANDARD)
 """The default. Nothing is known of who will load the output, so what the model has may stay."""
@@ -52,6 +53,7 @@ _MMDEPLOY = Target(
 
 _PNNX = Target(
     "pnnx",
+    dtypes=FLOATS - {DOUBLE},
     limits=(
         Limit(uses.OVER_LAST_AXES, uses.SEVERAL_AXES, Harm.WRONG),
         Limit(uses.OVER_LAST_AXES + _INSTANCE + _GROUP, uses.RUN_TIME_AFFINE, Harm.REFUSED),
@@ -62,20 +64,23 @@ _PNNX = Target(
 _QNN = Target(
     "qnn",
     extra=_FUNCTIONS,
-    reads=_SIMPLIFIED,
+    reads=frozenset({"SimplifiedLayerNormalization"}),
     lacks=frozenset(_GROUP),
-    limits=(Limit(uses.OVER_LAST_AXES, uses.SEVERAL_AXES, Harm.OFF_DEVICE),),
+    limits=(
+        Limit(uses.OVER_LAST_AXES, uses.SEVERAL_AXES, Harm.OFF_DEVICE),
+        Limit(uses.OVER_LAST_AXES + _INSTANCE, uses.ABOVE_RANK_4, Harm.OFF_DEVICE),
+    ),
 )
 
 _OPENVINO = Target(
     "openvino",
-    reads=_SIMPLIFIED,
-    limits=(Limit(_LAYER, uses.BETWEEN_TRANSPOSES, Harm.SLOWER),),
+    reads=ONNXRUNTIMES,
+    limits=(_SLOW_TRANSPOSES,),
 )
 
 _OPENCV = Target(
     "opencv",
-    reads=_SIMPLIFIED,
+    reads=ONNXRUNTIMES - {"SkipLayerNormalization"},
     limits=(
         Limit(_LAYER, uses.in_type(FLOAT16), Harm.REFUSED),
         Limit(_LAYER, uses.UNCENTRED_INPUT, Harm.IMPRECISE),
@@ -88,7 +93,7 @@ _TVM = Target(
         Limit(_LAYER, uses.in_type(DOUBLE), Harm.REFUSED),
         Limit(_LAYER, uses.ALONE_IN_BRANCH, Harm.REFUSED),
         Limit(_INSTANCE, uses.in_type(FLOAT16), Harm.IMPRECISE),
-        Limit(_LAYER, uses.BETWEEN_TRANSPOSES, Harm.SLOWER),
+        _SLOW_TRANSPOSES,
     ),
 )
 

@@ -72,6 +72,7 @@ def _possible_changes(form: Form) -> Iterator[Change]:
         yield Change.FLATTENED
     if not norm.open:
         yield Change.RAISED
+        yield Change.LOWERED
     yield Change.AFFINE_OUTSIDE
     if form.dtype == FLOAT16:
         yield Change.IN_FLOAT32

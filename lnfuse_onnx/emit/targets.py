@@ -59,6 +59,8 @@ class Change(Enum):
     """The normalised axes are reshaped to one."""
     RAISED = auto()
     """There is one more axis, of length 1: the last for a norm per channel, or else the first."""
+    LOWERED = auto()
+    """Several axes are reshaped to one: the spatial ones, or else those that are not normalised."""
     AFFINE_OUTSIDE = auto()
     """The operator has constant ones and zeros, and a Mul and an Add follow it."""
     IN_FLOAT32 = auto()

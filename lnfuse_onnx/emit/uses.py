@@ -111,8 +111,17 @@ def _axes(node: Node) -> int:
 
 
 def _is_in_group_norm(node: Node) -> bool:
-    neighbours = (node.graph.producer(node.input(0)), node.graph.sole_reader(node.outputs[0]))
-    if not all(other is not None and other.op == "Reshape" for other in neighbours):
+    """Converters look for just this spelling, with its epsilon written out."""
+    last = node
+    for op in ("Reshape", "Mul", "Add"):
+        reader = node.graph.sole_reader(last.outputs[0])
+        if reader is None or reader.op != op:
+            return False
+        last = reader
+    maker = node.graph.producer(node.input(0))
+    if maker is None or maker.op != "Reshape":
         return False
     norm = of_fused(node)
-    return norm is not None and norm.scale.is_all(1) and norm.bias.is_all(0)
+    if norm is None or node.attribute("epsilon") is None:
+        return False
+    return norm.scale.is_all(1) and norm.bias.is_all(0)

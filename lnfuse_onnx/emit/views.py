@@ -30,11 +30,20 @@ def view(plan: Plan, changes: Collection[Change]) -> View | None:
         seen = (*arranged[: -len(plan.along)], product(plan.affine_shape))
     if Change.AS_INSTANCE in changes:
         seen = (arranged[0], plan.groups, quotient(product(arranged[1:]), plan.groups))
+    if Change.LOWERED in changes:
+        seen = _lowered(seen, plan, Change.FLATTENED in changes)
     if Change.RAISED in changes:
         seen = (*seen, 1) if plan.channels else (1, *seen)
     if seen == arranged:
         return None
     return View(len(seen), _target(arranged, seen), _target(seen, arranged))
+
+
+def _lowered(shape: Shape, plan: Plan, is_flat: bool) -> Shape:
+    if plan.channels:
+        return (*shape[:2], product(shape[2:]))
+    first = -1 if is_flat else -len(plan.along)
+    return (product(shape[:first]), *shape[first:])
 
 
 def _target(old: Shape, new: Shape) -> list[int] | None:

@@ -52,6 +52,19 @@ def test_an_instance_norm_of_rank_3_is_raised(shape):
     fused(over("[2]", shape, (8, 1)), "Reshape InstanceNormalization Reshape", target="pnnx")
 
 
+@pytest.mark.parametrize("shape", ["2,8,3,4,8", "N,8,T,4,8"])
+def test_rank_5_is_lowered(shape):
+    instance = fused(
+        over("[2, 3, 4]", shape, (8, 1, 1, 1)),
+        "Reshape InstanceNormalization Reshape",
+        target="qnn",
+    )
+    assert not instance.report["warnings"]
+    measured = "" if shape[0] == "2" else "Shape"
+    expected = f"Reshape LayerNormalization {measured} Reshape"
+    fused(over("[-1]", shape, (8,)), expected, target="qnn")
+
+
 def test_a_run_time_affine_goes_outside():
     before = model(inputs="float[2,5,8] x, float[8] g, float[8] b")
     after = fused(before, "LayerNormalization Mul Add", target="pnnx").model

@@ -77,3 +77,23 @@ def test_a_plain_layer_norm_has_no_note():
 def test_ncnn_points_to_pnnx():
     [note] = lnfuse_onnx.fuse(model(), target="ncnn").report["notes"]
     assert "--target pnnx" in note
+
+
+def test_pytorchs_group_norm_stays_for_the_converters_that_know_it():
+    def group_norm(attributes):
+        body = f"""r = Reshape (x, grouped)
+            i = InstanceNormalization {attributes} (r, ones, zeros)
+            u = Reshape (i, whole)
+            t = Mul (u, g)
+            y = Add (t, b)"""
+        shapes = {"grouped": [0, 2, -1], "whole": [2, 8, 5]}
+        affine = {"ones": [1.0, 1.0], "zeros": [0.0, 0.0], "g": weights(8, 1), "b": weights(8, 1)}
+        return model(body, "float[2,8,5] x", "float[2,8,5] y", **shapes, **affine)
+
+    assert not untouched(group_norm("<epsilon = 1e-5>"))["notes"]
+    assert not untouched(group_norm("<epsilon = 1e-5>"), target="pnnx")["warnings"]
+    fused(
+        group_norm(""),
+        "Reshape Reshape InstanceNormalization Reshape Reshape Mul Add",
+        target="pnnx",
+    )
