@@ -1,4 +1,4 @@
-"""One model, from the loaded graph to the verdict: recognise, emit, raise the opset, verify."""
+"""One model, from the loaded graph to the verdict: recognise, emit, change the opset, verify."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from .findings import findings
 from .float16.job import Job
 from .graph.inference import infer
 from .graph.model import Model, count_nodes
-from .opset.raising import raise_opset
+from .opset.change import change_opset
+from .opset.lowering import LOWEST
 from .options import Options
 from .report.record import Report
 from .report.wording import counted
@@ -44,8 +45,8 @@ def process(
     driver = Driver(model, options)
     sites = driver.run()
 
-    changed = driver.opset > model.opset or any(site.boundary for site in sites)
-    raised = raise_opset(model, driver.opset, support.loads) if changed else []
+    changed = driver.opset != model.opset or any(site.boundary for site in sites)
+    adapted = change_opset(model, driver.opset, support.loads) if changed else []
     model.commit()
 
     verification = Verification.skipped("nothing changed")
@@ -54,7 +55,7 @@ def process(
         verification.objection = StrictError(f"--strict: {counted(left, 'norm')} left decomposed")
     elif changed or options.bench:
         verification = verify(
-            source, model, sites, raised, options, progress, one_of_many=one_of_many
+            source, model, sites, adapted, options, progress, one_of_many=one_of_many
         )
 
     result = model.proto if changed else source.model
@@ -75,9 +76,10 @@ def process(
 
 
 def _check_opset(own: int, asked: int | None) -> None:
-    if asked is not None and asked < own:
+    if asked is not None and asked < min(own, LOWEST):
         raise LnfuseError(
-            f"its opset is {own}, and lnfuse never lowers one. Give --opset {own} or more"
+            f"its opset is {own}, and lnfuse lowers none below {LOWEST}. "
+            f"Give --opset {min(own, LOWEST)} or more"
         )
     if (opset := asked or own) > (newest := support.newest_opset()):
         raise LnfuseError(

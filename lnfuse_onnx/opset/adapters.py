@@ -1,4 +1,4 @@
-"""Rewrites for the operators whose signature or meaning changes between opsets.
+"""Rewrites that raise the operators whose signature or meaning changes between opsets.
 
 Each takes a node of the opset before the change and leaves one that means the same after it.
 """

@@ -8,18 +8,45 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from ..base.dtypes import numpy_type
+from ..base.dtypes import Array, numpy_type
+from ..graph import folding
 from ..graph.build import Builder
 from ..graph.elements import by_numpy
+from ..graph.facts import Fact
 from ..graph.graph import Malformed, Node, Varies
+from ..graph.schemas import attribute_types, schema_of
 
 
 class Stuck(Exception):
-    """The node cannot be written in the later opset."""
+    """The node cannot be written in the other opset."""
+
+
+# Standard-domain operators that onnxruntime runs in opsets that onnx does not list them for.
+_UNLISTED = {"LayerNormalization", "SimplifiedLayerNormalization", "ThresholdedRelu"}
+
+
+def require_known(op: str, opset: int) -> None:
+    if schema_of(op, opset) is None and op not in _UNLISTED:
+        raise Stuck("onnx does not know this operator")
+
+
+def require_sound(node: Node, opset: int) -> None:
+    """Adapting a malformed node would hide that it is one, or change its meaning."""
+    if not node.fits(opset) or _has_stray_attribute(node, opset):
+        raise Stuck("its inputs or attributes are not those of its operator")
+
+
+def _has_stray_attribute(node: Node, opset: int) -> bool:
+    """Whether it has an attribute that its operator lacks in this opset, or has in another type."""
+    schema = schema_of(node.proto.op_type, opset)
+    if schema is None:
+        return False
+    types = attribute_types(schema)
+    return any(attribute.type != types.get(attribute.name) for attribute in node.proto.attribute)
 
 
 class Draft:
-    """A node on its way up, with the nodes that it gains before and after it."""
+    """A node on its way to another opset, with the nodes that it gains before and after it."""
 
     def __init__(self, node: Node, opset: int) -> None:
         self.node = node
@@ -29,6 +56,8 @@ class Draft:
         self.proto.CopyFrom(node.proto)
         self.before = Builder(node.graph, node.label)
         self.after = Builder(node.graph, node.label)
+        self.replaced = False
+        """Whether the nodes before it do all of its work, so that it is left out."""
 
     @property
     def dtype(self) -> int:
@@ -39,6 +68,45 @@ class Draft:
     def rank(self) -> int | None:
         """The rank of the node's first input."""
         return self.node.graph.fact(self.node.inputs[0]).rank
+
+    def fact(self, index: int) -> Fact:
+        """What is known of one of the original node's inputs."""
+        return self.node.graph.fact(self.node.input(index))
+
+    def value(self, index: int) -> Array | None:
+        """One of the original node's inputs, if it is there and constant."""
+        name = self.node.input(index)
+        return folding.constant(self.node.graph, name) if name else None
+
+    def integers(self, index: int, what: str) -> list[int] | None:
+        """An input that must be constant; None if it is left out."""
+        if not self.node.input(index):
+            return None
+        value = self.value(index)
+        if value is None:
+            raise Stuck(f"its input '{what}' is not constant")
+        if value.dtype.kind not in "iu":
+            raise Malformed(f"its input '{what}' holds no integers")
+        return list(value.ravel().tolist())
+
+    def known_rank(self) -> int:
+        if self.rank is None:
+            raise Stuck("the rank of its input is unknown")
+        return self.rank
+
+    def known_type(self, index: int = 0) -> int:
+        if not self.fact(index).dtype:
+            raise Stuck("the type of an input is unknown, or differs between calls")
+        return self.fact(index).dtype
+
+    def ints(self, value: Any) -> str:
+        """Add an int64 constant before the node."""
+        return self.before.constant(value, np.int64)
+
+    def length(self, axis: int | list[int]) -> str:
+        """Add nodes that measure the first input: a scalar for one axis, a vector for a list."""
+        shape = self.before.op("Shape", self.node.inputs[0])
+        return self.before.op("Gather", shape, self.ints(axis))
 
     def get(self, name: str, default: Any = None) -> Any:
         """An attribute as earlier adapters have left it, or else as the original node has it."""
@@ -119,10 +187,22 @@ class Draft:
         new = self.proto.output[0] = self.node.graph.model.new_name(f"{old}/{role}")
         return new, old
 
-    def apply(self) -> Node:
-        """Put the draft and its neighbours in the node's place, and give the new node."""
-        if self.proto == self.node.proto:
-            return self.node
+    def replace_by(self, *results: str) -> None:
+        """Leave the node out. These results of the nodes before it stand for its own."""
+        for result, name in zip(results, self.proto.output, strict=False):
+            if name:
+                self.before.finish(result, name)
+        self.replaced = True
+
+    def apply(self) -> tuple[Node | None, list[Node]]:
+        """Put the draft in the node's place. Gives the new node, if one is left, and the others."""
+        if not self.replaced and self.proto == self.node.proto:
+            return self.node, []
         place = len(self.before.nodes)
-        self.before.nodes += [self.proto, *self.after.nodes]
-        return self.before.replace([self.node])[place]
+        if not self.replaced:
+            self.before.nodes.append(self.proto)
+        self.before.nodes += self.after.nodes
+        self.before.tensors += self.after.tensors
+        added = self.before.replace([self.node])
+        own = None if self.replaced else added.pop(place)
+        return own, added

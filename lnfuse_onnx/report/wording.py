@@ -165,5 +165,5 @@ def _measurement(check: Report) -> str:
         return "no node had to change"
     covered = counted(check["fusions"], "fusion")
     if check["raised_nodes"]:
-        covered += f", {counted(check['raised_nodes'], 'node')} raised to the new opset"
+        covered += f", {counted(check['raised_nodes'], 'node')} changed for the new opset"
     return f"{worst} ({covered})"

@@ -110,13 +110,17 @@ def _check_sites(
         if set(boundary.outputs) <= checker.new[boundary.scope].defined:
             result.each[site] = checker.check(boundary)
             named.append((f"site {site.location}", result.each[site]))
-    progress("checking the nodes whose opset was raised")
+    progress("checking the nodes whose opset was changed")
     for node in raised:
         key = node.graph.key
         if outputs := [name for name in node.outputs if name in checker.new[key].defined]:
-            inputs = free_inputs([checker.old[key].producers[outputs[0]]])
+            scope = checker.old[key]
+            inputs = free_inputs([scope.producers[outputs[0]]])
+            for maker in filter(None, map(scope.producer, list(inputs))):
+                if maker.op == "Constant":  # one whose value comes from a function's caller
+                    inputs.pop(maker.outputs[0], None)
             outcome = checker.check(Boundary(key, inputs, outputs, fixed=()), stressed=False)
-            named.append((f"{node}, whose opset was raised", outcome))
+            named.append((f"{node}, whose opset was changed", outcome))
     where, found = max(named, key=lambda entry: entry[1].severity, default=("", Outcome(PASSED)))
     status = INCONCLUSIVE if found.status == SKIPPED else found.status
     reason = found.reason and f"{where}: {found.reason}"

@@ -9,6 +9,7 @@ from lnfuse_onnx.files.weights import Weights
 from lnfuse_onnx.graph.model import Model
 from lnfuse_onnx.opset import raising as raising
 from lnfuse_onnx.opset.adapters import ADAPTERS
+from lnfuse_onnx.opset.change import change_opset
 from lnfuse_onnx.verify.support import newest_opset
 from tests.support import CHAIN, assert_same, attributes, feeds, fused, model, ops, session, weights
 
@@ -126,7 +127,7 @@ def test_quantising_int32_stays_valid(opset):
 def test_a_hamming_window_keeps_its_coefficients():
     made = model("y = HammingWindow (size)", "int64 size", "float[N] y", opset=17)
     index = Model(made, Weights())
-    raising.raise_opset(index, 29, lambda *_: False)
+    change_opset(index, 29, lambda *_: False)
     index.commit()
     given = attributes(made.graph.node[0])
     assert given == pytest.approx({"alpha": 25 / 46, "beta": 21 / 46})
@@ -198,8 +199,6 @@ def test_the_newest_opset_works_and_the_next_is_refused():
     assert_same(model(), lnfuse_onnx.fuse(model(), opset=newest_opset()).model)
     with pytest.raises(lnfuse_onnx.LnfuseError, match="newer than the installed"):
         lnfuse_onnx.fuse(model(), opset=newest_opset() + 1)
-    with pytest.raises(lnfuse_onnx.LnfuseError, match="never lowers"):
-        lnfuse_onnx.fuse(model(), opset=12)
 
 
 def test_functions_and_subgraphs_are_raised_with_the_model():

@@ -94,7 +94,7 @@ def test_a_softmax_that_was_raised_but_not_adapted_is_stopped(
 ):
     monkeypatch.setitem(ADAPTERS, ("Softmax", 13), lambda draft: None)
     before = model(CHAIN + "z = Softmax (y)", inputs, "float[] z", opset=11)
-    assert "Softmax 'z', whose opset was raised" in stopped(before, tmp_path, verify)
+    assert "Softmax 'z', whose opset was changed" in stopped(before, tmp_path, verify)
 
 
 def test_the_model_check_sees_damage_outside_the_sites(tmp_path, monkeypatch):

@@ -1,0 +1,120 @@
+"""Rewrites that lower the operators whose signature or meaning changes between opsets.
+
+Each takes a node of the opset of the change and leaves one that means the same before it. An
+attribute that was added with the old behaviour as its default needs none.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from . import numeric, structural
+from .draft import Draft, Stuck
+
+
+def _dropping(*names: str) -> Callable[[Draft], None]:
+    """For attributes that only concern types which came with them."""
+
+    def descent(draft: Draft) -> None:
+        for name in names:
+            draft.drop(name)
+
+    return descent
+
+
+def _roi_align(draft: Draft) -> None:
+    if draft.pop("coordinate_transformation_mode", b"half_pixel") != b"output_half_pixel":
+        raise Stuck("that opset has no coordinate_transformation_mode=half_pixel")
+
+
+def _grid_sample(draft: Draft) -> None:
+    if draft.known_rank() != 4:
+        raise Stuck("it samples only images of two axes there")
+    if mode := {b"linear": "bilinear", b"cubic": "bicubic"}.get(draft.get("mode")):
+        draft.set("mode", mode)
+
+
+def _dft(draft: Draft) -> None:
+    [axis, *_] = draft.integers(2, "axis") or [-2]
+    draft.set("axis", axis + draft.rank if axis < 0 and draft.rank else axis)
+    del draft.proto.input[2:]
+
+
+def _hamming_window(draft: Draft) -> None:
+    given = draft.pop("alpha", 0.54), draft.pop("beta", 0.46)
+    if abs(given[0] - 25 / 46) + abs(given[1] - 21 / 46) > 1e-7:
+        raise Stuck("its coefficients are 25/46 and 21/46 there")
+
+
+def _attention_24(draft: Draft) -> None:
+    """Opset 24 pads a mask that is too short, and aligns a causal one with the cache."""
+    mask, keys = draft.fact(3).shape, draft.fact(1).shape
+    covers = bool(mask and keys and len(keys) > 1 and mask[-1] == keys[-2])
+    if any(draft.node.inputs[4:]) or (draft.node.input(3) and not covers):
+        raise Stuck("a cache, or a mask that may be short, has another meaning there")
+
+
+def _attention_scores(draft: Draft) -> None:
+    if any(draft.proto.output[3:]):
+        raise Stuck("its fourth output has another meaning there")
+
+
+_LATE_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
+
+DESCENTS: dict[tuple[str, int], Callable[[Draft], None]] = {
+    **{(op, 12): structural.last_index for op in ("ArgMax", "ArgMin")},
+    **{(op, 12): numeric.extreme for op in ("Max", "Min")},
+    ("Clip", 12): numeric.clip,
+    ("Constant", 12): structural.constant,
+    ("Dropout", 12): structural.dropout,
+    ("Pow", 12): numeric.power,
+    **{(op, 13): structural.softmax for op in ("Softmax", "LogSoftmax", "Hardmax")},
+    **{(op, 13): structural.squeeze for op in ("Squeeze", "Unsqueeze")},
+    ("DequantizeLinear", 13): numeric.dequantize_13,
+    ("QuantizeLinear", 13): numeric.quantize_13,
+    ("ReduceSum", 13): structural.reduction,
+    ("Resize", 13): structural.resize_13,
+    ("Split", 13): structural.split_13,
+    ("Relu", 14): numeric.relu,
+    ("Reshape", 14): structural.reshape,
+    ("BatchNormalization", 14): numeric.batch_norm,
+    ("BatchNormalization", 15): numeric.batch_norm,
+    ("Shape", 15): structural.shape,
+    ("RoiAlign", 16): _roi_align,
+    **{(f"Reduce{kind}", 18): structural.reduction for kind in _LATE_REDUCTIONS},
+    ("LpPool", 18): structural.undilated,
+    ("Pad", 18): structural.pad_18,
+    ("Resize", 18): structural.resize_18,
+    ("Split", 18): structural.split_18,
+    **{(op, 19): _dropping("saturate") for op in ("Cast", "CastLike")},
+    ("AveragePool", 19): structural.undilated,
+    ("DequantizeLinear", 19): numeric.dequantize_19,
+    ("Pad", 19): structural.pad_19,
+    ("QuantizeLinear", 19): numeric.quantize_19,
+    ("DFT", 20): _dft,
+    ("GridSample", 20): _grid_sample,
+    ("QuantizeLinear", 21): numeric.quantize_21,
+    **{(op, 22): structural.ceil_mode for op in ("AveragePool", "LpPool", "MaxPool")},
+    ("DequantizeLinear", 23): numeric.scale_type("output_dtype"),
+    ("QuantizeLinear", 23): numeric.scale_type("precision"),
+    **{(op, 24): numeric.cast_24 for op in ("Cast", "CastLike")},
+    ("Attention", 24): _attention_24,
+    ("Attention", 25): _attention_scores,
+    ("BitShift", 28): numeric.bit_shift,
+    ("Mod", 28): numeric.mod,
+    ("HammingWindow", 29): _hamming_window,
+}
+"""By operator, and the opset in which it changed."""
+
+_SCATTERS = ("ScatterElements", "ScatterND")
+_COORDINATES = (
+    *("half_pixel", "pytorch_half_pixel", "align_corners"),
+    *("asymmetric", "tf_crop_and_resize"),
+)
+
+NEW_VALUES: dict[tuple[str, int], tuple[str, tuple[str, ...]]] = {
+    **{(op, 18): ("reduction", ("none", "add", "mul")) for op in _SCATTERS},
+    ("Resize", 19): ("coordinate_transformation_mode", _COORDINATES),
+    **{(op, 29): ("reduction", ("none", "add", "mul", "max", "min")) for op in _SCATTERS},
+}
+"""Where an attribute gained values: its name, and those that it had before, the default first."""
