@@ -37,12 +37,22 @@ def out(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def webgpu():
-    """Skip unless the provider works. scripts/software_gpu.sh gives it an adapter."""
-    try:
-        support.require("webgpu")
-    except LnfuseError as error:
-        pytest.skip(str(error))
+def installed():
+    """A function that skips the test unless the named back end works."""
+
+    def require(provider):
+        try:
+            support.require(provider)
+        except LnfuseError as error:
+            pytest.skip(str(error))
+
+    return require
+
+
+@pytest.fixture(scope="session")
+def webgpu(installed):
+    """scripts/software_gpu.sh gives it an adapter."""
+    installed("webgpu")
 
 
 @pytest.fixture

@@ -38,7 +38,8 @@ class Fake:
         if self.when == "run":
             misbehave(self.what)
         results = self.real.run(feeds)
-        return [result * 1.5 for result in results] if self.what == "miscompute" else results
+        factor = {"miscompute": 1.5, "drift": 1.01}.get(self.what)
+        return [result * factor for result in results] if factor else results
 
     def steps(self, named):
         moved = self.operators if self.what == "fall-back" else ()
