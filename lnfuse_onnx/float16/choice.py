@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from onnx import TensorProto
 
 from ..base.dtypes import FLOAT, FLOAT16, FLOATS
-from ..base.protos import OWN_DOMAIN
+from ..base.protos import OWN_DOMAIN, function_key
 from ..graph import folding
 from ..graph.graph import Graph, Node, data_inputs
 from ..graph.model import Model
@@ -30,6 +30,7 @@ _SUMS |= {"InstanceNormalization", "MeanVarianceNormalization"}
 """Operators with no `stash_type`, whose running sums no peak shows."""
 
 _NEED_EXACT_NUMBERS = {"Ceil", "Cos", "Floor", "Mod", "Range", "Resize", "Round", "Sin", "Upsample"}
+_NO_TENSORS = ("Sequence", "Optional", "ai.onnx.ml::")
 _INDEX_TYPES = (TensorProto.INT32, TensorProto.INT64)
 
 
@@ -53,9 +54,24 @@ def at_risk(model: Model, ranges: Ranges, in_left_norms: Collection[Tensor]) -> 
     for node in nodes_of(model):
         if not (tied(node, FLOAT) or tied(node, FLOAT16)):
             continue
-        peaks = [ranges.peak(node.graph, name) for name in (*node.inputs, *node.outputs)]
-        out_of_range = any(peak > _SAFE or 0 < peak < _SMALLEST for peak in peaks)
-        if out_of_range or node in exact or _result(node) in in_left_norms:
+        fits = all(_fits(node.graph, name, ranges) for name in (*node.inputs, *node.outputs))
+        if not fits or node in exact or _result(node) in in_left_norms:
+            found.append(node)
+    return found
+
+
+def _fits(graph: Graph, name: str, ranges: Ranges) -> bool:
+    return ranges.peak(graph, name) <= _SAFE and not 0 < ranges.lowest_peak(graph, name) < _SMALLEST
+
+
+def untyped(model: Model) -> list[Node]:
+    """The nodes with a result that may be float, but whose type is unknown."""
+    found = []
+    for node in nodes_of(model):
+        hands_on = node.bodies or node.function or node.op == "Identity"
+        if hands_on or any(word in node.op for word in _NO_TENSORS):
+            continue
+        if any(not node.graph.fact(name).dtype for name in filter(None, node.outputs)):
             found.append(node)
     return found
 
@@ -76,14 +92,20 @@ def new_types(model: Model, ranges: Ranges, in_left_norms: Collection[Tensor]) -
             for node in halves
         )
         return dict.fromkeys(halves, FLOAT) if is_urgent else {}
-    narrowed = {
-        node: FLOAT16
-        for node in everything(model)
-        if node not in risky and node.op not in _SUMS and _has_run(node, ranges)
-    }
+    narrowed = {}
+    for node in everything(model):
+        stays = node in risky or node.op in _SUMS or _is_quantised(node)
+        if not stays and _has_run(node, ranges):
+            narrowed[node] = FLOAT16
     _spare_weights(model, narrowed)
     _spare_comparisons(narrowed)
     return narrowed
+
+
+def _is_quantised(node: Node) -> bool:
+    """A runtime runs such a node on integers, unless a Cast parts it from its DequantizeLinear."""
+    makers = filter(None, (_maker(node.graph, name) for name in node.inputs))
+    return any(maker.proto.op_type == "DequantizeLinear" for maker in makers)
 
 
 def _has_run(node: Node, ranges: Ranges) -> bool:
@@ -97,15 +119,38 @@ def _has_run(node: Node, ranges: Ranges) -> bool:
 
 def _spare_weights(model: Model, narrowed: dict[Node, int]) -> None:
     """A weight keeps its precision on the way to a float32 node, as through a Transpose."""
+    passed = _weights_passed_to_functions(model)
     on_constants: dict[Node, None] = {}
     for node in nodes_of(model):
-        names = filter(None, data_inputs(node))
-        if node in narrowed and all(_is_constant(node.graph, n, on_constants) for n in names):
+        graph = node.graph
+        names = [n for n in data_inputs(node) if n and Tensor.seen_from(graph, n) not in passed]
+        if node in narrowed and all(_is_constant(graph, name, on_constants) for name in names):
             on_constants[node] = None
     for node in reversed(on_constants):
         readers = [reader for name in node.outputs for reader in node.graph.readers(name)]
-        if any(reader not in narrowed for reader in readers):
+        leaves_its_scope = any(map(node.graph.is_output, node.outputs))
+        if leaves_its_scope or any(reader not in narrowed for reader in readers):
             del narrowed[node]
+
+
+def _weights_passed_to_functions(model: Model) -> set[Tensor]:
+    """The inputs of functions to which some call gives a constant."""
+    handed_on: dict[Tensor, list[Tensor]] = {}
+    pending = []
+    for node in nodes_of(model):
+        if not (function := node.function):
+            continue
+        body = model.bodies[function_key(function)]
+        for name, formal in zip(node.inputs, body.inputs, strict=False):
+            parameter = Tensor(body.key, formal)
+            handed_on.setdefault(Tensor.seen_from(node.graph, name), []).append(parameter)
+            if name and _is_constant(node.graph, name, ()):
+                pending.append(parameter)
+    passed = set()
+    while pending:
+        passed.add(parameter := pending.pop())
+        pending += handed_on.pop(parameter, ())
+    return passed
 
 
 def _spare_comparisons(narrowed: dict[Node, int]) -> None:

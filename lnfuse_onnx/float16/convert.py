@@ -37,7 +37,7 @@ def convert(
             if graph.fact(name).dtype in _OTHER:
                 conversion.tensor(graph, name)
     for node, dtype in new_types.items():
-        _set_type_attribute(node, dtype)
+        _set_type_attribute(node, dtype, ranges)
     for insertions in conversion.insertions.values():
         insertions.commit()
 
@@ -86,8 +86,8 @@ class _Conversion:
         stored = graph.initializers.get(name) or _literal(maker)
         if stored is None or self._weights is None or self._agreed(graph, name) == old:
             return old
-        is_masked = Tensor(graph.key, name) in self._ranges.masked_from
-        self._weights.retype(stored, _OTHER[old], masks.CLIPPED if is_masked else None)
+        is_clipped = old == FLOAT and Tensor(graph.key, name) in self._ranges.masked_from
+        self._weights.retype(stored, _OTHER[old], masks.CLIPPED if is_clipped else None)
         return _OTHER[old]
 
     def _agreed(self, graph: Graph, name: str) -> int:
@@ -134,12 +134,12 @@ def _literal(node: Node | None) -> onnx.TensorProto | None:
     return None if node.proto.attribute[0].ref_attr_name else node.proto.attribute[0].t
 
 
-def _set_type_attribute(node: Node, dtype: int) -> None:
+def _set_type_attribute(node: Node, dtype: int, ranges: Ranges) -> None:
     if node.op == "Cast":
         next(each for each in node.proto.attribute if each.name == "to").i = dtype
     elif node.op == "ConstantOfShape":
         value = folding.filler(node).reshape(1)
-        if masks.is_mask(value).any():
+        if dtype == FLOAT16 and Tensor(node.graph.key, node.outputs[0]) in ranges.masked_from:
             value = np.clip(value, -masks.CLIPPED, masks.CLIPPED)
         with np.errstate(over="ignore"):
             tensor = numpy_helper.from_array(value.astype(numpy_type(dtype)))

@@ -59,7 +59,7 @@ class _Gauges:
                 tensor = Tensor(graph.key, name)
                 is_float = self._typed[graph.key].fact(name).dtype in (FLOAT, FLOAT16)
                 if name and is_float and tensor not in self._known:
-                    sizes = add.op("Reshape", self._sizes(add, tensor), flat)
+                    sizes = add.op("Reshape", self._sizes(add, tensor, zero), flat)
                     peak = add.op("ReduceMax", add.op("Concat", sizes, zero, axis=0))
                     parts.append(_Vector(peak, [tensor]))
             if node:
@@ -67,14 +67,17 @@ class _Gauges:
         whole = add.op("Concat", *(part.name for part in parts), axis=0)
         return _Vector(whole, [tensor for part in parts for tensor in part.tensors])
 
-    def _sizes(self, add: Insertions, tensor: Tensor) -> str:
-        """The magnitudes, with 0 for those that are masked."""
+    def _sizes(self, add: Insertions, tensor: Tensor, zero: str) -> str:
+        """The magnitudes, with 0 for those that are masked, infinite or NaN."""
         sizes = add.op("Abs", tensor.name)
-        if tensor not in self._masked_from:
+        has_where = add.graph.opset >= 9
+        if not has_where and tensor not in self._masked_from:
             return sizes
-        bound = add.constant(self._masked_from[tensor], np.float32)
-        counts = add.op("Cast", add.op("Less", sizes, bound), to=FLOAT)
-        return add.op("Mul", add.op("Min", sizes, bound), counts)
+        bound = add.constant(self._masked_from.get(tensor, np.inf), np.float32)
+        counts = add.op("Less", sizes, bound)
+        if has_where:
+            return add.op("Where", counts, sizes, zero)
+        return add.op("Mul", add.op("Min", sizes, bound), add.op("Cast", counts, to=FLOAT))
 
     def _inside(self, add: Insertions, node: Node) -> list[_Vector]:
         """The vectors that a node hands out of its subgraphs or its function."""

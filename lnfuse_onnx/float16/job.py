@@ -73,15 +73,17 @@ class Job:
         before = self._measured(self.original, "measuring the original")
         model = self._indexed(fused)
         after = self._measured(model, "measuring the fused model")
-        record = _findings(model, after, self._in_left_norms())
+        kept = choice.at_risk(model, after, self._in_left_norms())
+        record = _findings(model, after, kept)
         record["overflows_before"] = _overflows(self.original, before)
-        result = Result(fused, record, self._site_peaks(before))
+        result = Result(fused, record, self._site_peaks(before), _untyped_warnings(model))
         if self.options.float16 == "convert":
             new_types = choice.new_types(model, after, self._in_left_norms())
             record["converted"] = len(new_types)
             convert(model, new_types, after, self.weights)
             result.model = in_float16 = model.proto if new_types else fused
         else:
+            result.warnings += _unnamed_warnings(kept)
             in_float16 = self._all_float16(model, after)
         self._judge(
             result, in_float16, self._all_float16(self._indexed(self.original.proto), before)
@@ -101,8 +103,9 @@ class Job:
             contenders[name] = Contender(runnable, name, optimise=True)
         reference = Runnable(self.original.proto, self.weights, self.options, float16="widened")
         found, refusals = verdict.errors(reference, contenders, self._samples("running in float16"))
-        if "after" in refusals and refusals["after"].for_memory:
-            raise refusals["after"]
+        for name in ("before", "after"):
+            if name in refusals and refusals[name].for_memory:
+                raise refusals[name]
         limit = verdict.LIMIT if self.options.tolerance is None else self.options.tolerance
         limits = {"after": limit} | dict.fromkeys(devices, verdict.DEVICE_ALLOWANCE * limit)
         failing = next((name for name in limits if found[name] > limits[name]), None)
@@ -123,7 +126,9 @@ class Job:
 
     def _objection(self, cause: str, result: Result) -> VerificationError:
         if self.options.float16 == "convert":
-            return VerificationError(f"{cause}, though its ranges fit. Ship it in float32")
+            return VerificationError(f"{cause}, though the measured ranges fit. Ship it in float32")
+        if not result.record["keep_float32"]:
+            return VerificationError(f"{cause}, and no peak explains it. Try --float16 convert")
         for first in result.record["overflows"][:1]:
             cause += f"; '{first['node']}' overflows first, at {first['peak']:,.0f}"
         return VerificationError(f"{cause}. --float16 convert keeps the nodes at risk in float32")
@@ -177,15 +182,37 @@ class Job:
         return peaks
 
 
-def _findings(model: Model, known: Ranges, in_left_norms: set[Tensor]) -> dict[str, Any]:
+def _findings(model: Model, known: Ranges, at_risk: Sequence[Node]) -> dict[str, Any]:
     """What the ranges of the fused model show."""
-    kept = [node.label for node in choice.at_risk(model, known, in_left_norms)]
+    kept = list(dict.fromkeys(node.label for node in at_risk))
+    listed = [name for name in kept if "," not in name]
     return {
         "overflows": _overflows(model, known),
         "keep_float32": kept,
-        "layer_precisions": ",".join(f"{name}:fp32" for name in kept),
+        "layer_precisions": ",".join(f"{name}:fp32" for name in listed),
         "peaks": [_peak(node, known) for node in _computing(model) if known.result_peak(node)],
     }
+
+
+def _untyped_warnings(model: Model) -> list[str]:
+    if not (nodes := choice.untyped(model)):
+        return []
+    return [
+        f"the type that {nodes[0]} gives is unknown ({len(nodes):,} such in all), so --float16 "
+        "has no peak for it and does not convert it, and the verdict may miss an overflow there. "
+        "Declare the types in value_info"
+    ]
+
+
+def _unnamed_warnings(kept: Sequence[Node]) -> list[str]:
+    """trtexec knows a layer by its node's name, and splits its list at each comma."""
+    nodes = [node for node in kept if not node.proto.name or "," in node.proto.name]
+    if not nodes:
+        return []
+    return [
+        f"--layerPrecisions cannot name {nodes[0]} ({len(nodes):,} such in all), which must stay "
+        "float32 but has no name, or a comma in it. Name it, or use --float16 convert"
+    ]
 
 
 def _overflows(model: Model, known: Ranges) -> list[dict[str, Any]]:

@@ -5,11 +5,11 @@ Such a number only has to be very low. It is clipped for float16, and is no over
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from ..base.dtypes import FLOAT16, Array
+from ..base.dtypes import FLOAT, FLOAT16, Array
 from ..base.protos import function_key
 from ..graph import folding
 from ..graph.graph import Node
@@ -33,19 +33,37 @@ _CARRY_MASKS |= {"Tile", "Transpose", "Trilu"}
 
 
 def is_mask(values: Array) -> Array:
-    """For each element of a constant. A large positive one is the open end of a Clip."""
+    """For each element of a constant. A large positive one is the open end of a Clip.
+
+    An infinity is none: float16 holds it, and a model may test for it or for the NaN that it gives.
+    """
     if values.dtype == np.float16:
-        return np.asarray(np.abs(values) >= CLIPPED)
-    return np.asarray((values <= -1e9) | (values >= 1e30))
+        return np.asarray(np.isfinite(values) & (np.abs(values) >= CLIPPED))
+    return np.asarray(np.isfinite(values) & ((values <= -1e9) | (values >= 1e30)))
+
+
+def reaching_an_output(model: Model, constants: Iterable[Tensor]) -> set[Tensor]:
+    """Those of the float32 constants whose value the model's user sees. They are not clipped."""
+    sources: dict[Tensor, list[Tensor]] = {}
+    for source, result in _all_flows(model):
+        sources.setdefault(result, []).append(source)
+    seen: set[Tensor] = set()
+    pending = [Tensor(model.main.key, name) for name in model.main.outputs]
+    while pending:
+        if (tensor := pending.pop()) not in seen:
+            seen.add(tensor)
+            pending += sources.get(tensor, ())
+    graphs = {graph.key: graph for graph in model.graphs}
+    reaching = seen.intersection(constants)
+    return {each for each in reaching if graphs[each.scope].fact(each.name).dtype == FLOAT}
 
 
 def masked_from(model: Model, constants: set[Tensor]) -> dict[Tensor, float]:
     """For each tensor that these constants flow into, the size from which it is masked."""
     graphs = {graph.key: graph for graph in model.graphs}
     flows: dict[Tensor, list[Tensor]] = {}
-    for graph in model.graphs:
-        for source, result in (pair for node in graph.nodes for pair in _flows(node)):
-            flows.setdefault(source, []).append(result)
+    for source, result in _all_flows(model):
+        flows.setdefault(source, []).append(result)
     clipped: dict[Tensor, bool] = {}
     pending = [(tensor, False) for tensor in constants]
     while pending:
@@ -55,6 +73,12 @@ def masked_from(model: Model, constants: set[Tensor]) -> dict[Tensor, float]:
             clipped[tensor] = is_clipped
             pending += [(result, is_clipped) for result in flows.get(tensor, ())]
     return {tensor: _MASKED_FROM[is_clipped] for tensor, is_clipped in clipped.items()}
+
+
+def _all_flows(model: Model) -> Iterator[tuple[Tensor, Tensor]]:
+    for graph in model.graphs:
+        for node in graph.nodes:
+            yield from _flows(node)
 
 
 def _flows(node: Node) -> Iterator[tuple[Tensor, Tensor]]:

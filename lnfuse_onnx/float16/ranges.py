@@ -27,14 +27,19 @@ SLACK = 4
 @dataclass
 class Ranges:
     peaks: dict[Tensor, float] = field(default_factory=dict)
-    """Masked elements do not count. A tensor that did not run has 0, or no entry."""
+    """Only finite, unmasked elements count. A tensor that did not run has 0, or no entry."""
     masked_from: dict[Tensor, float] = field(default_factory=dict)
+    lowest_peaks: dict[Tensor, float] = field(default_factory=dict)
+    """In a function, the least peak above 0 that any one call gives."""
+
+    def lowest_peak(self, graph: Graph, name: str) -> float:
+        return self.lowest_peaks.get(Tensor.seen_from(graph, name), self.peak(graph, name))
 
     def peak(self, graph: Graph, name: str) -> float:
         return self.peaks.get(Tensor.seen_from(graph, name), 0.0)
 
     def result_peak(self, node: Node) -> float:
-        """0 for a result that is infinite in float32 too, such as the logarithm of 0."""
+        """0 for a result with an infinity that its gauge counts, as it does below opset 9."""
         peaks = (self.peak(node.graph, name) for name in node.outputs)
         return max(filter(math.isfinite, peaks), default=0.0)
 
@@ -51,15 +56,16 @@ def measure(
     for inputs in samples:
         highest = np.fmax(highest, runnable.run(session, inputs)[-1])
     for tensor, peak in zip(tensors, highest.tolist(), strict=True):
-        if tensor:  # that of a function comes once for each call
+        if tensor and peak:  # that of a function comes once for each call
             ranges.peaks[tensor] = max(peak, ranges.peaks.get(tensor, 0.0))
+            ranges.lowest_peaks[tensor] = min(peak, ranges.lowest_peaks.get(tensor, peak))
     return ranges
 
 
 def of_constants(model: Model, weights: Weights) -> Ranges:
     """What is known before any run. The weights are read a piece at a time."""
     peaks: dict[Tensor, float] = {}
-    with_masks = set()
+    with_masks: dict[Tensor, float] = {}  # the peak of each, should its masks be plain numbers
     for graph in model.graphs:
         for name in sorted(graph.defined):
             if graph.fact(name).dtype not in (FLOAT, FLOAT16):
@@ -67,11 +73,19 @@ def of_constants(model: Model, weights: Weights) -> Ranges:
             tensor = Tensor(graph.key, name)
             for values in _pieces(graph, name, weights):
                 peak = float(np.abs(values).max(initial=0))
-                if not peak < masks.CLIPPED and (is_mask := masks.is_mask(values)).any():
-                    with_masks.add(tensor)
-                    peak = float(np.abs(values[~is_mask]).max(initial=0))
+                if not peak < masks.CLIPPED:
+                    is_mask = masks.is_mask(values)
+                    peak = _finite_peak(values[~is_mask])
+                    if is_mask.any():
+                        with_masks[tensor] = max(with_masks.get(tensor, 0.0), _finite_peak(values))
                 peaks[tensor] = max(peaks.get(tensor, 0.0), peak)
-    return Ranges(peaks, masks.masked_from(model, with_masks))
+    plain = masks.reaching_an_output(model, with_masks)
+    peaks |= {tensor: max(peaks[tensor], with_masks[tensor]) for tensor in plain}
+    return Ranges(peaks, masks.masked_from(model, with_masks.keys() - plain))
+
+
+def _finite_peak(values: Array) -> float:
+    return float(np.abs(values[np.isfinite(values)]).max(initial=0))
 
 
 def _pieces(graph: Graph, name: str, weights: Weights) -> Iterator[Array]:

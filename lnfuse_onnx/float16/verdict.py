@@ -11,7 +11,7 @@ import numpy as np
 from ..base.errors import LnfuseError
 from ..runtimes.protocol import Feeds, Unrunnable
 from ..runtimes.session import Session
-from ..verify.compare import error, is_finite, numbers
+from ..verify.compare import error, numbers
 from ..verify.runnable import Runnable
 
 SAFE, CURED, BROKEN = "safe", "cured", "broken"
@@ -42,7 +42,7 @@ def errors(
     meaningful = False
     for inputs in samples:
         expected = reference.run(exact, inputs)
-        meaningful |= any(map(is_finite, expected))
+        meaningful |= any(np.isfinite(array).any() for array in numbers(expected))
         for name, (model, provider, optimise) in contenders.items():
             if name in refusals:
                 continue
@@ -55,7 +55,7 @@ def errors(
                 worst[name], refusals[name] = math.inf, cause
     if not meaningful:
         raise LnfuseError(
-            "--float16 has nothing to compare: in float32, no output is finite on these inputs. "
+            "--float16 has nothing to compare: in float32, these inputs give no finite number. "
             "Give it other --inputs"
         )
     return worst, refusals

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
+from onnx import inliner, numpy_helper
 
 from ..base import protos
 from ..base.dtypes import FLOAT, FLOAT16
-from ..graph.graph import Graph
+from ..graph.graph import Graph, Node
 from ..graph.inference import infer
 from ..graph.insertions import Insertions
 from ..graph.model import Model
@@ -30,13 +30,19 @@ def has_float16(model: Model) -> bool:
     return any(fact.dtype == FLOAT16 for fact in facts)
 
 
+def is_random(node: Node) -> bool:
+    """Such a node is seeded by its result's name, which must stay for two models to compare."""
+    is_dropout = node.op == "Dropout" and len(node.inputs) > 2
+    return is_dropout or node.op.startswith("Random") or node.op in ("Bernoulli", "Multinomial")
+
+
 def widened(
     proto: onnx.ModelProto, weights: protos.TensorReader, rounded: bool = False
 ) -> onnx.ModelProto:
     """A copy in float32, inputs and outputs too. `rounded` rounds each float16 result."""
     model = Model(protos.clone(proto), weights)
     if rounded:
-        infer(model)
+        model = _typed(model)
     on_disk = []
     for graph in model.graphs:
         insertions = Insertions(graph)
@@ -51,6 +57,17 @@ def widened(
             if (values := weights.read(tensor)) is not None:
                 tensor.CopyFrom(numpy_helper.from_array(values.astype(np.float32), tensor.name))
     return model.proto
+
+
+def _typed(model: Model) -> Model:
+    """With its types inferred. A function that is called with several has none, and is inlined."""
+    infer(model)
+    for body in model.bodies.values():
+        if any(not body.fact(name).dtype for name in body.inputs):
+            inlined = Model(inliner.inline_local_functions(model.proto), model.weights)
+            infer(inlined)
+            return inlined
+    return model
 
 
 def widened_values(values: Any) -> Any:
@@ -93,8 +110,10 @@ def _widen_declarations(graph: Graph) -> None:
 
 def _round_results(graph: Graph, insertions: Insertions) -> None:
     for node in graph.nodes:
+        if node.op == "Constant" or is_random(node):
+            continue
         insertions.at = node
         for name in node.outputs:
-            if name and graph.fact(name).dtype == FLOAT16 and node.op != "Constant":
+            if name and graph.fact(name).dtype == FLOAT16:
                 half = insertions.op("Cast", insertions.rename_result(node, name), to=FLOAT16)
                 insertions.op("Cast", half, result=name, to=FLOAT)
