@@ -92,10 +92,10 @@ def use_of(node: Node) -> Use:
     use = Use(name_of(node), source.dtype, source.rank, results=len(node.outputs))
     use = use._replace(in_branch=is_branch(graph))
     if node.op in (*OVER_LAST_AXES, "InstanceNormalization", "GroupNormalization"):
-        affine = filter(None, node.inputs[1:])
-        stored = all(folding.constant(graph, name) is not None for name in affine)
-        use = use._replace(stored_affine=stored, in_group_norm=_is_in_group_norm(node))
         with suppress(Unreadable):
+            affine = filter(None, node.inputs[1:])
+            stored = all(folding.constant(graph, name) is not None for name in affine)
+            use = use._replace(stored_affine=stored, in_group_norm=_is_in_group_norm(node))
             use = use._replace(axes=_axes(node), groups=node.attribute("num_groups", 0))
     return use
 
