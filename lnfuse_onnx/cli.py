@@ -73,7 +73,12 @@ def _open_closed_streams() -> None:
     "--check", is_flag=True, help="Write nothing; exit 1 if any IN has something to fuse."
 )
 @click.option("--strict", is_flag=True, help="Exit 1, writing nothing, if a norm stays decomposed.")
-@click.option("--opset", type=int, metavar="N", help="The output's opset. RMSNorm needs 23.")
+@click.option(
+    "--opset",
+    type=int,
+    metavar="N",
+    help="The output's opset, higher or down to 11. RMSNorm needs 23.",
+)
 @click.option(
     "--target",
     type=click.Choice(_TARGETS),

@@ -49,7 +49,9 @@ def process(
     adapted = change_opset(model, driver.opset, support.loads) if changed else []
     model.commit()
 
-    verification = Verification.skipped("nothing changed")
+    verification = Verification.skipped(
+        "nothing was fused" if options.float16 else "nothing changed"
+    )
     if left := options.strict and sum(site.objectionable for site in sites):
         verification = Verification.skipped("--strict objects")
         verification.objection = StrictError(f"--strict: {counted(left, 'norm')} left decomposed")

@@ -28,6 +28,8 @@ _SUMS = {f"Reduce{kind}" for kind in ("L1", "L2", "LogSum", "LogSumExp", "Mean",
 _SUMS |= {"ReduceSumSquare", "CumSum", "GlobalAveragePool", "GlobalLpPool", "LpNormalization"}
 _SUMS |= {"InstanceNormalization", "MeanVarianceNormalization"}
 """Operators with no `stash_type`, whose running sums no peak shows."""
+_RESAMPLERS = {"GridSample", "Resize", "RoiAlign", "Upsample"}
+"""Their kernels may compute coordinates in the data's type, and some have none for float16."""
 
 _NEED_EXACT_NUMBERS = {"Ceil", "Cos", "Floor", "Mod", "Range", "Resize", "Round", "Sin", "Upsample"}
 _NO_TENSORS = ("Sequence", "Optional", "ai.onnx.ml::")
@@ -94,7 +96,7 @@ def new_types(model: Model, ranges: Ranges, in_left_norms: Collection[Tensor]) -
         return dict.fromkeys(halves, FLOAT) if is_urgent else {}
     narrowed = {}
     for node in everything(model):
-        stays = node in risky or node.op in _SUMS or _is_quantised(node)
+        stays = node in risky or node.op in _SUMS | _RESAMPLERS or _is_quantised(node)
         if not stays and _has_run(node, ranges):
             narrowed[node] = FLOAT16
     _spare_weights(model, narrowed)

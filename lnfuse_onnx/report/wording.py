@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -105,7 +106,8 @@ def _verdict(found: Report, all_names: bool) -> Iterator[Line]:
         yield _overflow(found["overflows_before"], "in the original")
     if kept := found["keep_float32"]:
         is_shown = all_names or found["verdict"] == "broken" or len(kept) <= _MOST_NAMES
-        names = f"--layerPrecisions={found['layer_precisions']}" if is_shown else "see --report"
+        names = f"--layerPrecisions={shlex.quote(found['layer_precisions'])}"
+        names = names if is_shown else "see --report"
         yield Line("keep float32", f"{counted(len(kept), 'node')}: {names}")
 
 
