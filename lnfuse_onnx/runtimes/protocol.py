@@ -5,7 +5,8 @@ from __future__ import annotations
 import platform
 from typing import Any, NamedTuple, Protocol
 
-from ..base.dtypes import FLOAT16
+_FLOAT16 = 10
+"""ONNX's number for the type. Importing onnx for it would slow the start of every worker."""
 
 
 class Traits(NamedTuple):
@@ -34,7 +35,7 @@ TRAITS = {
         in_onnxruntime=True,
         shows_placement=True,
         compiles=True,
-        computes_in=FLOAT16,
+        computes_in=_FLOAT16,
     ),
     "openvino": Traits("openvino", compiles=True),
     "opencv": Traits("opencv", compiles=True),
