@@ -46,7 +46,8 @@ def process(
     sites = driver.run()
 
     changed = driver.opset != model.opset or any(site.boundary for site in sites)
-    adapted = change_opset(model, driver.opset, support.loads) if changed else []
+    plugins = driver.target.plugins
+    adapted = change_opset(model, driver.opset, support.loads, plugins) if changed else []
     model.commit()
 
     verification = Verification.skipped(
@@ -63,7 +64,7 @@ def process(
     result = model.proto if changed else source.model
     half = None
     if options.float16 and not verification.objection:
-        half = Job(source, sites, options, progress, one_of_many).run(result)
+        half = Job(source, sites, options, progress, one_of_many).run(result, driver.takes_float16)
         result, verification.objection = half.model, half.objection
 
     report = {

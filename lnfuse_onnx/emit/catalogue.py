@@ -23,6 +23,7 @@ _ONNXRUNTIME = Target("onnxruntime", extra=_FUNCTIONS | ONNXRUNTIMES)
 
 _TENSORRT = Target(
     "tensorrt",
+    plugins=True,
     reads=_FUNCTIONS,
     dtypes=FLOATS - {DOUBLE},
     limits=(Limit(_GROUP, uses.ONE_GROUP, Harm.WRONG),),

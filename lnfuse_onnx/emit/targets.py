@@ -116,6 +116,8 @@ class Target:
     """Those that may be made to keep within the limits."""
     opsets: range = range(7, 1000)
     keeps_opset: bool = False
+    plugins: bool = False
+    """Whether it runs operators of any name in the standard domain, at any opset."""
     needs_initializers: bool = False
     """Whether a Constant node will not do for a norm's scale or bias."""
     note: str = ""

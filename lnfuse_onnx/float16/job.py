@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -60,16 +60,17 @@ class Job:
         self._supply = Supply(self.original, sites, options, progress, one_of_many)
         self._made_up: Feeds | None = None
 
-    def run(self, fused: onnx.ModelProto) -> Result:
+    def run(self, fused: onnx.ModelProto, target_takes: Callable[[Node], bool]) -> Result:
+        """`target_takes` says whether the target can have a node in float16."""
         try:
-            return self._run(fused)
+            return self._run(fused, target_takes)
         except Unrunnable as cause:
             raise LnfuseError(
                 f"--float16 must run the model in onnxruntime, and cannot: {cause}. Check "
                 "--inputs, or leave --float16 out"
             ) from None
 
-    def _run(self, fused: onnx.ModelProto) -> Result:
+    def _run(self, fused: onnx.ModelProto, target_takes: Callable[[Node], bool]) -> Result:
         before = self._measured(self.original, "measuring the original")
         model = self._indexed(fused)
         after = self._measured(model, "measuring the fused model")
@@ -78,7 +79,9 @@ class Job:
         record["overflows_before"] = _overflows(self.original, before)
         result = Result(fused, record, self._site_peaks(before), _untyped_warnings(model))
         if self.options.float16 == "convert":
-            new_types = choice.new_types(model, after, self._in_left_norms())
+            new_types = choice.new_types(
+                model, after, self._in_left_norms() | _refused(model, target_takes)
+            )
             record["converted"] = len(new_types)
             convert(model, new_types, after, self.weights)
             result.model = in_float16 = model.proto if new_types else fused
@@ -180,6 +183,12 @@ class Job:
                 found = (original.peak(scopes[node.graph.key], name) for name in node.inputs)
                 peaks[site] = max(filter(math.isfinite, found), default=0.0)
         return peaks
+
+
+def _refused(model: Model, target_takes: Callable[[Node], bool]) -> set[Tensor]:
+    """The results of the nodes that must stay float32 for the target."""
+    nodes = [node for node in choice.nodes_of(model) if not target_takes(node)]
+    return {Tensor(node.graph.key, node.outputs[0]) for node in nodes}
 
 
 def _findings(model: Model, known: Ranges, at_risk: Sequence[Node]) -> dict[str, Any]:

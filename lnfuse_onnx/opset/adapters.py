@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 import onnx
 
-from ..base.dtypes import BOOL, DOUBLE, FLOAT, Array, holding
+from ..base.dtypes import BOOL, DOUBLE, FLOAT, Array, holding, numpy_type
 from ..graph import folding
 from ..graph.graph import Malformed
+from ..graph.sizes import static
 from .draft import Draft, Stuck
+from .experimental import EXPERIMENTAL
 
 
 def _require_count(what: str, found: int | None, needed: int | None) -> None:
@@ -30,7 +32,7 @@ def _axes(draft: Draft) -> None:
 def _slice(draft: Draft) -> None:
     for name in ("ends", "axes"):
         _require_count(name, draft.count(name), draft.count("starts"))
-    if draft.get("starts") == []:
+    if not draft.varies("starts") and draft.get("starts") == []:
         draft.proto.op_type = "Identity"
     for index, name in enumerate(("starts", "ends", "axes"), 1):
         draft.to_input(name, index)
@@ -56,6 +58,8 @@ def _scales(draft: Draft) -> Array | None:
     node = draft.node
     if node.input(1):
         scales = folding.constant(node.graph, node.inputs[1])
+    elif draft.varies("scales"):
+        return None
     else:
         scales = np.array(node.attribute("scales", ()))
     if scales is None:
@@ -82,20 +86,41 @@ def _resize(draft: Draft) -> None:
     """Opset 10 maps coordinates asymmetrically, and rounds down to enlarge and up to shrink."""
     scales, known = draft.proto.input[1], _scales(draft)
     draft.set("coordinate_transformation_mode", "asymmetric")
+    # The region of interest is unused, and may be left out from opset 13 on.
+    region = "" if draft.opset >= 13 else draft.before.constant([], np.float32, "roi")
     if draft.get("mode", b"nearest") == b"nearest":
         factors = np.ones(1) if draft.node.op == "Upsample" else known  # Upsample never shrinks
         if factors is None or ((factors < 1).any() and (factors > 1).any()):
-            raise Stuck("its scales may both shrink and enlarge, which later opsets round alike")
+            scales, factors = _shrink_first(draft, region, scales, known), np.ones(1)
         draft.set("nearest_mode", "ceil" if (factors < 1).any() else "floor")
-    # The region of interest is unused, and may be left out from opset 13 on.
-    region = "" if draft.opset >= 13 else draft.before.constant([], np.float32, "roi")
     draft.set_input(1, region)
     draft.set_input(2, scales)
 
 
+def _shrink_first(draft: Draft, region: str, scales: str, known: Array | None) -> str:
+    """Later opsets round all axes alike, so it takes two nodes. Gives the second one's scales."""
+    build = draft.before
+    if known is None:
+        one = build.constant(1, np.float32)
+        down, up = build.op("Min", scales, one), build.op("Max", scales, one)
+    else:
+        down, up = (build.constant(pick(known, 1), np.float32) for pick in (np.minimum, np.maximum))
+    modes: dict[str, Any] = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "ceil"}
+    draft.set_input(0, build.op("Resize", draft.proto.input[0], region, down, **modes))
+    return up
+
+
+_HALF_A_PIXEL_EARLIER = {b"floor": "round_prefer_ceil", b"round_prefer_floor": "ceil"}
+"""The rounding that picks the same pixel from a coordinate that is less by a half."""
+
+
 def _resize_13(draft: Draft) -> None:
     if draft.get("coordinate_transformation_mode") == b"tf_half_pixel_for_nn":
-        raise Stuck("opset 13 has no coordinate mode tf_half_pixel_for_nn")
+        rounding = _HALF_A_PIXEL_EARLIER.get(draft.get("nearest_mode", b"round_prefer_floor"))
+        if rounding is None or draft.get("mode", b"nearest") != b"nearest":
+            raise Stuck("opset 13 has no equal of tf_half_pixel_for_nn with its mode and rounding")
+        draft.set("coordinate_transformation_mode", "half_pixel")
+        draft.set("nearest_mode", rounding)
     if len(draft.proto.input) > 3 and draft.proto.input[3]:
         draft.set_input(2, "")  # beside `sizes`, the empty `scales` must now be absent
 
@@ -116,13 +141,16 @@ def _dropout_mask(draft: Draft) -> None:
 
 def _softmax(draft: Draft) -> None:
     """Before opset 13, all axes from `axis` on count as one."""
-    axis, source = draft.get("axis", 1), draft.proto.input[0]
-    if draft.rank is not None and not -draft.rank <= axis < draft.rank:
-        raise Stuck(f"it has axis {axis}, and its input has rank {draft.rank}")
-    if axis == -1 or axis + 1 == draft.rank:
-        return  # the new default is the last axis too
+    source = draft.proto.input[0]
+    if not draft.varies("axis"):
+        axis = draft.get("axis", 1)
+        if draft.rank is not None and not -draft.rank <= axis < draft.rank:
+            raise Stuck(f"it has axis {axis}, and its input has rank {draft.rank}")
+        if axis == -1 or axis + 1 == draft.rank:
+            return  # the new default is the last axis too
+    draft.set_input(0, draft.before.op("Flatten", source))
+    draft.before.nodes[-1].attribute.extend(draft.proto.attribute)  # its axis has the same default
     draft.set("axis", -1)
-    draft.set_input(0, draft.before.op("Flatten", source, axis=axis))
     flat, result = draft.divert_output("flat")
     exact: dict[str, Any] = {"allowzero": 1} if draft.opset >= 14 else {}
     shape = draft.after.op("Shape", source)
@@ -130,14 +158,30 @@ def _softmax(draft: Draft) -> None:
 
 
 def _batch_norm_9(draft: Draft) -> None:
-    if not draft.pop("spatial", 1):
-        raise Stuck("opset 9 has no spatial=0")
+    """With spatial=0, the operands have the shape of a whole sample, and simply broadcast."""
+    if draft.pop("spatial", 1):
+        return
+    if any(draft.node.outputs[1:]):
+        raise Stuck("opset 9 has no spatial=0 for training")
+    if draft.rank is not None:
+        _require_count("axes in its scale for spatial=0", draft.fact(1).rank, draft.rank - 1)
+    x, scale, bias, mean, variance = draft.proto.input
+    op, dtype = draft.before.op, numpy_type(draft.known_type())
+    root = op("Sqrt", op("Add", variance, draft.before.constant(draft.get("epsilon", 1e-5), dtype)))
+    draft.become("Add", op("Mul", op("Sub", x, mean), op("Div", scale, root)), bias)
 
 
 def _batch_norm_14(draft: Draft) -> None:
-    if any(draft.proto.output[1:]):
-        raise Stuck("it has the outputs of training, which changed in opset 14")
-    del draft.proto.output[1:]
+    """Further outputs meant training. That is now an attribute, and the last two are gone."""
+    outputs, graph = draft.proto.output, draft.node.graph
+    if not any(outputs[1:]):
+        del outputs[1:]
+        return
+    if any(map(graph.is_needed, outputs[3:])):
+        raise Stuck("its saved mean or variance is read, and opset 14 has no such outputs")
+    running = [*outputs[1:3], "", ""][:2]
+    outputs[1:] = [name or graph.model.new_name(f"{outputs[0]}/running") for name in running]
+    draft.set("training_mode", 1)
 
 
 def _layer_norm(draft: Draft) -> None:
@@ -187,6 +231,13 @@ def _group_norm(draft: Draft) -> None:
     # 18 computes in the data's type, and 21 in float32 unless it is told otherwise.
     if not draft.dtype or draft.dtype == DOUBLE:
         draft.set("stash_type", DOUBLE)
+    length = (draft.fact(0).shape or ())[1:2]
+    affine = [draft.value(1), draft.value(2)]
+    if (known := static(length)) and all(part is not None and part.size for part in affine):
+        for index, part in enumerate(affine, 1):
+            assert part is not None
+            draft.set_input(index, build.constant(np.repeat(part, known[0] // part.size)))
+        return
     channels = build.op("Shape", draft.proto.input[0], start=1, end=2)
     width = build.op("Div", channels, build.constant([draft.get("num_groups")], np.int64))
     for index in (1, 2):
@@ -196,7 +247,11 @@ def _group_norm(draft: Draft) -> None:
 
 
 def _top_k(draft: Draft) -> None:
-    draft.set_input(1, draft.before.constant([draft.pop("k")], np.int64))
+    if draft.varies("k"):
+        draft.to_input("k", 1)
+        draft.set_input(1, draft.before.op("Reshape", draft.proto.input[1], draft.ints([1])))
+    else:
+        draft.set_input(1, draft.before.constant([draft.pop("k")], np.int64))
 
 
 def _mean_variance_norm(draft: Draft) -> None:
@@ -225,6 +280,7 @@ ADAPTERS: dict[tuple[str, int], Callable[[Draft], None]] = {
     ("BatchNormalization", 9): _batch_norm_9,
     ("Scan", 9): _scan,
     ("Upsample", 9): _upsample_9,
+    **{(op, 10): adapter for op, adapter in EXPERIMENTAL.items()},
     ("Dropout", 10): _dropout_mask,
     ("Slice", 10): _slice,
     ("TopK", 10): _top_k,

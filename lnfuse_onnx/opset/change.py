@@ -8,9 +8,10 @@ import onnx
 
 from ..base.errors import LnfuseError
 from ..base.protos import STANDARD
-from ..graph.graph import Malformed, Node, Unreadable
+from ..graph.graph import Malformed, Node, Unreadable, Varies
 from ..graph.model import Model
 from .draft import Stuck
+from .experimental import EXPERIMENTAL
 from .ir import lower_ir_version, raise_ir_version
 from .kernels import Kernels, Loads
 from .lowering import NORMS, lower_node
@@ -20,10 +21,15 @@ Refusals = list[tuple[Node, str]]
 """Nodes, each with the cause."""
 
 
-def change_opset(model: Model, opset: int, loads: Loads) -> list[Node]:
-    """Bring every node to `opset`, and give the old nodes that were rewritten on the way."""
+def change_opset(model: Model, opset: int, loads: Loads, plugins: bool = False) -> list[Node]:
+    """Bring every node to `opset`, and give the old nodes that were rewritten on the way.
+
+    With `plugins`, a node that onnx knows in no opset is found by its name, and stays as it is.
+    """
     lowering = opset < model.opset
     nodes = [node for graph in model.graphs for node in graph.nodes if _is_standard(node)]
+    if plugins:
+        nodes = [node for node in nodes if not _is_plugin(node)]
     kernels = Kernels(loads)
     changed: list[Node] = []
     refusals: Refusals = []
@@ -52,6 +58,11 @@ def _is_standard(node: Node) -> bool:
     return node.proto.domain in STANDARD and not node.function
 
 
+def _is_plugin(node: Node) -> bool:
+    op = node.proto.op_type
+    return not onnx.defs.has(op) and op not in EXPERIMENTAL
+
+
 def _change(node: Node, start: int, end: int, kernels: Kernels) -> bool:
     """Write a node in another opset, and say whether that needs to be verified."""
     if start < end:
@@ -74,6 +85,8 @@ def _set_imports(model: onnx.ModelProto, opset: int, lowering: bool) -> None:
 def _cause(node: Node, error: Exception) -> str:
     """In words that do not name the node, so that like nodes have the same."""
     cause = str(error).replace(f" of {node}", "")
+    if isinstance(error, Varies) and "between calls" in cause:
+        return f"{cause}; onnx.inliner.inline_local_functions gives each call its own nodes"
     return f"it is malformed ({cause})" if isinstance(error, Malformed) else cause
 
 

@@ -25,9 +25,18 @@ class Stuck(Exception):
 _UNLISTED = {"LayerNormalization", "SimplifiedLayerNormalization", "ThresholdedRelu"}
 
 
+_CONSTANTS = {
+    onnx.AttributeProto.INT: ("value_int", onnx.TensorProto.INT64),
+    onnx.AttributeProto.INTS: ("value_ints", onnx.TensorProto.INT64),
+    onnx.AttributeProto.FLOAT: ("value_float", onnx.TensorProto.FLOAT),
+    onnx.AttributeProto.FLOATS: ("value_floats", onnx.TensorProto.FLOAT),
+}
+"""For each type of attribute, the one of Constant that holds it, and the type of that tensor."""
+
+
 def require_known(op: str, opset: int) -> None:
     if schema_of(op, opset) is None and op not in _UNLISTED:
-        raise Stuck("onnx does not know this operator")
+        raise Stuck("onnx does not know this operator; for a plugin, give --target tensorrt")
 
 
 def require_sound(node: Node, opset: int) -> None:
@@ -128,6 +137,12 @@ class Draft:
         self.drop(name)
         self.proto.attribute.append(helper.make_attribute(name, value))
 
+    def become(self, op_type: str, *inputs: str) -> None:
+        """Turn into a node of another operator, with no attributes."""
+        self.proto.op_type = op_type
+        self.proto.input[:] = inputs
+        del self.proto.attribute[:]
+
     def set_input(self, index: int, name: str) -> None:
         self.proto.input.extend([""] * (index + 1 - len(self.proto.input)))
         self.proto.input[index] = name
@@ -137,24 +152,28 @@ class Draft:
         try:
             value = self.pop(name, default)
         except Varies:
-            self.set_input(index, self._by_reference(name))
+            self.set_input(index, self._by_reference(name, dtype))
             return
         if value is not None and value != []:
             with np.errstate(over="ignore"):
                 array = by_numpy(np.asarray, value, dtype)
             self.set_input(index, self.before.constant(array, role=name))
 
-    def _by_reference(self, name: str) -> str:
+    def _by_reference(self, name: str, dtype: Any) -> str:
         """A Constant that takes the function's attribute, where every call gives one."""
         attribute = next(found for found in self.proto.attribute if found.name == name)
-        if attribute.type != attribute.INTS or None in self.node.choices(attribute):
-            raise Stuck(f"its attribute '{name}' differs between the calls of its function")
+        if attribute.type not in _CONSTANTS or None in self.node.choices(attribute):
+            raise Varies(f"attribute '{name}' differs between calls")
+        if self.opset < 12:
+            raise Stuck(f"its attribute '{name}' differs between calls, which needs opset 12")
+        holder, own_type = _CONSTANTS[attribute.type]
         result = self.before.op("Constant")
         self.before.nodes[-1].attribute.add(
-            name="value_ints", type=attribute.INTS, ref_attr_name=attribute.ref_attr_name
+            name=holder, type=attribute.type, ref_attr_name=attribute.ref_attr_name
         )
         self.drop(name)
-        return result
+        wanted = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+        return result if wanted == own_type else self.before.op("Cast", result, to=wanted)
 
     def to_typed_input(self, name: str, index: int, default: float | None = None) -> None:
         """Turn a float attribute into an input of the data's type."""
@@ -167,6 +186,14 @@ class Draft:
                 raise Stuck("the type of its input is unknown")
             bound = self.before.constant(value, np.float32, name)
             self.set_input(index, self.before.op("CastLike", bound, self.node.inputs[0]))
+
+    def varies(self, name: str) -> bool:
+        """Whether an attribute differs between the calls of the node's function."""
+        try:
+            self.node.attribute(name)
+        except Varies:
+            return True
+        return False
 
     def count(self, name: str) -> int | None:
         """How many items a list attribute has; None if it is absent or differs between calls."""

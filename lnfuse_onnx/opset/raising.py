@@ -9,6 +9,7 @@ from ..graph.graph import Node
 from ..graph.schemas import schema_of
 from .adapters import ADAPTERS
 from .draft import Draft, Stuck, require_known, require_sound
+from .experimental import EXPERIMENTAL
 from .types import accepts
 
 
@@ -17,7 +18,8 @@ def raise_node(node: Node, start: int, end: int) -> Node:
     op = node.proto.op_type
     if start < OLDEST_OPSET:
         raise Stuck(f"lnfuse reads opsets from {OLDEST_OPSET} on")
-    require_known(op, start)
+    if op not in EXPERIMENTAL or start >= 10:
+        require_known(op, start)
     raised = node
     if has_adapter(op, start, end):
         raised = _adapted(node, start, end)

@@ -6,12 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
+from ..base.dtypes import FLOAT16
 from ..base.errors import LnfuseError, first_line
 from ..base.limits import OLDEST_OPSET
 from ..base.protos import OWN_DOMAIN
 from ..emit import remarks
 from ..emit.catalogue import ANY_RUNTIME, TARGETS
 from ..emit.sketch import Sketch
+from ..emit.uses import use_of
 from ..graph.graph import Graph, Node
 from ..graph.model import Model
 from ..graph.site import Declined, Refusal, Site, locate, prefix
@@ -83,6 +85,12 @@ class Driver:
                         f"--enable {rule.name} does nothing for the target {self.options.target}; "
                         f"it needs --target {' or '.join(able)}"
                     )
+
+    def takes_float16(self, node: Node) -> bool:
+        """Whether the target has nothing against this node in float16 that it has not already."""
+        use = use_of(node)
+        objection = self.target.objection(use._replace(dtype=FLOAT16))
+        return objection is None or self.target.objection(use) is not None
 
     def _is_searched(self, graph: Graph) -> bool:
         """A function that nothing calls never runs, and lnfuse's own is a finished fusion."""

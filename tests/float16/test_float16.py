@@ -287,3 +287,11 @@ def test_a_few_noisy_elements_pass_and_one_wrecked_row_does_not():
         < judging.LIMIT
         < judging._distance([wrecked], [expected])
     )
+
+
+def test_what_the_target_refuses_in_float16_stays():
+    after = lnfuse_onnx.fuse(
+        network("safe"), target="opencv", float16="convert", inputs=SAMPLES
+    ).model
+    [norm] = (node for node in after.graph.node if node.op_type == "LayerNormalization")
+    assert (types(after)[norm.input[0]], types(after)["w"]) == (1, 10)

@@ -10,6 +10,7 @@ from lnfuse_onnx.graph.model import Model
 from lnfuse_onnx.opset import raising as raising
 from lnfuse_onnx.opset.adapters import ADAPTERS
 from lnfuse_onnx.opset.change import change_opset
+from lnfuse_onnx.opset.experimental import EXPERIMENTAL
 from lnfuse_onnx.verify.support import newest_opset
 from tests.support import CHAIN, assert_same, attributes, feeds, fused, model, ops, session, weights
 
@@ -95,7 +96,11 @@ def test_raising_keeps_the_meaning(opset, body, constants, target):
 
 def test_every_adapter_has_a_case():
     tested = {op for _, body, _ in CASES for op in ops(case(11, body, {}))}
-    assert {op for op, _ in ADAPTERS} - tested == {"Scan", "HammingWindow"}  # tested below
+    assert {op for op, _ in ADAPTERS} - tested == {
+        "HammingWindow",
+        "Scan",
+        *EXPERIMENTAL,
+    }  # tested below
 
 
 def test_no_operator_changes_its_signature_without_an_adapter():
@@ -143,18 +148,17 @@ def test_softmax_of_an_empty_tensor():
     ("opset", "body", "constants", "target", "why"),
     [
         (7, "y = BatchNormalization <spatial = 0> (x, c, c, c, c)", CHANNELS, 17, "spatial"),
-        (9, "y, a, b2, d, e = BatchNormalization (x, c, c, c, c)", CHANNELS, 17, "training"),
+        (9, "a, b2, d, y, e = BatchNormalization (x, c, c, c, c)", CHANNELS, 17, "saved mean"),
         (7, "a, y = Dropout (x)", {}, 17, "mask"),
-        (10, "y = Resize (x, k)", {"k": [1.0, 1.0, 0.6, 1.7]}, 17, "shrink"),
         (
             11,
-            'y = Resize <coordinate_transformation_mode = "tf_half_pixel_for_nn"> (x, c, c)',
+            'y = Resize <coordinate_transformation_mode = "tf_half_pixel_for_nn", mode = "linear"> (x, c, c)',
             CHANNELS,
             17,
             "tf_half",
         ),
         (9, "i = Cast <to = 6> (x)\n y = Erf (i)", {}, 17, "type"),
-        (9, "y = ImageScaler (x)", {}, 17, "does not know"),
+        (9, "y = NoSuchOperator (x)", {}, 17, "does not know"),
         (
             8,
             "y = Scan <num_scan_inputs = 1, body = g (float[5,6] a) => (float[5,6] z) {z = Neg (a)}> (, x)",
