@@ -25,7 +25,7 @@ ELEMENTWISE = frozenset(
 )
 EXACT = ELEMENTWISE | frozenset(
     {"And", "Or", "Xor", "Not", "PRelu", "CumSum", "Trilu", "LRN", "ArgMax", "ArgMin", "TopK"}
-    | {"GroupNormalization", "RMSNormalization", "RotaryEmbedding"}
+    | {"RMSNormalization", "RotaryEmbedding"}
     | {"Gemm", "MatMul", "MatMulInteger", "QLinearMatMul", "Attention", "GRU", "LSTM", "RNN"}
     | {"QuantizeLinear", "DynamicQuantizeLinear", "Conv", "ConvInteger", "QLinearConv"}
     | {"GlobalAveragePool", "GlobalMaxPool", "GridSample", "RoiAlign", "DepthToSpace"}

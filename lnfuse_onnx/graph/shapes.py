@@ -33,7 +33,14 @@ REDUCTIONS = frozenset(
 )
 UNARY = frozenset(
     {"Abs", "Clip", "Erf", "Erfc", "Exp", "Identity", "Log", "Neg", "Reciprocal", "Relu", "Sigmoid"}
-    | {"Sqrt", "Tanh", "Softmax", "InstanceNormalization", "BatchNormalization"}
+    | {
+        "Sqrt",
+        "Tanh",
+        "Softmax",
+        "InstanceNormalization",
+        "GroupNormalization",
+        "BatchNormalization",
+    }
 )
 # Operators that onnx may have no schema for, whose first result has the first input's shape.
 _SAME_SHAPE = frozenset(
