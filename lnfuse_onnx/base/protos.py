@@ -92,3 +92,10 @@ def _bodies(model: onnx.ModelProto) -> list[onnx.GraphProto | onnx.FunctionProto
         attributes = (attribute for node in body.node for attribute in node.attribute)
         found += (graph for _, graph in subgraphs(attributes))
     return found
+
+
+def is_random(node: onnx.NodeProto) -> bool:
+    """A Dropout is so only in training, which its third input turns on."""
+    op = node.op_type if node.domain in STANDARD else ""
+    is_dropout = op == "Dropout" and len(node.input) > 2
+    return is_dropout or op.startswith("Random") or op in ("Bernoulli", "Multinomial")

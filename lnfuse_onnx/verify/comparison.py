@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -31,7 +30,7 @@ from .options import CheckOptions
 from .outcome import FAILED, PASSED, SKIPPED, Outcome, worst
 from .overflow import first_overflow
 from .precision import EXACT_NORMS, OWN, Precision
-from .runner import Results, Runner, Sessions
+from .runner import Results, Runner, Shared
 from .stress import LARGE_MEAN, ORDINARY, OUTLIERS, Case, Sizing
 
 # float64 is held to float32's rounding of epsilon, which is an attribute of that type.
@@ -51,12 +50,12 @@ class Comparison:
         before: Cut,
         after: Cut,
         options: CheckOptions,
-        sessions: Sessions,
+        shared: Shared,
         stressed: bool,
     ) -> None:
         self.boundary, self.options, self.stressed = boundary, options, stressed
         types = [fact.dtype or FLOAT for fact in boundary.inputs.values()]
-        self.before, self.after = Runner(before, types, sessions), Runner(after, types, sessions)
+        self.before, self.after = Runner(before, types, shared), Runner(after, types, shared)
         self.output_types = [before.graph.fact(name).dtype for name in boundary.outputs]
         rounded_to = assertions.rounding_types(before) | (set(self.output_types) & FLOATS)
         self.dtype = narrowest(*rounded_to or types)
@@ -101,13 +100,21 @@ class Comparison:
             regimes.remove(stress.ZEROS)  # which would crash the runtime
         if sizings[0].shapes == sizings[-1].shapes:
             sizings = sizings[:1]
-        cases = chain.from_iterable(
-            stress.cases(self.boundary, sizing, regimes, rng, computed_in) for sizing in sizings
-        )
-        if all(sizing.elements <= _BATCHED_ELEMENTS for sizing in sizings):
-            yield list(cases)
-        else:
-            yield from ([case] for case in cases)
+
+        def cases() -> Iterator[Case]:
+            for sizing in sizings:
+                yield from stress.cases(self.boundary, sizing, regimes, rng, computed_in)
+
+        facts = self.boundary.inputs.values()
+        if any(sizing.elements > _BATCHED_ELEMENTS for sizing in sizings):
+            yield from ([case] for case in cases())
+        elif any(fact.value is not None for fact in facts):
+            yield list(cases())
+        else:  # the seed is the same, and so are the draws for inputs of the same kind
+            shapes = tuple(tuple(sizing.shapes) for sizing in sizings)
+            key = (shapes, *self.before.types, self.boundary.data, tuple(regimes), computed_in)
+            drawn = iter(self.before.shared.once(key, lambda: [case.draws for case in cases()]))
+            yield [Case(regime, sizing, next(drawn)) for sizing in sizings for regime in regimes]
 
     def references(self, batch: list[Case]) -> list[tuple[Case, Results]]:
         """Stress may be more than the original takes, as when an index is out of range."""

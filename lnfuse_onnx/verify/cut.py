@@ -77,7 +77,8 @@ class Cut:
                 self.measures[short] = fact
             elif node:
                 found[node] = None
-                pending += ((scope, operand) for operand in data_inputs(node))
+                operands = node.reads() if node.bodies else data_inputs(node)
+                pending += ((scope, operand) for operand in operands)
             else:
                 raise Loose(name)
         found |= dict.fromkeys(filter(self._measures_inside, measuring))

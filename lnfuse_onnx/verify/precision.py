@@ -75,6 +75,9 @@ def as_model(cut: Cut, types: Sequence[int], precision: Precision, outputs: Sequ
 
 def _written(cut: Cut, node: Node, precision: Precision) -> list[onnx.NodeProto]:
     proto = _renamed(cut, node, precision)
+    if node.bodies:  # its subgraphs know the tensors around them by their own names
+        captured = dict.fromkeys(list(node.reads())[sum(map(bool, node.inputs)) :])
+        return [*(_alias(cut, node, name) for name in captured), proto]
     if precision.width == DOUBLE:
         return in_float64(node, proto)
     exact = precision.exact_norms and is_norm(node)
@@ -87,6 +90,10 @@ def _written(cut: Cut, node: Node, precision: Precision) -> list[onnx.NodeProto]
         elif exact and name:  # onnx leaves the type of a Skip operator's sum unknown
             after += _cast_result(proto, index, [dtype or node.graph.fact(node.outputs[0]).dtype])
     return [*before, *(in_float64(node, proto) if exact else [proto]), *after]
+
+
+def _alias(cut: Cut, node: Node, name: str) -> onnx.NodeProto:
+    return helper.make_node("Identity", [cut.name_of(node.graph, name)], [name])
 
 
 def _renamed(cut: Cut, node: Node, precision: Precision) -> onnx.NodeProto:

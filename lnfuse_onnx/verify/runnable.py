@@ -14,7 +14,7 @@ from google.protobuf.message import EncodeError
 from onnx import helper
 
 from ..base import limits, protos
-from ..base.protos import STANDARD, clone
+from ..base.protos import clone
 from ..files.weights import Weights
 from ..graph.model import Model
 from ..runtimes.protocol import Feeds, Settings, Unrunnable
@@ -24,8 +24,6 @@ from .options import CheckOptions
 from .stand_ins import add_stand_ins
 from .widen import widened, widened_values
 
-_RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-_RANDOM |= {"Multinomial", "Bernoulli"}
 _COPIES_IN_MEMORY = 3
 
 
@@ -89,8 +87,8 @@ def _seed(model: onnx.ModelProto, seed: int) -> bool:
     """Seed each random operator by its result's name, and say whether there is one."""
     random = False
     for node in protos.nodes(model):
-        dropout = node.op_type == "Dropout" and len(node.input) > 2
-        if (dropout or node.op_type in _RANDOM) and node.domain in STANDARD and node.output:
+        dropout = node.op_type == "Dropout"
+        if protos.is_random(node) and node.output:
             random = True
             value = (zlib.crc32(node.output[0].encode()) + seed) % 2**20
             if all(attribute.name != "seed" for attribute in node.attribute):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property, lru_cache
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -22,35 +22,48 @@ _FLOAT_TYPES = {numpy_type(dtype): dtype for dtype in FLOATS}
 Results = list[list[Any]]
 """The outputs of each draw of a case."""
 
-Sessions = Callable[[bytes, str, Settings], Session | Unrunnable]
-
 _SMALL = Settings(small=True)
 
 
-def shared_sessions() -> Sessions:
-    """A cache for one model's check, in which the sites of one spelling share their sessions."""
+_MOST_REMEMBERED = 64
 
-    @lru_cache(maxsize=64)
-    def session(model: bytes, provider: str, settings: Settings) -> Session | Unrunnable:
-        try:
-            return Session(model, provider, settings, SITE_SECONDS)
-        except Unrunnable as cause:
-            return cause
+T = TypeVar("T")
 
-    return session
+
+class Shared:
+    """What the sites of one model have in common. Each is still run, with its own constants."""
+
+    def __init__(self) -> None:
+        self.session = lru_cache(maxsize=_MOST_REMEMBERED)(_session)
+        self._known: dict[Hashable, Any] = {}
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """`key` must hold everything that the result of `make` depends on."""
+        if key not in self._known:
+            if len(self._known) == _MOST_REMEMBERED:
+                del self._known[next(iter(self._known))]
+            self._known[key] = make()
+        found: T = self._known[key]
+        return found
+
+
+def _session(model: bytes, provider: str, settings: Settings) -> Session | Unrunnable:
+    try:
+        return Session(model, provider, settings, SITE_SECONDS)
+    except Unrunnable as cause:
+        return cause
 
 
 class Runner:
     """Runs one cut, whose inputs have these types, in any precision."""
 
-    def __init__(self, cut: Cut, types: Sequence[int], sessions: Sessions) -> None:
+    def __init__(self, cut: Cut, types: Sequence[int], shared: Shared) -> None:
         self.cut, self.types = cut, types
-        self._sessions = sessions
-        self._models: dict[tuple[Precision, tuple[str, ...]], bytes] = {}
+        self.shared = shared
         self._computed: dict[str, Array] = {}
 
     def loads(self, precision: Precision) -> bool:
-        return isinstance(self._sessions(self._model(precision), "cpu", _SMALL), Session)
+        return isinstance(self.shared.session(self._model(precision), "cpu", _SMALL), Session)
 
     def run(
         self, case: Case, precision: Precision, provider: str = "cpu", outputs: Sequence[str] = ()
@@ -69,7 +82,7 @@ class Runner:
         outputs: Sequence[str] = (),
     ) -> list[Results | Unrunnable]:
         """Several cases in one call. One that does not run gives its error."""
-        session = self._sessions(
+        session = self.shared.session(
             self._model(precision, outputs), provider, self._settings(provider)
         )
         if isinstance(session, Unrunnable):
@@ -88,7 +101,7 @@ class Runner:
         """The nodes that a back end runs for the cut, and where it runs them."""
         model, settings = self._model(precision), self._settings(provider)
         if settings.traced:
-            session = self._sessions(model, provider, settings)
+            session = self.shared.session(model, provider, settings)
         else:
             session = Session(model, provider, settings._replace(traced=True), SITE_SECONDS)
         if isinstance(session, Unrunnable):
@@ -116,11 +129,23 @@ class Runner:
         return _SMALL._replace(stored=tuple(stored), traced=traits.shows_placement)
 
     def _model(self, precision: Precision, outputs: Sequence[str] = ()) -> bytes:
-        key = (precision, tuple(outputs))
-        if key not in self._models:
-            outputs = outputs or self.cut.outputs
-            self._models[key] = as_model(self.cut, self.types, precision, outputs)
-        return self._models[key]
+        if precision == OWN and not outputs:
+            return self._own
+        outputs = tuple(outputs or self.cut.outputs)
+        return self.shared.once(
+            (self._own, self._kinds, precision, outputs),
+            lambda: as_model(self.cut, self.types, precision, outputs),
+        )
+
+    @cached_property
+    def _own(self) -> bytes:
+        return as_model(self.cut, self.types, OWN, self.cut.outputs)
+
+    @cached_property
+    def _kinds(self) -> tuple[tuple[int, int | None], ...]:
+        """The types and ranks, which are all that `as_model` reads beyond what `_own` shows."""
+        facts = (node.graph.fact(n) for node in self.cut.nodes for n in node.inputs + node.outputs)
+        return tuple((fact.dtype, fact.rank) for fact in facts)
 
     def _feeds(self, cases: Sequence[Case], precision: Precision) -> list[Feeds]:
         feeds = []
@@ -151,7 +176,7 @@ class Runner:
     def _compute(self, name: str, constant: Cut, dtype: int) -> Array:
         if name not in self._computed:
             once = Case("", Sizing([], {}), [[]])
-            [[value]] = Runner(constant, [], self._sessions).run(once, ROUNDED)
+            [[value]] = Runner(constant, [], self.shared).run(once, ROUNDED)
             self._computed[name] = value.astype(numpy_type(dtype))
         return self._computed[name]
 

@@ -19,14 +19,14 @@ from .cut import Cut, Loose, Tensor
 from .elsewhere import Elsewhere
 from .options import CheckOptions
 from .outcome import FAILED, INCONCLUSIVE, PASSED, SKIPPED, Outcome, worst
-from .runner import shared_sessions
+from .runner import Shared
 
 
 class SiteChecker:
     def __init__(self, before: Model, after: Model, options: CheckOptions) -> None:
         self.options = options
         self.old, self.new = ({graph.key: graph for graph in m.graphs} for m in (before, after))
-        self._sessions = shared_sessions()
+        self._shared = Shared()
         self._compiled: dict[tuple[object, ...], Outcome] = {}
         """How each spelling and shape did on each back end that compiles."""
 
@@ -46,7 +46,7 @@ class SiteChecker:
         except Loose as loose:
             cause = f"the replacement reads '{loose}', which the original nodes did not"
             return Outcome(FAILED, f"{cause} (on any input; error inf)", math.inf)
-        comparison = Comparison(boundary, before, after, self.options, self._sessions, stressed)
+        comparison = Comparison(boundary, before, after, self.options, self._shared, stressed)
         outcome = Outcome(SKIPPED, f"it needs inputs of more than {MAX_GENERATED:,} elements")
         for trial in stress.trials(boundary, list(_demanded_lengths(before, after))):
             if any(sizing.elements > MAX_GENERATED for sizing in trial.sizings):

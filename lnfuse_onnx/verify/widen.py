@@ -32,8 +32,7 @@ def has_float16(model: Model) -> bool:
 
 def is_random(node: Node) -> bool:
     """Such a node is seeded by its result's name, which must stay for two models to compare."""
-    is_dropout = node.op == "Dropout" and len(node.inputs) > 2
-    return is_dropout or node.op.startswith("Random") or node.op in ("Bernoulli", "Multinomial")
+    return protos.is_random(node.proto)
 
 
 def widened(

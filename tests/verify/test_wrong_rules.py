@@ -1,6 +1,9 @@
 """Wrong replacements, put in as a user's rule, must be stopped by the site check alone."""
 
+import contextlib
+
 import numpy as np
+import onnx
 import pytest
 from onnx import TensorProto
 
@@ -146,3 +149,18 @@ def test_rounding_that_the_original_means_cannot_be_dropped():
 def test_faults_that_random_floats_do_not_show(before, pattern, replace):
     with pytest.raises(VerificationError):
         lnfuse_onnx.fuse(before, rules=[Rule("mine", pattern, replace)], verify="sites")
+
+
+@pytest.mark.parametrize(("taken", "right"), [(True, True), (False, False)])
+def test_a_replacement_with_a_subgraph_is_judged(taken, right):
+    def replace(build, match):
+        then, other = (
+            onnx.parser.parse_graph(f"g () => (float[] {name}) {{{name} = {kind} (x)}}")
+            for name, kind in (("a", "Neg"), ("b", "Abs"))
+        )
+        return build.op("If", build.constant(taken), then_branch=then, else_branch=other)
+
+    rules = [Rule("branch", op("Neg", "x"), replace)]
+    with contextlib.nullcontext() if right else pytest.raises(VerificationError, match="error"):
+        result = lnfuse_onnx.fuse(model("y = Neg (x)"), rules=rules, verify="sites")
+        assert result.report["verification"]["sites"]["status"] == "passed"
