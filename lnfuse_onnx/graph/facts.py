@@ -90,7 +90,7 @@ def symbols_of(facts: Sequence[Fact]) -> list[str]:
     return symbols(items)
 
 
-def renamed(fact: Fact, names: Mapping[str, Size]) -> Fact:
+def renamed(fact: Fact, names: Mapping[str, Dim]) -> Fact:
     """The same fact about other run-time lengths."""
 
     def rename(item: Any) -> Any:

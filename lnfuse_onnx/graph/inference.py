@@ -14,6 +14,7 @@ from ..base.dtypes import BOOL, FLOATS, TYPES
 from ..base.limits import MAX_RANK
 from . import calls, folding, shapes, values
 from .control import ControlFlow, input_types
+from .counts import Counts
 from .facts import SMALL, UNKNOWN, Fact, common, declared, renamed, signature, symbols_of
 from .graph import Graph, Node, Unreadable
 from .model import Model
@@ -126,7 +127,7 @@ class _Inference:
         graph.lengths = {}
         for name, tensor in graph.initializers.items():
             facts[name] = tensor_fact(self.model, tensor)
-        stored = _stored_types(graph)
+        stored, counts = _stored_types(graph), Counts(graph)
         for node in graph.nodes:
             found = self.node(node)
             for index, name in enumerate(node.outputs):
@@ -137,6 +138,7 @@ class _Inference:
                     facts[name] = fact
             if node.op in shapes.ARITHMETIC and found and found[0].dtype:
                 _share_type(graph, node.inputs, found[0].dtype)
+            counts.note(node)
         self.ones.note(graph)
         return [graph.fact(name) for name in graph.outputs]
 

@@ -66,6 +66,11 @@ def unknown(symbol: str | None = None) -> Size:
     return Size(1, ((symbol or f"s{next(_serial)}", 1),))
 
 
+def serial(symbol: str) -> int:
+    """A number that is higher for a symbol that arose later."""
+    return int(symbol.removeprefix("s"))
+
+
 def product(dims: Iterable[Any]) -> Any:
     return math.prod(dims)
 
