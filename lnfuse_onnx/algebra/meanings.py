@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from ..graph import folding
 from ..graph.graph import Node
+from ..graph.products import PRODUCTS
 from . import arithmetic, movement, reductions
 from .reductions import reduces
 from .value import Value, Values
@@ -47,7 +48,7 @@ MEANING: dict[str, Meaning] = {
     **dict.fromkeys(_QUANTISERS, arithmetic.quantise),
     **dict.fromkeys(reductions.REDUCTIONS, reductions.reduction),
     "Einsum": reductions.reduction,
-    "MatMul": reductions.matmul,
+    **dict.fromkeys(PRODUCTS, reductions.product),
     "Transpose": movement.transpose,
     **dict.fromkeys(folding.RESHAPES, movement.reshape),
     **dict.fromkeys(("Expand", "Tile"), movement.expand),
@@ -66,6 +67,6 @@ POINTWISE_MEANING = (
 
 def understands(node: Node, pointwise: bool = False) -> bool:
     """Whether the algebra looks into a node."""
-    if node.op in ("MatMul", "Einsum") and not reduces(node):
+    if node.op in (*PRODUCTS, "Einsum") and not reduces(node):
         return False
     return node.op in (POINTWISE_MEANING if pointwise else MEANING) and not node.fresh

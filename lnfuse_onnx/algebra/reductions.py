@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from ..base.dtypes import FLOAT
+from ..graph import products
 from ..graph.graph import Node, Unreadable, Varies
 from ..graph.shapes import reduced_axes
+from ..graph.sizes import unrounded
 from . import arithmetic
 from . import layout as layouts
 from . import polynomial as poly
@@ -24,10 +28,10 @@ REDUCTIONS = _MEANS | {"ReduceSum", "ReduceSumSquare", "ReduceL1", "ReduceL2"}
 
 
 def reduces(node: Node) -> bool:
-    """Whether a node may be a sum or a mean. A MatMul is one if its second operand is a column."""
-    if node.op == "MatMul":
-        shape = node.graph.fact(node.input(1)).shape
-        return shape is not None and shape[1:] == (1,)
+    """Whether a node may be a sum or a mean. A MatMul with any column may be a weighted one."""
+    if node.op in products.PRODUCTS:
+        shape = node.graph.fact(node.input(1)).shape or ()
+        return (node.op == "MatMul" and shape[1:] == (1,)) or products.is_sum(node)
     if node.op == "Einsum":
         return bool(_einsum_axes(node))
     return node.op in REDUCTIONS
@@ -64,16 +68,36 @@ def reduction(algebra: Algebra, node: Node, values: Values) -> Value:
     return arithmetic.raised(algebra, node, value, 0.5) if node.op == "ReduceL2" else value
 
 
-def matmul(algebra: Algebra, node: Node, values: Values) -> Value | None:
-    """A product with a column of one number is that number times the sum over the last axis."""
-    value, factor = only_first(values), algebra.uniform(node.inputs[1])
-    if factor is None or not value.layout or not value.layout[-1].full:
+def product(algebra: Algebra, node: Node, values: Values) -> Value | None:
+    """A MatMul, Gemm or Conv whose weights are one number is that number times a sum."""
+    value, summation = only_first(values), products.summation(node)
+    factor = algebra.uniform(node.inputs[1])
+    offset = algebra.uniform(node.inputs[2]) if node.input(2) else 0.0
+    if summation is None or factor is None or offset is None:
         return None
-    along = value.layout[-1].axes
-    total = _sum(algebra, node, value, along)
-    polynomial = poly.multiply(total.polynomial, poly.number(factor))
-    layout = (*value.layout[:-1], Slot(along, full=False))
-    return total._replace(polynomial=polynomial, layout=layout)
+    slots = list(value.layout)
+    if len(slots) < -summation.axis or not slots[summation.axis].full:
+        return None
+    along = slots[summation.axis].axes
+    if summation.copies is None:
+        del slots[summation.axis]
+    else:
+        slots[summation.axis] = Slot(along, full=summation.copies > 1)
+
+    total = _sum(algebra, node, value, along)._replace(layout=tuple(slots))
+    scaled = poly.multiply(
+        total.polynomial, poly.number(factor * _coefficient(algebra, node, "alpha"))
+    )
+    bias = poly.number(offset * _coefficient(algebra, node, "beta"))
+    return arithmetic.added(node, total, [scaled, bias])
+
+
+def _coefficient(algebra: Algebra, node: Node, name: str) -> float:
+    """A Gemm's alpha or beta, which is 1 for the other products. It may be a rounded 1/N."""
+    number = node.attribute(name, 1.0)
+    if not math.isfinite(number):
+        raise Unsupported("a coefficient is not finite")
+    return unrounded(number, FLOAT, algebra.shape)
 
 
 def _mean(node: Node, value: Value, along: Sequence[int]) -> Value:

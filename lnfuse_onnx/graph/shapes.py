@@ -274,11 +274,34 @@ def _slice(node: Node, inputs: list[Fact]) -> Fact:
     except Unreadable:
         for axis in _axes_maybe_cut(node, inputs, len(shape)):
             dims[axis] = None
+        for axis, length in _forward_cuts(node, inputs, shape).items():
+            dims[axis] = length
     else:
         for axis, cut in cuts.items():
             length = shape[axis]
             dims[axis] = len(range(length)[cut]) if isinstance(length, int) else None
     return Fact(dtype, _completed(dims))
+
+
+def _forward_cuts(node: Node, inputs: list[Fact], shape: Shape) -> dict[int, Dim]:
+    """The lengths that are known after a Slice by steps of 1, of which some bounds are dynamic."""
+    if len(inputs) < 3 or (node.input(4) and inputs[4].uniform != 1):
+        return {}
+    starts, ends = inputs[1].value, inputs[2].value
+    if starts is None or ends is None or (node.input(3) and inputs[3].constant is None):
+        return {}
+    axes = integers(node, "axes", 3) or range(starts.size)
+    bounds = starts.ravel().tolist(), ends.ravel().tolist()
+    same_length("starts, ends and axes", *bounds, axes)
+    lengths: dict[int, Dim] = {}
+    for named, start, end in zip(axes, *bounds, strict=True):
+        axis = axis_index(named, len(shape))
+        length = shape[axis]
+        if start == 0 and end == length:
+            lengths[axis] = length
+        elif isinstance(length, int) and isinstance(start, int) and isinstance(end, int):
+            lengths[axis] = len(range(length)[start:end])
+    return lengths
 
 
 def _axes_maybe_cut(node: Node, inputs: list[Fact], rank: int) -> list[int]:

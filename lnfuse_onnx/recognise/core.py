@@ -20,7 +20,7 @@ from .form import Form, classify, has_atom
 from .norm import Norm
 from .record import record
 
-REDUCTION = op([*sorted(REDUCTIONS), "MatMul", "Einsum"], where=reduces)
+REDUCTION = op([*sorted(REDUCTIONS), "MatMul", "Gemm", "Conv", "Einsum"], where=reduces)
 """The anchor of every norm: a node that takes a sum or a mean."""
 
 _MOST_NODES = 64

@@ -5,7 +5,7 @@ import pytest
 
 import lnfuse_onnx
 from tests.graph.test_soundness import inferred
-from tests.support import assert_same, model, ops, weights
+from tests.support import assert_same, model, ops, session, weights
 
 INDEXES = {"zero": [0], "one": [1], "far": [2**31 - 1], "last": [-1]}
 BATCH = """
@@ -42,7 +42,9 @@ FLAX = """
 def exported(body, shape="N,8", rest=(1,), **more):
     constants = INDEXES | {"rest": np.int32(rest), "share": 1 / 8, "nought": 0.0} | more
     read = {name: value for name, value in constants.items() if name in body}
-    return model(body, f"float[{shape}] u", f"float[{shape.replace('N', '?')}] y", **read)
+    return model(
+        body, f"float[{shape}] u", f"float[{','.join('?' * len(shape.split(',')))}] y", **read
+    )
 
 
 def assert_fused(before, expected):
@@ -104,3 +106,14 @@ def test_an_earlier_branch_learns_the_length_too():
     graph = inferred(model(BATCH + LOST + body, inputs, "float y", rest=np.int32([1]), **INDEXES))
     branch = graph.producer("z").bodies["then_branch"]
     assert branch.fact("p").shape == graph.fact("u").shape
+
+
+@pytest.mark.parametrize(("start", "whole"), [(0, True), (1, False)])
+def test_a_slice_to_the_batch_keeps_the_lengths_that_its_bounds_show(start, whole):
+    body = BATCH + "y = Slice (u, starts, column, axes)"
+    made = exported(body, "N,5,8", [-1, 99], starts=[start, 1, 2], axes=[0, 1, 2])
+    graph = inferred(made)
+    batch, *rest = graph.fact("y").shape
+    assert (batch == graph.fact("u").shape[0]) == whole
+    [real] = session(made).run(None, {"u": np.ones((4, 5, 8), np.float32)})
+    assert real.shape == (4 - start, *rest)
