@@ -9,6 +9,7 @@ import re
 import sys
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -41,6 +42,9 @@ MODELS = {
     "modernbert": (TEXT, SMALL | {"intermediate_size": 32, "num_hidden_layers": 2}),
     "squeezebert": (TEXT, SMALL | {"intermediate_size": 32, "embedding_size": 32}),
     "mamba": (TEXT, TOKENS | {"num_hidden_layers": 1, "hidden_size": 16, "state_size": 4}),
+    "imagegpt": (TEXT, SMALL),
+    "swinv2": (IMAGE, {"image_size": 64, "embed_dim": 16, "depths": [1], "num_heads": [2]}),
+    "vitdet": (IMAGE, ONE_LAYER | {"residual_block_indices": [0]}),
     "poolformer": (IMAGE, STAGES | {"num_encoder_blocks": 2}),
     "convnextv2": (IMAGE, STAGES | {"num_stages": 2}),
     "bit": (IMAGE, STAGES | {"embedding_size": 16, "num_groups": 2}),
@@ -85,9 +89,13 @@ def norms_called(network: torch.nn.Module, example: torch.Tensor) -> list[str]:
         if NORM_CLASS.search(name) and not only_holds_norms:
             called.append(name)
 
-    with torch.nn.modules.module.register_module_forward_hook(record):
+    functional = torch.nn.functional
+    with (
+        torch.nn.modules.module.register_module_forward_hook(record),
+        mock.patch.object(functional, "normalize", wraps=functional.normalize) as normalize,
+    ):
         network(example)
-    return called
+    return called + ["F.normalize"] * normalize.call_count
 
 
 def export(name: str, folder: Path) -> None:
