@@ -29,10 +29,11 @@ REMEDIES = {
     "unknown-form": _ACCEPT,
     "opset-too-low": "Run with a higher --opset",
     "target-unsupported": "Choose another --target, or accept it with --exclude",
+    "constant-input": "Nothing is needed, as runtimes compute it once, when they load the model",
     "rule-disabled": "Leave out that --disable to fuse it",
     "excluded": "Leave out that --exclude to fuse it",
     "rule-not-matched": "Adjust the pattern or the rule's check",
 }
 
-BY_REQUEST = frozenset({"rule-disabled", "excluded", "rule-not-matched"})
-"""What the user asked for, or what is no norm: --strict does not object to these."""
+BY_REQUEST = frozenset({"constant-input", "rule-disabled", "excluded", "rule-not-matched"})
+"""What the user asked for, or what is no norm of data: --strict does not object to these."""

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import combinations
+from itertools import chain, combinations
 from typing import NamedTuple
 
 from ..base.dtypes import FLOAT, FLOAT16
 from ..graph.graph import Node
 from ..graph.site import Declined
+from ..graph.sizes import product
+from ..recognise.operand import ROOMY
 from .plan import Plan, in_order
 from .targets import INSTANCE_NORM, Change, Objection, Operator, Target
 from .uses import Use, is_branch
@@ -48,22 +50,50 @@ def choose(
 ) -> Form:
     """The form with the fewest changes that the target accepts in the place of the nodes `old`.
 
+    One whose weights are stored comes before one that makes them at run time.
     If there is none, raises Declined with the target's objection to the plainest.
     """
     if FLOAT16 in plan.norm.types:
         target = target.at_any_speed()
     plain = Form(plan, target.preferred(operators), dtype)
+    if plan.channels and plan.norm.rank < 3:  # the operator needs a spatial axis
+        plain = plain._replace(changes=(Change.RAISED,))
+    for form in chain(_with_stored_weights(plain), _variants(plain)):
+        is_allowed = set(form.changes) <= target.changes
+        can_be_written = form.view is None or form.view.there is not None
+        if is_allowed and can_be_written and _objection(form, target, old) is None:
+            return form
     objection = _objection(plain, target, old)
     if objection is None:
-        return plain
-    possible = [change for change in _possible_changes(plain) if change in target.changes]
-    for count in range(1, len(possible) + 1):
-        for changes in combinations(possible, count):
-            form = _changed(plain, changes)
-            can_be_written = form.view is None or form.view.there is not None
-            if can_be_written and _objection(form, target, old) is None:
-                return form
+        raise Declined("target-unsupported", "its input has rank 2", "a spatial axis")
     raise Declined("target-unsupported", objection.text, objection.needed)
+
+
+def _with_stored_weights(plain: Form) -> Iterator[Form]:
+    """In place of a LayerNormalization whose constant weights would be spread at run time.
+
+    An InstanceNormalization needs one weight for each channel, however long the rows are.
+    """
+    plan, norm = plain.plan, plain.plan.norm
+    if plain.operator.op_type != "LayerNormalization" or norm.open or not plan.spreads_constants:
+        return
+    channels = product(norm.length(axis) for axis in plan.order[1 : -len(plan.along)])
+    if not isinstance(channels, int) or channels > ROOMY:
+        channels = 1
+    by_rows = plain._replace(plan=replace(plan, groups=channels))
+    changes = [Change.AS_INSTANCE]
+    if plain.dtype == FLOAT16:  # it has no stash_type
+        changes.append(Change.IN_FLOAT32)
+    yield _changed(by_rows, changes)
+    yield _changed(by_rows, [*changes, Change.RAISED])
+
+
+def _variants(plain: Form) -> Iterator[Form]:
+    """The form itself, and then with more and more changes."""
+    possible = list(_possible_changes(plain))
+    for count in range(len(possible) + 1):
+        for changes in combinations(possible, count):
+            yield _changed(plain, changes)
 
 
 def _possible_changes(form: Form) -> Iterator[Change]:
@@ -84,15 +114,15 @@ def _possible_changes(form: Form) -> Iterator[Change]:
         yield Change.WITH_MEAN
 
 
-def _changed(plain: Form, changes: tuple[Change, ...]) -> Form:
-    plan, operator, dtype, _ = plain
+def _changed(plain: Form, changes: Sequence[Change]) -> Form:
+    plan, operator, dtype, earlier = plain
     if Change.AS_INSTANCE in changes:
         operator = INSTANCE_NORM
     if Change.AS_INSTANCE in changes or Change.AFFINE_OUTSIDE in changes:
         plan = replace(plan, takes_affine=False)
     if Change.IN_FLOAT32 in changes:
         dtype = FLOAT
-    return Form(plan, operator, dtype, changes)
+    return Form(plan, operator, dtype, (*earlier, *changes))
 
 
 def _objection(form: Form, target: Target, old: Sequence[Node]) -> Objection | None:
@@ -116,7 +146,7 @@ def _use(form: Form, old: Sequence[Node]) -> Use:
         form.rank,
         axes=form.axes,
         groups=plan.groups,
-        stored_affine=plan.stores_affine,
+        stored_affine=plan.stores_affine or Change.AS_INSTANCE in form.changes,
         neutral_affine=plan.scale.is_all(1) and plan.bias.is_all(0),
         moves_batch=plan.order[0] != 0 and not has_new_batch,
         between_transposes=has_pair and old_ops.count("Transpose") < 2,

@@ -63,6 +63,12 @@ class Plan:
         return self.stores(self.scale) and (self.bias is ZERO or self.stores(self.bias))
 
     @property
+    def spreads_constants(self) -> bool:
+        """Whether its scale and bias are constant, and would get their shape only at run time."""
+        is_constant = self.scale.array is not None and self.bias.array is not None
+        return is_constant and not self.stores_affine
+
+    @property
     def holds_affine(self) -> bool:
         """Whether the operator takes both the scale and the bias."""
         return self.scale_inside and self.bias_inside
@@ -116,7 +122,7 @@ def per_channel(norm: Norm, channel: int, groups: int = 0) -> Plan | None:
     if norm.open or not norm.centred or not isinstance(norm.shape[channel], int):
         return None
     spatial = [axis for axis in range(batch + 1, 0) if axis != channel]
-    if not spatial or batch == channel or batch in norm.axes:
+    if not (spatial or groups) or batch == channel or batch in norm.axes:
         return None
     if not all(axis in norm.axes or norm.shape[axis] == 1 for axis in spatial):
         return None

@@ -65,7 +65,7 @@ class Change(Enum):
     """The operator has constant ones and zeros, and a Mul and an Add follow it."""
     IN_FLOAT32 = auto()
     AS_INSTANCE = auto()
-    """Each group of channels is reshaped to one channel of an InstanceNormalization."""
+    """Each group of channels, or each row, becomes one channel of an InstanceNormalization."""
     CENTRED_FIRST = auto()
     """The mean is taken away before the operator, which then finds a mean near 0."""
     WITH_MEAN = auto()

@@ -29,14 +29,24 @@ def view(plan: Plan, changes: Collection[Change]) -> View | None:
     if Change.FLATTENED in changes:
         seen = (*arranged[: -len(plan.along)], product(plan.affine_shape))
     if Change.AS_INSTANCE in changes:
-        seen = (arranged[0], plan.groups, quotient(product(arranged[1:]), plan.groups))
+        seen = _as_instance(arranged, plan)
     if Change.LOWERED in changes:
         seen = _lowered(seen, plan, Change.FLATTENED in changes)
     if Change.RAISED in changes:
-        seen = (*seen, 1) if plan.channels else (1, *seen)
+        has_channels = plan.channels or Change.AS_INSTANCE in changes
+        seen = (*seen, 1) if has_channels else (1, *seen)
     if seen == arranged:
         return None
     return View(len(seen), _target(arranged, seen), _target(seen, arranged))
+
+
+def _as_instance(shape: Shape, plan: Plan) -> Shape:
+    if plan.channels:
+        return (shape[0], plan.groups, quotient(product(shape[1:]), plan.groups))
+    rows = shape[: -len(plan.along)]
+    if rows[1:] == (plan.groups,):
+        return shape
+    return (quotient(product(rows), plan.groups), plan.groups, product(plan.affine_shape))
 
 
 def _lowered(shape: Shape, plan: Plan, is_flat: bool) -> Shape:

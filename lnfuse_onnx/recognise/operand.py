@@ -165,10 +165,31 @@ def read(graph: Graph, name: str, against: Shape) -> Operand:
     if node and node.op == "Expand" and _adds_nothing(graph.fact(name).shape, against):
         return read(graph, node.inputs[0], against)
     fact = graph.fact(name)
-    array = folding.constant(graph, name) if fact.dtype in FLOATS else None
+    array = _unspread(graph, name, against) if fact.dtype in FLOATS else None
     if array is None:
         return _run_time(graph, name)
     return _collapsed(Operand.of(array, fact.dtype, _stored_name(graph, name)), against)
+
+
+def _unspread(graph: Graph, name: str, against: Shape, depth: int = 4) -> Array | None:
+    """A tensor's constant value, less any spreading to run-time lengths that `against` has too."""
+    array = folding.constant(graph, name)
+    fact, node = graph.fact(name), graph.producer(name)
+    if array is not None or node is None or depth == 0 or not _adds_nothing(fact.shape, against):
+        return array
+    if node.op == "ConstantOfShape":
+        return None if fact.fill is None else folding.filler(node)
+    if node.op not in ("Expand", *folding.CASTS, *_ARITHMETIC):
+        return None
+    arrays = []
+    for operand in folding.operands(node):
+        if (array := _unspread(graph, operand, against, depth - 1)) is None:
+            return None
+        arrays.append(array)
+    shape = static(broadcast([array.shape for array in arrays]))
+    if shape is None or product(shape) > ROOMY:
+        return None
+    return folding.fold(node, arrays, fact.dtype, shape)
 
 
 def _stored_name(graph: Graph, name: str) -> str:

@@ -15,6 +15,8 @@ class BuiltIn(NamedTuple):
     name: str
     default: bool
     """Whether it is on without `--enable`."""
+    suggested: bool = False
+    """Whether it looks even when it is off, so that the summary can name it where it fits."""
 
     @property
     def module(self) -> Any:
@@ -22,9 +24,9 @@ class BuiltIn(NamedTuple):
 
 
 RULES = (
-    BuiltIn("sigmoid-mul", default=False),
-    BuiltIn("skip-norm", default=False),
-    BuiltIn("group-norm", default=False),
+    BuiltIn("sigmoid-mul", default=False, suggested=True),
+    BuiltIn("skip-norm", default=False, suggested=True),
+    BuiltIn("group-norm", default=False, suggested=True),
     BuiltIn("instance-norm", default=True),
     BuiltIn("layer-norm", default=True),
     BuiltIn("rms-norm", default=True),

@@ -18,7 +18,7 @@ from ..graph.graph import Graph, Node
 from ..graph.model import Model
 from ..graph.site import Declined, Refusal, Site, locate, prefix
 from ..match.pattern import Matcher
-from . import EXPAND, RULES, restate
+from . import EXPAND, RULES, constants, restate
 from .custom import adapted
 from .options import RuleOptions
 from .protocol import Memo, Proposal, Proposer, Unfit
@@ -49,6 +49,11 @@ class Driver:
         named = self._built_in + [rule for rule in self._own if rule.name not in built_in_names]
         self._disabled = [rule for rule in named if rule.name in options.disable]
         self._graphs = [graph for graph in model.graphs if self._is_searched(graph)]
+        self._constant: set[Node] = set()
+        """The nodes that compute on constants alone. No built-in rule raises the opset for them."""
+        self._untried = self._rules_that_are_off()
+        self._would_fuse: list[str] = []
+        """The rules that are off, and have been seen to fit. They are tried no further."""
         self._claimed: set[Node] = set()
         self._remedies: dict[Node, str] = {}
         """For norm operators that stay although the target objects to them."""
@@ -56,6 +61,8 @@ class Driver:
     def run(self) -> list[Site]:
         """Edit the model, and give every site. Each of the user's rules has a pass of its own."""
         sites = [site for rule in self._own for site in self._own_pass(rule)]
+        if not self.options.expand:
+            self._constant = constants.constant_nodes(self._graphs)
         sites += self._pass([(rule, Matcher(rule.anchor)) for rule in self._built_in])
         if self.options.expand:
             self.model.drop_uncalled_functions(OWN_DOMAIN)
@@ -71,6 +78,21 @@ class Driver:
             yield self.target.note
         if self.target.name == ANY_RUNTIME.name:
             yield from remarks.portability(self._nodes())
+        if self._would_fuse:
+            flags = " ".join(f"--enable {name}" for name in sorted(self._would_fuse))
+            yield f"{flags} would fuse more"
+
+    def _rules_that_are_off(self) -> dict[Proposer, Matcher]:
+        """Those that the summary names where they fit, if the target has their operator."""
+        options, found = self.options, {}
+        for rule in RULES:
+            is_chosen = options.expand or rule.name in (*options.enable, *options.disable)
+            if rule.suggested and not is_chosen:
+                module = rule.module
+                if any(map(self.target.has, module.OPERATORS)):
+                    proposer = Proposer(rule.name, module.ANCHOR, module.propose)
+                    found[proposer] = Matcher(module.ANCHOR)
+        return found
 
     def _nodes(self) -> list[Node]:
         return [node for graph in self._graphs for node in graph.nodes]
@@ -117,19 +139,44 @@ class Driver:
 
     def _pass(self, search: Search) -> list[Site]:
         """Go through each graph backwards, so that of two nested matches the longer one wins."""
+        found: dict[Graph, list[Site]] = {graph: [] for graph in self._graphs}
+        anchors = [node for graph in self._graphs for node in reversed(graph.nodes)]
+        # Constants come last, when the opset is settled.
+        for node in sorted(anchors, key=self._constant.__contains__):
+            if node in node.graph.nodes and node not in self._claimed:
+                found[node.graph] += self._visit(node, search)
         sites: list[Site] = []
-        for graph in self._graphs:
-            found = []
-            for node in list(graph.nodes)[::-1]:
-                if node in graph.nodes and node not in self._claimed:
-                    found += self._visit(node, search)
-            sites += sorted(found, key=lambda site: site.before[-1].position)
+        for own in found.values():
+            sites += sorted(own, key=lambda site: site.before[-1].position)
         return sites
 
     def _visit(self, anchor: Node, search: Search) -> list[Site]:
+        memo: Memo = {}
+        self._try_rules_that_are_off(anchor, memo)
+        sites = self._sites_at(anchor, search, memo)
+        for site in sites:
+            if site.objectionable and anchor in self._constant:
+                site.refusal = constants.REFUSAL
+        return sites
+
+    def _try_rules_that_are_off(self, anchor: Node, memo: Memo) -> None:
+        for rule, matcher in list(self._untried.items()):
+            if any(map(self._could_build, _answers(rule, matcher, anchor, memo))):
+                self._would_fuse.append(rule.name)
+                del self._untried[rule]
+
+    def _could_build(self, answer: Proposal | Unfit) -> bool:
+        if isinstance(answer, Unfit) or self._excluded(locate(answer.core)):
+            return False
+        try:
+            self._drawn(answer, "trial")  # a prefix of its own uses up none of the site's names
+        except Declined:
+            return False
+        return True
+
+    def _sites_at(self, anchor: Node, search: Search, memo: Memo) -> list[Site]:
         rivals: dict[Node, list[Offer]] = {}
         unfit = None
-        memo: Memo = {}
         for rule, matcher in search:
             for answer in _answers(rule, matcher, anchor, memo):
                 if isinstance(answer, Unfit):
@@ -168,18 +215,27 @@ class Driver:
             self._claimed.update(site.before)
         return site
 
-    def _build(self, site: Site, proposal: Proposal) -> None:
+    def _drawn(self, proposal: Proposal, name_prefix: str) -> tuple[Sketch, int]:
+        """The replacement and the opset that it needs, or Declined. The model is not changed."""
         graph, boundary = proposal.core[0].graph, proposal.boundary
         intact = all(node in graph.nodes for node in proposal.nodes)
         if not intact or not all(map(graph.scope_of, boundary.inputs)):
             found = "a site beside it has taken in some of its nodes"
             raise Declined("unknown-form", found, "them", remedy="Run lnfuse again on the result")
-        sketch = Sketch(graph, prefix(proposal.core), self.options.approximate)
+        sketch = Sketch(graph, name_prefix, self.options.approximate)
         sketch.asked_opset = self.options.opset
         sketch.finish(proposal.build(sketch, self.target), boundary.outputs[0])
-        op = sketch.title or sketch.drawn.nodes[-1].op
-        self.opset = max(self.opset, self._allowed_opset(sketch, op))
-        site.op, site.before = op, proposal.nodes
+        sketch.title = sketch.title or sketch.drawn.nodes[-1].op
+        needed = self._allowed_opset(sketch, sketch.title)
+        if needed > self.opset and proposal.core[-1] in self._constant:
+            raise Declined(*constants.REFUSAL)
+        return sketch, needed
+
+    def _build(self, site: Site, proposal: Proposal) -> None:
+        graph, boundary = proposal.core[0].graph, proposal.boundary
+        sketch, needed = self._drawn(proposal, prefix(proposal.core))
+        self.opset = max(self.opset, needed)
+        site.op, site.before = sketch.title, proposal.nodes
         site.differs, site.warning = sketch.differs, sketch.warning
         site.boundary = replace(boundary, approximate=True) if sketch.differs else boundary
         makers = dict.fromkeys(graph.producers[name] for name in boundary.outputs)

@@ -12,6 +12,7 @@ from ..base.dtypes import DOUBLE
 from ..emit.frame import Frame
 from ..emit.plan import Plan, best, per_channel
 from ..emit.targets import INSTANCE_NORM, Operator
+from ..graph.sizes import static
 from ..match.pattern import Match
 from ..recognise.norm import Norm
 from . import instance_norm, norms
@@ -39,11 +40,13 @@ def _groupings(norm: Norm, core: Norm) -> Iterator[Plan | None]:
     is_pytorchs = from_instance and norm.absorbed > 1
     affine_axes = {*norm.scale.axes, *norm.bias.axes}
     is_regrouped = norm.shape != core.shape and len(affine_axes) == 1
-    if norm.rank < 3 or not (is_pytorchs or is_regrouped):
+    # Of an unknown length, it would become PyTorch's form, for want of weights that can be stored.
+    is_dynamic = static([norm.length(axis) for axis in norm.axes]) is None
+    if not is_pytorchs and (norm.rank < 3 or not (is_regrouped or is_dynamic)):
         return
     maker = norm.graph.producer(core.source)
     takes_reshape = maker is not None and maker.op == "Reshape" and norm.source != core.source
-    for channel in (1 - norm.rank, -1) if norm.rank > 3 else (-2,):
+    for channel in (1 - norm.rank, -1) if norm.rank > 3 else (1 - norm.rank,):
         channels = norm.shape[channel]
         if channel in norm.axes:
             yield per_channel(norm, channel, groups=1)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from ..emit.frame import Frame
 from ..emit.plan import Plan, best, over_last_axes
-from ..emit.targets import Operator
+from ..emit.targets import INSTANCE_NORM, Operator
 from ..match.pattern import Match
 from ..recognise.norm import Norm
 from . import norms
@@ -31,6 +31,7 @@ def choose(extents: Sequence[Norm]) -> Plan | None:
 
 
 def emit(frame: Frame) -> str:
-    attributes = {"affine": 1} if frame.operator is _MMDEPLOY else {"axis": frame.axis}
+    special = {_MMDEPLOY: {"affine": 1}, INSTANCE_NORM: {}}
+    attributes = special.get(frame.operator, {"axis": frame.axis})
     operands = (frame.input, frame.scale(), frame.bias())
     return frame.sketch.fused(frame.operator, *operands, epsilon=frame.epsilon, **attributes)

@@ -39,7 +39,7 @@ def test_an_rms_norm_is_flattened_too():
 
 
 def test_dynamic_axes_are_flattened_and_measured():
-    before = over("[1, 2]", "N,H,W", (1,))
+    before = over("[1, 2]", "N,H,W", (1,), kind="double", dtype=np.float64)  # no instance norm
     expected = (
         "Reshape Shape ConstantOfShape Reshape ConstantOfShape Reshape LayerNormalization "
         "Shape Reshape"

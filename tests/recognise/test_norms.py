@@ -165,7 +165,7 @@ def test_the_affine_has_exactly_the_normalised_shape(shape):
 
 def test_a_small_constant_is_not_made_large():
     before = model(CORE, "float[2,100000] x", "float[2,100000] n")
-    after = fused(before, "ConstantOfShape ConstantOfShape LayerNormalization").model
+    after = fused(before, "Reshape InstanceNormalization Reshape").model
     assert after.ByteSize() < 1000
 
 
@@ -247,14 +247,14 @@ def test_a_length_that_grows_in_a_loop_is_not_taken_for_fixed():
 
 def test_stale_value_info_is_not_believed():
     body = "x = Relu (u)\n" + CORE
-    before = model(body, "float[2,5,T] u", "float[2,5,T] n")
+    before = model(body, "float[N,S,T] u", "float[N,S,T] n")
     before.graph.value_info.extend(model().graph.input)  # says that x is [2,5,8]
     result = lnfuse_onnx.fuse(before)
     assert_same(before, result.model, length=6)
     assert result.report["warnings"] == []  # nor does onnxruntime's optimiser get to believe it
     assert [d.dim_value for d in result.model.graph.value_info[0].type.tensor_type.shape.dim] == [
-        2,
-        5,
+        0,
+        0,
         0,
     ]
 

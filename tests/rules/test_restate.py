@@ -90,7 +90,8 @@ def test_pytorchs_group_norm_stays_for_the_converters_that_know_it():
         affine = {"ones": [1.0, 1.0], "zeros": [0.0, 0.0], "g": weights(8, 1), "b": weights(8, 1)}
         return model(body, "float[2,8,5] x", "float[2,8,5] y", **shapes, **affine)
 
-    assert not untouched(group_norm("<epsilon = 1e-5>"))["notes"]
+    notes = untouched(group_norm("<epsilon = 1e-5>"))["notes"]
+    assert notes == ["--enable group-norm would fuse more"]
     assert not untouched(group_norm("<epsilon = 1e-5>"), target="pnnx")["warnings"]
     fused(
         group_norm(""),
