@@ -13,13 +13,17 @@ from . import domain
 from . import polynomial as poly
 from .broadcast import broadcast
 from .polynomial import Polynomial
-from .value import Value, Values, doubted, flawed, only_first
+from .value import Guard, Value, Values, doubted, flawed, guarded, only_first
 
 if TYPE_CHECKING:
     from .evaluate import Algebra
 
 _NO_LIMIT = 3e38
 """Exporters write a Clip with no upper limit as one to about the largest float32."""
+
+# The largest guards that are tiny. Either changes a row of spread 3e-3 by 5e-5 of itself.
+_TINY_FLOOR = 3e-5
+_TINY_EPSILON = 1.5e-7
 
 
 # Sums and powers of values. They note where floating point parts from exact arithmetic.
@@ -31,6 +35,44 @@ def added(node: Node, value: Value, addends: Sequence[Polynomial]) -> Value:
     if domain.rounds(addends, total.polynomial):
         return doubted(total, "cancels", node)
     return total
+
+
+def guarded_sum(algebra: Algebra, node: Node, value: Value, addends: Sequence[Polynomial]) -> Value:
+    """A sum, in which a tiny number that is added to a deviation is a guard."""
+    total = added(node, value, addends)
+    epsilon = total.polynomial.get(poly.UNIT, 0)
+    if epsilon <= 0 or len(total.polynomial) != 2:
+        return total
+    rest = poly.add(total.polynomial, poly.number(-epsilon))
+    size = _as_deviation(algebra, rest, epsilon) if _root_of(rest) else None
+    if size is None or size > _TINY_EPSILON:
+        return total
+    return guarded(total.holding(rest), Guard("outside", node, poly.moments(rest)[0].axes, size))
+
+
+def _root_of(polynomial: Polynomial) -> Polynomial | None:
+    """v, where the polynomial is √v times a positive factor of numbers and lengths."""
+    if len(polynomial) != 1:
+        return None
+    [(monomial, factor)] = polynomial.items()
+    others = [(item, times) for item, times in monomial if not isinstance(item, poly.Length)]
+    if factor <= 0 or len(others) != 1:
+        return None
+    [(root, times)] = others
+    return root.base if isinstance(root, poly.Power) and times == 0.5 else None
+
+
+def _as_deviation(algebra: Algebra, statistic: Polynomial, number: float) -> float | None:
+    """A bound on the deviation of x at which a variance, or its root, reaches a number."""
+    if _root_of(statistic):
+        statistic, number = poly.power(statistic, 2), number * number
+    factor = poly.leading_factor(statistic)
+    if factor is None or not _is_variance(algebra, statistic):
+        return None
+    [(lengths, coefficient)] = factor.items()
+    if number and any(times < 0 for _, times in lengths):  # it may be as small as it likes
+        return None
+    return math.sqrt(number / coefficient)
 
 
 def raised(algebra: Algebra, node: Node, value: Value, exponent: float) -> Value:
@@ -93,7 +135,7 @@ def add(algebra: Algebra, node: Node, values: Values) -> Value:
         addends[1] = poly.scaled(addends[1], -1)
     elif node.op == "Mean":
         addends = [poly.scaled(addend, 1 / len(addends)) for addend in addends]
-    return added(node, result, addends)
+    return guarded_sum(algebra, node, result, addends)
 
 
 def multiply(algebra: Algebra, node: Node, values: Values) -> Value:
@@ -174,20 +216,38 @@ def alter(algebra: Algebra, node: Node, values: Values) -> Value | None:
     return None
 
 
+def accumulate(algebra: Algebra, node: Node, values: Values) -> Value | None:
+    """A CumSum of squares or of a statistic is a flaw. One of the data starts a new x."""
+    value = only_first(values)
+    has_mean = any(isinstance(item, poly.Mean) for item in poly.atoms(value.polynomial))
+    if has_mean or any(poly.degree(monomial) == 2 for monomial in value.polynomial):
+        return flawed(value, "cumulative", node)
+    return None
+
+
 def clamp(algebra: Algebra, node: Node, values: Values) -> Value | None:
-    """Max, Relu and Clip leave a variance as it is, when they only keep it from going negative."""
-    value = next(filter(None, values))
-    if node.op == "Max":
-        operands, result = broadcast(algebra, node, values)
-        value = result.holding(value.polynomial)
-        not_zero = [operand for operand in operands if operand]
-        only_at_zero = len(not_zero) == 1
-    else:
-        low, high = _limit(node, 1, "min", 0), _limit(node, 2, "max", math.inf)
-        only_at_zero = low == 0 and isinstance(high, int | float) and high >= _NO_LIMIT
-    if only_at_zero and _is_variance(algebra, value.polynomial):
+    """Max, Relu and Clip of a variance or its root: nothing at 0, and a guard at a tiny floor."""
+    value, floor = _floored(algebra, node, values)
+    is_floor = isinstance(floor, int | float) and floor >= 0
+    size = _as_deviation(algebra, value.polynomial, floor) if is_floor else None
+    if size is None or size > _TINY_FLOOR:
+        return alter(algebra, node, [value])
+    if floor == 0:
         return value
-    return alter(algebra, node, [value])
+    return guarded(value, Guard("floor", node, poly.moments(value.polynomial)[0].axes, size))
+
+
+def _floored(algebra: Algebra, node: Node, values: Values) -> tuple[Value, Any]:
+    """What a node clamps, and its floor; None in the place of that if it does more."""
+    value = next(filter(None, values))
+    if node.op != "Max":
+        high = _limit(node, 2, "max", math.inf)
+        is_open = isinstance(high, int | float) and high >= _NO_LIMIT
+        return value, _limit(node, 1, "min", 0) if is_open else None
+    operands, result = broadcast(algebra, node, values)
+    numbers = [operand.get(poly.UNIT, 0) for operand in operands if set(operand) <= {poly.UNIT}]
+    only_numbers = len(numbers) == len(operands) - 1
+    return result.holding(value.polynomial), max(numbers, default=0) if only_numbers else None
 
 
 def _limit(clip: Node, index: int, attribute: str, default: float) -> Any:

@@ -26,7 +26,8 @@ def broadcast(
     `trailing` says how many axes of length 1 each operand is taken to have after its own.
     """
     trailing = trailing or [0] * len(values)
-    _, layout, flaw, summed, floor, doubt = _met(node, values, trailing)
+    met = _met(node, values, trailing)
+    layout, floor = met.layout, met.floor
     polynomials = []
     for name, value, ones in zip(node.inputs, values, trailing, strict=True):
         if value:
@@ -35,7 +36,7 @@ def broadcast(
         polynomial, layout = _free_operand(algebra, node, name, layout, ones)
         polynomials.append(polynomial)
         floor = max(floor, algebra.graph.fact(name).rank or 0)
-    return polynomials, Value({}, layout, flaw, summed, floor, doubt)
+    return polynomials, met._replace(polynomial={}, layout=layout, floor=floor)
 
 
 def _met(node: Node, values: Values, trailing: Sequence[int]) -> Value:
@@ -49,7 +50,7 @@ def _met(node: Node, values: Values, trailing: Sequence[int]) -> Value:
 
     if len(present) == 1:
         return present[0]
-    _, layout, flaw, summed, floor, doubt = present[0]
+    _, layout, flaw, summed, floor, doubt, guards = present[0]
     misaligned = None
     for other in present[1:]:
         both = layouts.merged(layout, other.layout)
@@ -59,7 +60,8 @@ def _met(node: Node, values: Values, trailing: Sequence[int]) -> Value:
         layout = both
         flaw, doubt = flaw or other.flaw, doubt or other.doubt
         summed, floor = summed or other.summed, max(floor, other.floor)
-    return Value({}, layout, flaw or misaligned, summed, floor, doubt)
+        guards += tuple(guard for guard in other.guards if guard not in guards)
+    return Value({}, layout, flaw or misaligned, summed, floor, doubt, guards)
 
 
 def _free_operand(

@@ -18,6 +18,7 @@ from .value import Value, doubted
 
 _DEEPEST = 48
 _MOST_TENSORS = 400
+"""How many may be evaluated on the way to one value."""
 _OPEN_RANK = 6
 """An x of unknown rank is given this many axes, and only negative ones may be named."""
 
@@ -56,6 +57,7 @@ class Algebra:
         """x, as an atom."""
         value = Value(poly.atom(self.input), layout)
         self._values: dict[str, Value | None] = {x: value}
+        self._most_values = _MOST_TENSORS
         origin = self._add_views(value)
         self._start = origin.position if origin else -1
         """No node up to this position depends on x."""
@@ -82,8 +84,10 @@ class Algebra:
         """A tensor in terms of x; None if it is free of x or made in some other way."""
         if name in self._values:
             return self._values[name]
+        if not depth:
+            self._most_values = len(self._values) + _MOST_TENSORS
         node, result = self.graph.producers.get(name), None
-        near = depth < _DEEPEST and len(self._values) < _MOST_TENSORS
+        near = depth < _DEEPEST and len(self._values) < self._most_values
         if near and node and node.position > self._start and understands(node, self.pointwise):
             result = self._evaluate(node, depth)
         self._values[name] = result

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ..graph import folding
 from ..graph.graph import Node
 from ..graph.products import PRODUCTS
-from . import arithmetic, movement, reductions
+from . import arithmetic, guards, movement, reductions
 from .reductions import reduces
 from .value import Value, Values
 
@@ -53,7 +53,10 @@ MEANING: dict[str, Meaning] = {
     **dict.fromkeys(folding.RESHAPES, movement.reshape),
     **dict.fromkeys(("Expand", "Tile"), movement.expand),
     "Gather": movement.gather,
-    "Where": movement.where,
+    "Where": guards.where,
+    "CumSum": arithmetic.accumulate,
+    "LpNormalization": guards.lp_normalization,
+    "MeanVarianceNormalization": guards.mean_variance_normalization,
 }
 """For norms. An activation ends the polynomial, so that what follows it is a new x."""
 

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 _POOLS = frozenset({"GlobalAveragePool", "AveragePool"})
 _MEANS = _POOLS | {"ReduceMean"}
 REDUCTIONS = _MEANS | {"ReduceSum", "ReduceSumSquare", "ReduceL1", "ReduceL2"}
+NORMALISERS = frozenset({"LpNormalization", "MeanVarianceNormalization"})
 
 
 def reduces(node: Node) -> bool:
@@ -34,7 +35,7 @@ def reduces(node: Node) -> bool:
         return (node.op == "MatMul" and shape[1:] == (1,)) or products.is_sum(node)
     if node.op == "Einsum":
         return bool(_einsum_axes(node))
-    return node.op in REDUCTIONS
+    return node.op in REDUCTIONS or node.op in NORMALISERS
 
 
 def reduction(algebra: Algebra, node: Node, values: Values) -> Value:

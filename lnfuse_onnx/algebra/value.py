@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..graph.graph import Node
 from .errors import Unsupported
 from .layout import Layout
-from .polynomial import Polynomial
+from .polynomial import Axes, Polynomial
 
 
 class Flaw(NamedTuple):
@@ -15,6 +15,17 @@ class Flaw(NamedTuple):
 
     kind: str
     node: Node
+
+
+class Guard(NamedTuple):
+    """A node that was read as if it were not there. It matters only on degenerate rows."""
+
+    kind: str
+    node: Node
+    axes: Axes
+    """The axes of x that those rows lie along."""
+    size: float = 0.0
+    """Its floor or its epsilon, in the units of x."""
 
 
 class Value(NamedTuple):
@@ -32,10 +43,12 @@ class Value(NamedTuple):
     doubt: Flaw | None = None
     """The first node at which floating point parts from the polynomial. It forbids fusing as a
     flaw does, and is given as the reason only where the polynomial is a norm."""
+    guards: tuple[Guard, ...] = ()
+    """With any, the polynomial does not hold for rows that are nearly zero or constant."""
 
     def holding(self, polynomial: Polynomial) -> Value:
         """The same value with another polynomial."""
-        return Value(polynomial, self.layout, self.flaw, self.summed, self.floor, self.doubt)
+        return Value(polynomial, *self[1:])
 
 
 Values = list[Value | None]
@@ -48,6 +61,10 @@ def flawed(value: Value, kind: str, node: Node) -> Value:
 
 def doubted(value: Value, kind: str, node: Node) -> Value:
     return value._replace(doubt=value.doubt or Flaw(kind, node))
+
+
+def guarded(value: Value, guard: Guard) -> Value:
+    return value._replace(guards=(*value.guards, guard))
 
 
 def only_first(values: Values) -> Value:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..algebra import polynomial as poly
 from ..algebra.evaluate import Algebra
 from ..algebra.meanings import understands
-from ..algebra.reductions import REDUCTIONS, reduces
+from ..algebra.reductions import NORMALISERS, REDUCTIONS, reduces
 from ..algebra.value import Value
 from ..graph.graph import Graph, Node, Unreadable
 from ..graph.site import Refusal
@@ -19,11 +19,15 @@ from .candidates import candidates, upstream
 from .form import Form, classify, has_atom
 from .norm import Norm
 from .record import record
+from .unexplained import unexplained
 
-REDUCTION = op([*sorted(REDUCTIONS), "MatMul", "Gemm", "Conv", "Einsum"], where=reduces)
+REDUCTION = op(
+    [*sorted(REDUCTIONS | NORMALISERS), "MatMul", "Gemm", "Conv", "Einsum"], where=reduces
+)
 """The anchor of every norm: a node that takes a sum or a mean."""
 
-_MOST_NODES = 64
+_LONGEST_PATH = 64
+"""In nodes from the anchor. A division that lies further is left to `unexplained`."""
 _FURTHEST_SCALE = 4
 _FURTHEST_MEAN = 6
 _NEAR_LAYER_NORM = frozenset(
@@ -73,10 +77,18 @@ def examine(anchor: Node) -> Finding:
             of_x_alone.append(look_alike)
 
     # Where the moment depends on more than x, that x was probably the wrong one to explain it by.
-    look_alikes = of_x_alone + with_parameters
+    return Finding(rms_norms, _reported(anchor, of_x_alone + with_parameters, rms_norms))
+
+
+def _reported(
+    anchor: Node, look_alikes: list[LookAlike], rms_norms: list[Norm]
+) -> LookAlike | None:
+    """The look-alike to report at an anchor that has no centred norm."""
     if rms_norms:
         look_alikes = [item for item in look_alikes if _is_failed_layer_norm(item, rms_norms[0])]
-    return Finding(rms_norms, look_alikes[0] if look_alikes else None)
+    elif not look_alikes and (last_resort := unexplained(anchor)):
+        return LookAlike(*last_resort)
+    return look_alikes[0] if look_alikes else None
 
 
 def concludes(node: Node) -> bool:
@@ -105,16 +117,18 @@ def _follow(algebra: Algebra, anchor: Node) -> Finding:
     final: list[LookAlike] = []
     uncentred: list[LookAlike] = []
     visited: list[Node] = []
-    pending, queued = [(anchor.position, anchor)], {anchor}
-    while pending and len(visited) < _MOST_NODES:
+    pending, distance = [(anchor.position, anchor)], {anchor: 0}
+    while pending:
         _, node = heapq.heappop(pending)
         output = node.outputs[0]
         value = algebra.value(output)
-        if value is None:
+        if value is None or distance[node] > _LONGEST_PATH:
             continue
         visited.append(node)
 
         verdict = _judge(algebra, value, visited)
+        if uncentred and value.flaw:
+            verdict = _still_uncentred(algebra, value, visited, uncentred[0]) or verdict
         if isinstance(verdict, Norm):
             norms.append(verdict)
             continue
@@ -125,8 +139,8 @@ def _follow(algebra: Algebra, anchor: Node) -> Finding:
             uncentred.append(LookAlike(algebra.x, output, verdict))
 
         for reader in _onward(node, value):
-            if reader not in queued:
-                queued.add(reader)
+            if reader not in distance:
+                distance[reader] = distance[node] + 1
                 heapq.heappush(pending, (reader.position, reader))
     look_alikes = final + uncentred
     return Finding(norms, look_alikes[0] if look_alikes else None)
@@ -139,6 +153,19 @@ def _judge(algebra: Algebra, value: Value, visited: list[Node]) -> Norm | Refusa
         return record(algebra, form, value, visited[-1]) if isinstance(form, Form) else form
     except Unreadable:
         return None
+
+
+def _still_uncentred(
+    algebra: Algebra, value: Value, visited: list[Node], uncentred: LookAlike
+) -> Refusal | None:
+    """The earlier refusal, if the value's flaw comes after it and the centring is still amiss."""
+    division = algebra.graph.producers[uncentred.output]
+    if value.flaw is None or value.flaw.node.position <= division.position:
+        return None
+    verdict = _judge(algebra, value._replace(flaw=None), visited)
+    if isinstance(verdict, Refusal) and verdict.code == "centring-differs":
+        return uncentred.refusal
+    return None
 
 
 def _onward(node: Node, value: Value) -> Iterator[Node]:

@@ -10,6 +10,11 @@ _FLAWS = {
     "quantised": ("quantised-inside", "{} rounds a value inside it to integers", "float values"),
     "rounded": ("altered-inside", "{} rounds a value inside it to integers", "float values"),
     "altered": ("altered-inside", "{} changes a value inside it", "the plain mean and variance"),
+    "cumulative": (
+        "altered-inside",
+        "{} makes its statistics cumulative, so that each step also counts those before it",
+        "each row to have its own mean and variance",
+    ),
     "cancels": (
         "altered-inside",
         "{} takes away a term that has rounded the rest while it was there",

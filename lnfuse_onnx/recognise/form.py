@@ -25,6 +25,7 @@ from ..graph import folding
 from ..graph.graph import Node
 from ..graph.site import Refusal
 from .flaws import explain_flaw
+from .nearness import misplaced
 
 
 class Form(NamedTuple):
@@ -49,9 +50,11 @@ def classify(algebra: Algebra, value: Value, nodes: list[Node]) -> Form | Refusa
     if value.flaw:
         return explain_flaw(value.flaw)
     form = _Check(algebra, nodes).form(value.polynomial, root, exponent)
-    if value.doubt and isinstance(form, Form):
+    if not isinstance(form, Form):
+        return form
+    if value.doubt:
         return explain_flaw(value.doubt)
-    return form
+    return misplaced(value.guards, form.axes, form.centred) or form
 
 
 def has_atom(monomials: Iterable[poly.Monomial], kind: type | UnionType) -> bool:
@@ -137,6 +140,18 @@ def _factored(polynomial: Polynomial, factor: tuple[Any, float]) -> tuple[Polyno
     return quotient, remainder
 
 
+def _weights(base: Polynomial) -> list[str]:
+    """The parameters that multiply the squares inside a moment, or else those that scale one."""
+    inside = poly.atoms(moment.of for moment in poly.moments(base))
+    names = {item.name for item in inside if isinstance(item, Parameter)}
+    if names:
+        return sorted(names)
+    for monomial in base:
+        if poly.moments([monomial]):
+            names |= {item.name for item, _ in monomial if isinstance(item, Parameter)}
+    return sorted(names)
+
+
 class _Check:
     """The parts of the formula, one after another. The first that fails is the reason."""
 
@@ -203,6 +218,8 @@ class _Check:
             return None
         if all(map(self.is_dynamic_count, names)):
             return self.count(poly.atom(Length(names[0])), poly.moments(base)[0].axes)
+        weights = _weights(base)
+        names = weights or names
         reader = self.first(lambda node: names[0] in node.inputs)
         reader = reader or next(iter(graph.readers(names[0])), None)
         terms = [monomial for monomial in base if has_atom([monomial], Parameter)]
@@ -210,7 +227,7 @@ class _Check:
             return self.epsilon(names[0], reader)
         for name in names:
             node = graph.producer(name)
-            if node and reduces(node):
+            if node and reduces(node) and not weights:
                 found = f"'{self.algebra.x}' is centred on a statistic of '{node.input(0)}'"
                 return Refusal("mean-of-another-tensor", found, "its own mean", node)
         found = f"'{names[0]}' goes into the statistics, as a weight, a count or an offset"

@@ -10,6 +10,7 @@ from ..base.dtypes import FLOAT, FLOATS, holding
 from ..base.limits import MAX_RANK
 from ..graph.graph import Graph, Malformed, Node, Unreadable, axis_index
 from ..graph.sizes import Dim, Shape, substitute
+from .nearness import Nearness
 from .operand import ONE, ZERO, Operand, joint_shape, read
 
 
@@ -45,6 +46,8 @@ class Norm:
     """What a Skip operator adds to the source before it normalises."""
     total: str = ""
     """The name of that sum, where something reads it."""
+    near: Nearness | None = None
+    """Set if it is the operator only on rows that are not nearly zero or constant."""
 
     @property
     def rank(self) -> int:

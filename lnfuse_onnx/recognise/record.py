@@ -15,6 +15,7 @@ from ..graph.graph import Node
 from ..graph.site import Refusal
 from ..graph.sizes import Dim
 from .form import Form
+from .nearness import approximated
 from .norm import Norm
 from .operand import ONE, ZERO, Operand, combine, read
 
@@ -48,6 +49,9 @@ def record(algebra: Algebra, form: Form, value: Value, last: Node) -> Norm | Ref
         open=algebra.open,
         lengths=algebra.lengths,
     )
+    if value.guards:
+        epsilon, near = approximated(value.guards, form.epsilon, form.centred)
+        norm = replace(norm, epsilon=epsilon, near=near)
     lengths = {**norm.assuming(bias), **norm.assuming(scale)}
     if lengths != norm.lengths:
         norm = replace(norm, lengths=lengths)

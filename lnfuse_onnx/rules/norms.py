@@ -95,6 +95,10 @@ def proposal(
     """
 
     def build(sketch: Sketch, target: Target) -> str:
+        if norm.near and not sketch.may_approximate:
+            raise Declined(*norm.near.refusal)
+        if norm.near:
+            sketch.differs = norm.near.differs
         form = forms.choose(plan, operators, dtype or norm.dtype, target, nodes)
         frame = Frame(form, sketch, target)
         return frame.finish(emit(frame))

@@ -1,0 +1,105 @@
+"""The meanings of nodes that guard a division against rows that are nearly zero or constant.
+
+Each is read as if it were not there, and is noted in the value as a `Guard`.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ..graph.graph import Node
+from ..graph.shapes import reduced_axes
+from . import arithmetic, movement
+from . import layout as layouts
+from . import polynomial as poly
+from .broadcast import broadcast
+from .errors import Unsupported
+from .layout import Slot
+from .value import Guard, Value, Values, guarded, only_first
+
+if TYPE_CHECKING:
+    from .evaluate import Algebra
+
+_MVN_EPSILON = 1e-9
+"""What ONNX's definition of MeanVarianceNormalization adds to the deviation."""
+
+
+def lp_normalization(algebra: Algebra, node: Node, values: Values) -> Value | None:
+    """x / √Σx², except that a row of zeros stays zero."""
+    if node.attribute("p", 2) != 2:
+        return None
+    value, axes = _over(algebra, node, only_first(values), [node.attribute("axis", -1)])
+    mean_square = poly.mean(poly.power(value.polynomial, 2), axes)
+    total = value.holding(poly.multiply(mean_square, algebra.count(axes)))
+    inverse = arithmetic.raised(algebra, node, total, -0.5)
+    result = inverse.holding(poly.multiply(value.polynomial, inverse.polynomial))
+    return guarded(result, Guard("zero", node, axes))
+
+
+def mean_variance_normalization(algebra: Algebra, node: Node, values: Values) -> Value | None:
+    """(x − E[x]) / (√Var[x] + 1e-9). Before opset 9 the operator had other attributes."""
+    if node.graph.opset < 9:
+        return None
+    value, axes = _over(algebra, node, only_first(values), node.attribute("axes", [0, 2, 3]))
+    data = value.polynomial
+    centred = arithmetic.added(node, value, [data, poly.scaled(poly.mean(data, axes), -1)])
+    deviation = arithmetic.raised(algebra, node, centred.holding(poly.variance(data, axes)), 0.5)
+    addends = [deviation.polynomial, poly.number(_MVN_EPSILON)]
+    divisor = arithmetic.guarded_sum(algebra, node, deviation, addends)
+    inverse = arithmetic.raised(algebra, node, divisor, -1)
+    return inverse.holding(poly.multiply(centred.polynomial, inverse.polynomial))
+
+
+def _over(algebra: Algebra, node: Node, value: Value, named: list[int]) -> tuple[Value, poly.Axes]:
+    """The value, and the axes of x that a node's own axes stand for."""
+    positions, value = movement.named_slots(algebra, node, value, named, len(value.layout))
+    return value, frozenset(layouts.full_axes([value.layout[place] for place in positions]))
+
+
+def where(algebra: Algebra, node: Node, values: Values) -> Value | None:
+    """A Where that puts one number in the place of constant rows is its other branch."""
+    condition, filler, _ = node.inputs
+    rows = _constant_rows(algebra, condition)
+    if rows is None or values[2] is None or algebra.graph.fact(filler).uniform is None:
+        return movement.where(algebra, node, values)
+    test, axes = rows
+    (_, number, polynomial), result = broadcast(algebra, node, [test, values[1], values[2]])
+    if not set(number) <= {poly.UNIT}:
+        raise Unsupported("the filler widens the data")
+    return guarded(result.holding(polynomial), Guard("constant", node, axes))
+
+
+def _constant_rows(algebra: Algebra, condition: str) -> tuple[Value, poly.Axes] | None:
+    """The layout of a condition, and the axes along which x is constant wherever it holds."""
+    test = algebra.graph.producer(condition)
+    if test is None or test.op not in ("And", "Equal"):
+        return None
+    if test.op == "Equal":
+        return _equal_extremes(algebra, test)
+    shape = algebra.graph.fact(condition).shape
+    for operand in test.inputs:  # the other one only makes the condition rarer
+        inner = algebra.graph.producer(operand)
+        same_shape = shape is not None and algebra.graph.fact(operand).shape == shape
+        if same_shape and inner and inner.op == "Equal":
+            if rows := _equal_extremes(algebra, inner):
+                return rows
+    return None
+
+
+def _equal_extremes(algebra: Algebra, equal: Node) -> tuple[Value, poly.Axes] | None:
+    """The same, for a test of min(x) = max(x)."""
+    ends = list(filter(None, map(algebra.graph.producer, equal.inputs)))
+    if sorted(end.op for end in ends) != ["ReduceMax", "ReduceMin"]:
+        return None
+    value = algebra.value(ends[0].inputs[0])
+    if value is None or ends[0].inputs[0] != ends[1].inputs[0]:
+        return None
+    if value.polynomial != poly.atom(algebra.input):
+        return None
+    rank = len(value.layout)
+    named = [reduced_axes(end, rank) for end in ends]
+    if named[0] != named[1] or not all(end.attribute("keepdims", 1) for end in ends):
+        return None
+    value, axes = _over(algebra, equal, value, named[0])
+    layout = tuple(Slot(slot.axes) if axes & set(slot.axes) else slot for slot in value.layout)
+    return value._replace(layout=layout), axes
