@@ -17,7 +17,7 @@ import numpy as np
 import onnx
 from flax import nnx
 
-OPSET = 21  # the lowest that jax2onnx supports; it writes some norms as one node
+OPSET = 21  # jax2onnx decomposes these norms even at an opset that has their operators
 KEY = jax.random.key(0)
 RANDOM = np.random.default_rng(0)
 
