@@ -45,6 +45,14 @@ def onnxsim(source: str, destination: str) -> None:
     onnx.save(simplify(source)[0], destination)
 
 
+def onnxsim_fusing(source: str, destination: str) -> None:
+    """onnxsim fuses a LayerNorm only when it is told to raise the opset."""
+    import onnx
+    from onnxsim import simplify
+
+    onnx.save(simplify(source, target_opset_version=17)[0], destination)
+
+
 def converter(source: str, destination: str) -> None:
     """onnxruntime's conversion to float16. It fuses nothing, and knows no ranges."""
     import onnx
@@ -57,4 +65,4 @@ PEERS = {peer.__name__: peer for peer in (offline, transformers, onnxscript, onn
 
 if __name__ == "__main__":
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    (PEERS | {"converter": converter})[sys.argv[1]](*sys.argv[2:])
+    (PEERS | {"converter": converter, "onnxsim17": onnxsim_fusing})[sys.argv[1]](*sys.argv[2:])

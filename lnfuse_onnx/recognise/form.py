@@ -22,7 +22,7 @@ from ..algebra.reductions import reduces
 from ..algebra.value import Value
 from ..base.dtypes import FLOAT, rounded
 from ..graph import folding
-from ..graph.graph import Node
+from ..graph.graph import Node, data_inputs
 from ..graph.site import Refusal
 from .flaws import explain_flaw
 from .nearness import misplaced
@@ -48,13 +48,27 @@ def classify(algebra: Algebra, value: Value, nodes: list[Node]) -> Form | Refusa
     if value.summed and _is_l2(value.polynomial, root):
         return None
     if value.flaw:
+        if value.flaw.kind == "split" and not _bypasses(algebra, value.flaw.node, nodes[-1]):
+            return None  # all of it lies after the split, whose result is tried as x in its turn
         return explain_flaw(value.flaw)
+    if any(isinstance(item, Mean) and has_atom([item.of], Power) for item in poly.atoms(root.base)):
+        found = "the data is divided by a mean of roots"
+        return Refusal("unknown-form", found, "the root of one mean", nodes[-1])
     form = _Check(algebra, nodes).form(value.polynomial, root, exponent)
     if not isinstance(form, Form):
         return form
     if value.doubt:
         return explain_flaw(value.doubt)
     return misplaced(value.guards, form.axes, form.centred) or form
+
+
+def _bypasses(algebra: Algebra, avoided: Node, last: Node) -> bool:
+    """Whether x has a way to the last node that does not lead through the avoided one."""
+    reached = {algebra.x}
+    for node in algebra.graph.between([algebra.x], last.outputs[:1]):
+        if node is not avoided and not reached.isdisjoint(data_inputs(node)):
+            reached.update(node.outputs)
+    return last.outputs[0] in reached
 
 
 def has_atom(monomials: Iterable[poly.Monomial], kind: type | UnionType) -> bool:

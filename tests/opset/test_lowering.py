@@ -203,8 +203,8 @@ def test_every_such_node_is_named_at_once(tmp_path):
 
 
 def test_raising_names_every_node_too():
-    before = case(9, "a = ImageScaler (x)\n d = ImageScaler (a)\n y = Crop (d)")
-    with pytest.raises(lnfuse_onnx.LnfuseError, match=r"(?s)ImageScaler 'a', 'd' .*Crop 'y'"):
+    before = case(9, "a = Unheard (x)\n d = Unheard (a)\n y = Crop (d)")
+    with pytest.raises(lnfuse_onnx.LnfuseError, match=r"(?s)Unheard 'a', 'd' .*Crop 'y'"):
         lnfuse_onnx.fuse(before, opset=17)
 
 

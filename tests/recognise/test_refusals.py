@@ -146,3 +146,26 @@ def test_group_statistics_that_are_repeated_over_the_channels_are_reported():
         y = Div (x, s)"""
     before = model(body, "float[2,4,8] x", "float[2,4,8] y", groups=[2, 2, 16], owners=[0, 0, 1, 1])
     assert "split an axis" in refusal(before)["reason"]
+
+
+def test_a_global_response_norm_is_blamed_for_its_mean_of_roots():
+    body = "l = ReduceL2 <axes = [1]> (x)\n m = ReduceMean <axes = [-1]> (l)\n e = Add (m, eps)\n r = Div (l, e)\n y = Mul (x, r)"
+    site = refusal(model(body, "float[B,S,8] x", "float[B,S,8] y"))
+    assert (site["code"], site["found"]) == (
+        "unknown-form",
+        "the data is divided by a mean of roots",
+    )
+
+
+def test_a_split_before_an_l2_normalisation_is_not_blamed():
+    body = """a = Add (x, b)
+        q = Reshape (a, heads)
+        l = ReduceL2 <axes = [-1]> (q)
+        c = Clip (l, eps)
+        y = Div (q, c)"""
+    assert (
+        lnfuse_onnx.fuse(model(body, outputs="float[2,5,2,4] y", heads=[0, 0, 2, 4])).report[
+            "sites"
+        ]
+        == []
+    )
