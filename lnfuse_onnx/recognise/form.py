@@ -45,15 +45,14 @@ def classify(algebra: Algebra, value: Value, nodes: list[Node]) -> Form | Refusa
     if divisor is None:
         return _reversed(value, nodes[-1])
     root, exponent = divisor
+    if any(isinstance(item, Mean) and has_atom([item.of], Power) for item in poly.atoms(root.base)):
+        return None  # a mean of roots, as in a global response norm, is no deviation
     if value.summed and _is_l2(value.polynomial, root):
         return None
     if value.flaw:
         if value.flaw.kind == "split" and not _bypasses(algebra, value.flaw.node, nodes[-1]):
             return None  # all of it lies after the split, whose result is tried as x in its turn
         return explain_flaw(value.flaw)
-    if any(isinstance(item, Mean) and has_atom([item.of], Power) for item in poly.atoms(root.base)):
-        found = "the data is divided by a mean of roots"
-        return Refusal("unknown-form", found, "the root of one mean", nodes[-1])
     form = _Check(algebra, nodes).form(value.polynomial, root, exponent)
     if not isinstance(form, Form):
         return form

@@ -148,12 +148,12 @@ def test_group_statistics_that_are_repeated_over_the_channels_are_reported():
     assert "split an axis" in refusal(before)["reason"]
 
 
-def test_a_global_response_norm_is_blamed_for_its_mean_of_roots():
-    body = "l = ReduceL2 <axes = [1]> (x)\n m = ReduceMean <axes = [-1]> (l)\n e = Add (m, eps)\n r = Div (l, e)\n y = Mul (x, r)"
-    site = refusal(model(body, "float[B,S,8] x", "float[B,S,8] y"))
-    assert (site["code"], site["found"]) == (
-        "unknown-form",
-        "the data is divided by a mean of roots",
+@pytest.mark.parametrize("head", ["x = Neg (u)", "k = Erf (u)\n h = Mul (u, k)\n x = Mul (h, two)"])
+def test_a_global_response_norm_raises_no_alarm(head):
+    body = "\n l = ReduceL2 <axes = [1]> (x)\n m = ReduceMean <axes = [-1]> (l)\n e = Add (m, eps)\n r = Div (l, e)\n y = Mul (x, r)"
+    assert (
+        lnfuse_onnx.fuse(model(head + body, "float[B,S,8] u", "float[B,S,8] y")).report["sites"]
+        == []
     )
 
 
