@@ -6,7 +6,9 @@ import shlex
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 
+import numpy as np
 import onnx
 import pytest
 
@@ -24,6 +26,20 @@ def blocks(name, language):
     return re.findall(f"```{language}\n(.*?)```", page(name), re.DOTALL)
 
 
+def commands(block):
+    """The arguments of each lnfuse command in a block of shell lines."""
+    lines = [shlex.split(line, comments=True) for line in block.splitlines()]
+    return [words[1:] for words in lines if words[:1] == ["lnfuse"]]
+
+
+def command_blocks():
+    pages = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
+    for name in pages:
+        for index, block in enumerate(blocks(name, "sh")):
+            if commands(block):
+                yield pytest.param(block, id=f"{name}-{index}")
+
+
 @pytest.fixture
 def clone(tmp_path, monkeypatch):
     shutil.copytree(ROOT / "models", tmp_path / "models")
@@ -32,14 +48,39 @@ def clone(tmp_path, monkeypatch):
 
 
 def test_the_readmes_commands(clone):
-    results = [
-        run(*shlex.split(line, comments=True)[1:])
-        for line in blocks("README.md", "sh")[1].splitlines()
-    ]
+    results = [run(*arguments) for arguments in commands(blocks("README.md", "sh")[1])]
     assert [result.exit_code for result in results] == [0, 0, 0]
     [shown] = blocks("README.md", "text")
     printed, shown = (re.sub(r"\d\.\de-\d+", "", text) for text in (results[0].stdout, shown))
     assert printed.startswith(shown)  # an older onnxruntime adds a warning
+
+
+@pytest.mark.parametrize("block", list(command_blocks()))
+def test_the_manuals_commands(block, clone):
+    shutil.copy("models/encoder.onnx", "model.onnx")
+    (clone / "samples").mkdir()
+    np.savez("samples/first.npz", x=np.random.default_rng(0).normal(size=(2, 5, 32)))
+    missing = []
+    for arguments in commands(block):
+        if "--provider" in arguments:
+            provider = arguments[arguments.index("--provider") + 1]
+            if not find_spec(provider):
+                missing.append(provider)
+                continue
+        result = run(*arguments)
+        assert result.exit_code == 0, (arguments, result.output)
+    if missing:
+        pytest.skip(f"the other commands ran, but {', '.join(missing)} is not installed")
+
+
+def test_the_modules_and_scripts_in_the_developers_page_exist():
+    design, scripts = page("docs/development.md").split("## Scripts")
+    modules = re.findall(r"`(\w+/\w+\.py)`", design)
+    assert modules
+    for module in modules:
+        assert (ROOT / "lnfuse_onnx" / module).exists() or (ROOT / module).exists(), module
+    listed = set(re.findall(r"`([\w.]+)`", scripts))
+    assert {path.name for path in (ROOT / "scripts").iterdir() if path.is_file()} <= listed
 
 
 @pytest.mark.skipif(not os.environ.get("CI"), reason="sets up a new environment; CI=1 runs it")
