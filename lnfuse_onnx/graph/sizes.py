@@ -116,6 +116,12 @@ def substitute(dim: Any, lengths: Mapping[str, Any]) -> Any:
     """A length, with those of its symbols that are in `lengths` replaced."""
     if not isinstance(dim, Size):
         return dim
+    if not lengths:
+        return dim
+    if alone := dim.symbol:  # by far the commonest, and it needs no arithmetic
+        length = lengths.get(alone, dim)
+        if isinstance(length, int | Size):
+            return length
     result: Any = dim.factor
     for symbol, power in dim.powers:
         length = product([lengths.get(symbol, unknown(symbol))] * abs(power))

@@ -14,7 +14,6 @@ from ..graph import folding
 from ..graph.graph import Node
 from .cut import Cut
 from .definitions import is_norm
-from .precision import OWN
 from .runner import Runner
 from .stress import Case
 
@@ -64,9 +63,7 @@ def _faults(runner: Runner, case: Case) -> Iterator[tuple[str, str]]:
 def _misshapen_affine(runner: Runner, node: Node, case: Case) -> str | None:
     """The shapes are those of a real run, and not those that inference expects."""
     operands = [runner.cut.name_of(node.graph, name) for name in node.inputs if name]
-    distinct = list(dict.fromkeys(operands))
-    [values] = runner.run(case.first_draw(), OWN, outputs=distinct)
-    x, *affine = (values[distinct.index(name)].shape for name in operands)
+    x, *affine = runner.shapes(case, operands)
     normalised = x[node.attribute("axis", -1) :]
     for shape in affine:
         if _without_leading_ones(shape) != _without_leading_ones(normalised):

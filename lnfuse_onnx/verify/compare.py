@@ -61,7 +61,7 @@ def pooled_error(actual: Sequence[Any], expected: Sequence[Any], floor: float) -
         return math.inf
     worst = 0.0
     for got, wanted in zip(zip(*actual, strict=True), zip(*expected, strict=True), strict=True):
-        if _are_alike(wanted):
+        if are_alike(wanted):
             found = _by_channel(np.stack(got), np.stack(wanted), floor, ENOUGH_VALUES)
         else:
             found = error(list(got), list(wanted), floor)
@@ -69,7 +69,35 @@ def pooled_error(actual: Sequence[Any], expected: Sequence[Any], floor: float) -
     return worst
 
 
-def _are_alike(results: Sequence[Any]) -> bool:
+def plain_errors(got: Array, wanted: Array, runs: Sequence[int], floor: float) -> Array:
+    """What `pooled_error` gives for many cases of one float result, at far less cost.
+
+    The first axis counts the runs of all the cases, and `runs` says how many each has. A case
+    gets NaN, and is left to `pooled_error`, unless its values are finite and each of its channels
+    shows a size of its own.
+    """
+    floor = max(floor, float(np.finfo(wanted.dtype).tiny))
+    starts = np.cumsum([0, *runs[:-1]])
+    with np.errstate(all="ignore"):
+        work = np.subtract(got, wanted, dtype=np.float64)
+        gaps = _channel_peaks(np.abs(work, out=work), starts)
+        sizes = _channel_peaks(np.abs(wanted, out=work), starts)
+        errors = (gaps / np.maximum(sizes, floor)).max(1)
+    in_thinnest_channel = wanted[0].size // max(wanted.shape[1:])
+    has_enough = np.multiply(runs, in_thinnest_channel) >= ENOUGH_VALUES
+    return np.where(has_enough & sizes.all(1) & np.isfinite(errors), errors, np.nan)
+
+
+def _channel_peaks(values: Array, starts: Array) -> Array:
+    """A row for each case, with the largest value of each channel of each axis."""
+    peaks = []
+    while values.ndim > 1:
+        peaks.append(values.reshape(len(values), -1, values.shape[-1]).max(1))
+        values = values.max(-1)
+    return np.maximum.reduceat(np.concatenate(peaks, 1), starts)
+
+
+def are_alike(results: Sequence[Any]) -> bool:
     floats = all(isinstance(each, np.ndarray) and each.dtype.kind == "f" for each in results)
     return floats and len({each.shape for each in results}) == 1
 
@@ -113,7 +141,9 @@ def typical_error(actual: Any, expected: Any) -> float:
     worst = 0.0
     for got, wanted in zip(numbers(actual), numbers(expected), strict=False):
         if got.shape == wanted.shape and np.isfinite(wanted).all() and wanted.any():
-            gap = np.median(np.abs(np.subtract(got, wanted, dtype=np.float64)))
+            gaps = np.abs(np.subtract(got, wanted, dtype=np.float64)).ravel()
+            middle = gaps.size // 2
+            gap = np.partition(gaps, middle)[middle]  # np.median takes many times as long
             worst = max(worst, float(gap / np.abs(wanted, dtype=np.float64).mean()))
     return worst
 

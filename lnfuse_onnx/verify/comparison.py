@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,7 +24,7 @@ from ..graph.graph import Node
 from ..graph.site import Boundary
 from ..runtimes.protocol import Unrunnable
 from . import assertions, stress
-from .compare import MARGIN, describe, numbers, pooled_error, typical_error
+from .compare import MARGIN, are_alike, describe, numbers, plain_errors, pooled_error, typical_error
 from .cut import Cut
 from .definitions import is_norm
 from .options import CheckOptions
@@ -43,6 +44,12 @@ _BATCHED_ELEMENTS = 1 << 16
 """Cases of smaller inputs go to the worker together."""
 
 
+class _Run(NamedTuple):
+    case: Case
+    reference: Results
+    result: Results | Unrunnable
+
+
 class Comparison:
     def __init__(
         self,
@@ -60,6 +67,8 @@ class Comparison:
         rounded_to = assertions.rounding_types(before) | (set(self.output_types) & FLOATS)
         self.dtype = narrowest(*rounded_to or types)
         """The least precise type that the original computes in."""
+        self._floor = 2.0**-14 if self.dtype == FLOAT16 else 2.0**-126
+        """Its smallest normal number. No channel counts as smaller."""
         self.exact = self._widest() if stressed else OWN
         """The precision of the reference."""
 
@@ -80,7 +89,8 @@ class Comparison:
                     return outcome
                 outcomes.append(outcome)
             for case, reference in references:
-                meaningful |= any(np.isfinite(array).any() for array in numbers(reference))
+                if not meaningful:
+                    meaningful = any(np.isfinite(array).any() for array in numbers(reference))
                 if case.regime == OUTLIERS and self.dtype == FLOAT16 and self.exact.width:
                     details["float16"] = self._overflow(case)
         if self.stressed and not meaningful:
@@ -129,27 +139,67 @@ class Comparison:
     def _outcomes(self, references: list[tuple[Case, Results]]) -> Iterator[Outcome]:
         cases = [case for case, _ in references]
         results = self.after.run_each(cases, OWN)
-        for (case, reference), result in zip(references, results, strict=True):
-            yield self._judge(case, reference, result)
-            if self.stressed and case.regime == ORDINARY:
-                if fault := self._fault(case, result):
+        as_they_run = iter(self._unwidened([case for case in cases if case.regime == ORDINARY]))
+        runs = [_Run(*pair, result) for pair, result in zip(references, results, strict=True)]
+        for run, found in zip(runs, self._errors(runs), strict=True):
+            yield self._judge(*run, found)
+            if self.stressed and run.case.regime == ORDINARY:
+                if fault := self._fault(run.case, run.result, next(as_they_run)):
                     yield Outcome(FAILED, fault, math.inf, details={"provider": "cpu"})
 
-    def _fault(self, case: Case, result: Any) -> str | None:
+    def _unwidened(self, cases: list[Case]) -> Sequence[Results | Unrunnable | None]:
+        """The original's results in its own types, where `_lost_rounding` needs them."""
+        may_overflow = self.dtype == FLOAT16  # which is what the fusion cures
+        if may_overflow or not cases or not self.stressed or self.options.tolerance is not None:
+            return [None] * len(cases)
+        return self.before.run_each(cases, OWN)
+
+    def _errors(self, runs: list[_Run]) -> Iterator[float]:
+        """The error of each run. Those of one sizing are measured together where they can be."""
+        for _, group in itertools.groupby(runs, lambda run: run.case.sizing.shapes):
+            alike = list(group)
+            for run, found in zip(alike, self._plain_errors(alike), strict=True):
+                if math.isnan(found):
+                    found = self.error(run.case, run.result, run.reference)
+                yield float(found)
+
+    def _plain_errors(self, runs: list[_Run]) -> Array:
+        """NaN for a run that is not plain: one with a mismatch, an overflow or a dead channel."""
+        not_plain = np.full(len(runs), np.nan)
+        results, references, counts = [], [], []
+        for run in runs:
+            if isinstance(run.result, Unrunnable):
+                return not_plain
+            results += run.result
+            references += run.reference
+            counts.append(len(run.reference))
+        errors = np.zeros(len(runs))
+        for index, dtype in enumerate(self.output_types):
+            got, wanted = _stacked(results, index), _stacked(references, index)
+            if got is None or wanted is None or got.shape != wanted.shape:
+                return not_plain
+            own_type = numpy_type(OWN.of(dtype or FLOAT)) if self.exact.width else wanted.dtype
+            if got.dtype != own_type or not _fits(wanted, own_type):
+                return not_plain
+            errors = np.maximum(errors, plain_errors(got, wanted, counts, self._floor))
+        return errors
+
+    def _fault(
+        self, case: Case, result: Any, as_it_runs: Results | Unrunnable | None
+    ) -> str | None:
         """What is wrong with a fusion, other than its distance from the reference."""
         if self.options.tolerance is None:
             if fault := assertions.narrowing(self.before.cut, self.after.cut):
                 return fault
-            if fault := self._lost_rounding(case, result):
+            if fault := self._lost_rounding(case, result, as_it_runs):
                 return fault
         return assertions.unportable(self.before, self.after, case)
 
-    def _lost_rounding(self, case: Case, result: Results) -> str | None:
+    def _lost_rounding(
+        self, case: Case, result: Results, as_it_runs: Results | Unrunnable | None
+    ) -> str | None:
         """The wide reference cannot show what an original does by rounding, as in x + c − c."""
-        if self.dtype == FLOAT16:  # its original may overflow, which is what the fusion cures
-            return None
-        [as_it_runs] = self.before.run_each([case], OWN)
-        if isinstance(as_it_runs, Unrunnable):
+        if as_it_runs is None or isinstance(as_it_runs, Unrunnable):
             return None
         found, limit = typical_error(result, as_it_runs), _DELIBERATE * TOLERANCE[self.dtype]
         if found <= limit:
@@ -159,19 +209,19 @@ class Comparison:
             f"does not round so: error {found:.1e}, limit {limit:.1e}"
         )
 
-    def _judge(self, case: Case, reference: Results, result: Results | Unrunnable) -> Outcome:
+    def _judge(
+        self, case: Case, reference: Results, result: Results | Unrunnable, found: float
+    ) -> Outcome:
         where, details = f"on {case}, cpu", {"regime": case.regime, "provider": "cpu"}
         limit = self.limit(case)
         if isinstance(result, Unrunnable):
             reason = f"the replacement does not run (error inf, limit {limit:.1e}): {result}"
             return Outcome(FAILED, f"{where}: {reason}", math.inf, limit, details)
-        pair = self.comparable(case, result, reference, OWN)
-        found = self._error(*pair)
         if limit < found < math.inf and self.options.tolerance is None and self.stressed:
             limit = self.raised_limit(case, reference)
         if found <= limit:
             return Outcome(PASSED, None, found, limit, details)
-        text = describe(*pair, found, limit)
+        text = describe(*self.comparable(case, result, reference, OWN), found, limit)
         if self.kernel_is_to_blame(case, reference, found, limit):
             warning = f"the fusion is right, but the runtime's kernel is imprecise {where}: {text}"
             return Outcome(PASSED, warnings=[warning])
@@ -226,11 +276,7 @@ class Comparison:
     ) -> float:
         if isinstance(result, Unrunnable):
             return math.inf
-        return self._error(*self.comparable(case, result, reference, precision))
-
-    def _error(self, result: Results, reference: Results) -> float:
-        smallest_normal = 2.0**-14 if self.dtype == FLOAT16 else 2.0**-126
-        return pooled_error(result, reference, smallest_normal)
+        return pooled_error(*self.comparable(case, result, reference, precision), self._floor)
 
     def comparable(
         self, case: Case, result: Results, reference: Results, precision: Precision
@@ -257,6 +303,19 @@ class Comparison:
 
 def _divides_integers(node: Node) -> bool:
     return node.op in ("Div", "Mod") and node.graph.fact(node.input(0)).dtype not in FLOATS
+
+
+def _stacked(results: Results, index: int) -> Array | None:
+    """One output of every draw, if these are floats of one type and shape, and have channels."""
+    arrays = [outputs[index] for outputs in results]
+    if not are_alike(arrays) or len({array.dtype for array in arrays}) > 1:
+        return None
+    return np.array(arrays) if arrays[0].ndim and arrays[0].size else None
+
+
+def _fits(values: Array, dtype: np.dtype[Any]) -> bool:
+    largest = float(np.finfo(dtype).max)
+    return -largest <= float(values.min()) and float(values.max()) <= largest
 
 
 def _in_one_type(got: Any, wanted: Any, dtype: int, case: Case) -> tuple[Array, Array]:

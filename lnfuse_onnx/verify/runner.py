@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -97,6 +97,15 @@ class Runner:
             found.append(next((draw for draw in draws if isinstance(draw, Unrunnable)), draws))
         return found
 
+    def shapes(self, case: Case, names: Sequence[str]) -> list[tuple[int, ...]]:
+        """Those of some tensors of the cut. Only a tensor that is not fed to it needs a run."""
+        case = case.first_draw()
+        [values] = self._feeds([case], OWN)
+        if computed := [name for name in dict.fromkeys(names) if name not in values]:
+            [results] = self.run(case, OWN, outputs=computed)
+            values |= zip(computed, results, strict=True)
+        return [values[name].shape for name in names]
+
     def steps(self, case: Case, precision: Precision, provider: str) -> list[Step]:
         """The nodes that a back end runs for the cut, and where it runs them."""
         model, settings = self._model(precision), self._settings(provider)
@@ -182,7 +191,15 @@ class Runner:
 
 
 def _typed(feeds: Feeds, precision: Precision) -> Feeds:
+    conversions = _conversions(precision)
     for name, array in feeds.items():
-        if dtype := _FLOAT_TYPES.get(array.dtype):
-            feeds[name] = array.astype(numpy_type(precision.of(dtype)), copy=False)
+        if array.dtype in conversions:
+            feeds[name] = array.astype(conversions[array.dtype])
     return feeds
+
+
+@cache
+def _conversions(precision: Precision) -> dict[np.dtype[Any], np.dtype[Any]]:
+    """The float types that a precision changes, and what each becomes."""
+    changed = [dtype for dtype in FLOATS if precision.of(dtype) != dtype]
+    return {numpy_type(dtype): numpy_type(precision.of(dtype)) for dtype in changed}
