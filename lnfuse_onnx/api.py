@@ -20,7 +20,7 @@ from .graph.inference import infer
 from .graph.model import Model
 from .match.pattern import Attempt, Match, Matcher, Pattern
 from .options import Options
-from .pipeline import process
+from .pipeline import idle_globs, process
 from .report.record import Report
 
 
@@ -49,6 +49,7 @@ def fuse(model: Any, **options: Any) -> Result:
     with batch.guarded(None):
         done = process(Source(proto, Weights()), settings, _quiet)
     report = batch.new_record(None) | done.report
+    report["warnings"] += idle_globs([done.globs])
     if any(tensor.data_location == tensor.EXTERNAL for tensor in tensors(proto)):
         report["warnings"].append(
             "its external data is not loaded, and so is unknown; use fuse_file"

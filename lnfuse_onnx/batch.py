@@ -20,7 +20,7 @@ from .files.samples import sample_files
 from .files.save import save
 from .files.staging import Staging, check_replaceable
 from .options import Options
-from .pipeline import Processed, Progress, process
+from .pipeline import Glob, Processed, Progress, idle_globs, process
 from .report import formats, record
 from .report.record import Report
 from .runtimes.session import version
@@ -60,6 +60,8 @@ class Batch:
         self.last: Source | None = None
         """The fused form of the last model."""
         self._reports = [Path(path) for path in options.report]
+        self._globs: list[dict[Glob, bool]] = []
+        """For each model that was searched, which globs have matched in it."""
         self._export: folder.Export | None = None
         self._written: set[Stamp | None] = set()
 
@@ -74,7 +76,7 @@ class Batch:
                 start(self.options, [*self.sources, *filter(None, [self.destination])])
                 jobs = list(self._jobs())
             records = [self._one(source, destination, staging) for source, destination in jobs]
-            report = preamble() | {"models": records} if self.many else records[0]
+            report = self._report(records)
             if not self.errors:
                 try:
                     self._commit(report, staging, announce)
@@ -85,6 +87,14 @@ class Batch:
                     records[-1]["error"] = str(error)
                     self.errors.append(error)
         raise self._failure(report, records)
+
+    def _report(self, records: list[Report]) -> Report:
+        """The record of the run, with the warnings that no one model could give."""
+        report: Report = preamble() | {"models": records} if self.many else records[0]
+        warnings = report.setdefault("warnings", [])
+        if len(self._globs) == len(records):  # or a glob may be meant for one that was not read
+            warnings += idle_globs(self._globs)
+        return report
 
     def _failure(self, report: Report, records: list[Report]) -> LnfuseError:
         """Write the reports of a run that wrote no model, and give the error to raise."""
@@ -191,6 +201,7 @@ class Batch:
                 raise
             source.weights.check()  # or the verdict, good or bad, is about other weights
             report |= done.report
+            self._globs.append(done.globs)
             report["input"]["sha256"] = digest.result()
         if done.objection:
             raise done.objection

@@ -6,7 +6,6 @@ import contextlib
 import errno
 import gc
 import os
-import re
 import shutil
 import signal
 import sys
@@ -16,36 +15,19 @@ from typing import Any, TextIO
 
 import click
 
-from . import __version__
+from . import __version__, flags
 from .base import signals
 from .base.errors import LnfuseError
-from .report import formats, record, terminal
+from .report import formats, record, terminal, wording
 from .report.record import Report
 from .report.wording import printable
-from .rules import RULES
 from .runtimes import worker
-from .runtimes.protocol import BACK_ENDS
-
-_TARGETS = ["onnx", "onnxruntime", "tensorrt", "ncnn", "mmdeploy"]
-_TARGETS += ["pnnx", "qnn", "openvino", "opencv", "tvm"]
-"""The names in emit/catalogue.py, which --help must not wait for, as it imports onnx."""
-
-
-def _rule_names(default: bool) -> str:
-    names = sorted(rule.name for rule in RULES if rule.default == default)
-    return f"\b\nOne of {', '.join(names)}."
-
-
-def _shapes(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> Any:
-    shapes = {}
-    for value in values:
-        if not (match := re.fullmatch(r"(.+)=(\d+(?:[xX,]\d+)*)?", value)):
-            raise click.BadParameter(f"'{printable(value)}' is not of the form NAME=1x128")
-        shapes[match[1]] = tuple(map(int, re.findall(r"\d+", match[2] or "")))
-    return shapes
 
 
 class _Command(click.Command):
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        flags.write_help(ctx, formatter)
+
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         """Run as the whole of a process. A caller that lives on, like CliRunner, uses `main`."""
         signals.install(signals.current_stop())
@@ -66,91 +48,44 @@ def _open_closed_streams() -> None:
 
 
 @click.command(
-    cls=_Command, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+    cls=_Command,
+    params=[*flags.OPTIONS.values()],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog="Exit status: 0 done; 1 --check or --strict objects; 2 bad usage, unusable input, or "
+    "the run could not finish; 3 verification failed. On any but 0, OUT is as it was.",
 )
 @click.argument("paths", metavar="IN [OUT]", nargs=-1, required=True)
-@click.option(
-    "--check", is_flag=True, help="Write nothing; exit 1 if any IN has something to fuse."
-)
-@click.option("--strict", is_flag=True, help="Exit 1, writing nothing, if a norm stays decomposed.")
-@click.option(
-    "--opset",
-    type=int,
-    metavar="N",
-    help="The output's opset, higher or down to 11. RMSNorm needs 23.",
-)
-@click.option(
-    "--target",
-    type=click.Choice(_TARGETS),
-    default="onnx",
-    help="Who will load the output; onnx by default.",
-)
-@click.option("--enable", multiple=True, metavar="RULE", help=_rule_names(default=False))
-@click.option("--disable", multiple=True, metavar="RULE", help=_rule_names(default=True))
-@click.option(
-    "--exclude", multiple=True, metavar="GLOB", help="Leave the sites whose location matches."
-)
-@click.option(
-    "--verify",
-    type=click.Choice(["auto", "sites", "model", "none"]),
-    help="auto (default): each site, and the model if it can be judged. model: both must pass.",
-)
-@click.option(
-    "--provider",
-    type=click.Choice(list(BACK_ENDS)),
-    multiple=True,
-    help="Where to verify; cpu by default. Repeatable.",
-)
-@click.option("--expand", is_flag=True, help="Write every norm as primitive operators.")
-@click.option(
-    "--approximate", is_flag=True, help="Also fuse what differs only on zero or constant rows."
-)
-@click.option(
-    "--float16",
-    type=click.Choice(["check", "convert"]),
-    help="check: is the model right in float16? convert: write float16 wherever it is safe.",
-)
-@click.option(
-    "--inputs",
-    multiple=True,
-    metavar="PATH",
-    help="Real samples: .npz, .npy, test_data_set_N, Polygraphy's .json, or a folder. Repeatable.",
-)
-@click.option(
-    "--shape",
-    multiple=True,
-    metavar="NAME=1x128",
-    callback=_shapes,
-    help="The shape of an input, or the length of a named dimension, for the model check.",
-)
-@click.option("--seed", type=int, default=0, metavar="N", help="The seed of the made-up inputs.")
-@click.option(
-    "--tolerance",
-    type=float,
-    metavar="T",
-    help="The largest error allowed, as a share of each channel's range.",
-)
-@click.option(
-    "--report",
-    multiple=True,
-    metavar="FILE",
-    help="Write a .json, .md or .html report; - is JSON on standard output. Repeatable.",
-)
-@click.option("--bench", is_flag=True, help="Time both models, interleaved.")
 @click.version_option(__version__, message="lnfuse %(version)s")
-def main(
-    paths: tuple[str, ...], check: bool, verify: str | None, report: tuple[str, ...], **options: Any
-) -> None:
+@click.pass_context
+def main(context: click.Context, /, paths: tuple[str, ...], **_: Any) -> None:
     """Fuse the decomposed normalisations in an ONNX model, and verify the result.
 
     \b
-    lnfuse IN OUT         fuse, verify, write; IN and OUT may be folders
-    lnfuse IN             report only
-    lnfuse --check IN...  write nothing; exit 1 if any model has something to fuse
+    Examples:
+      lnfuse model.onnx fused.onnx                 fuse, verify and write
+      lnfuse export/ fused/ --target tensorrt      prepare a folder for a back end
+      lnfuse --check --strict a.onnx b.onnx        exit 1 if any norm is decomposed
 
-    Exit status: 0 done; 1 --check or --strict objects; 2 bad usage, unusable input, or the run
-    could not finish; 3 verification failed. On any but 0, OUT is as it was.
+    IN and OUT are models or folders. Without OUT, lnfuse only reports.
     """
+    options = flags.given(context)
+    check, quiet = options.pop("check", False), options.pop("quiet", False)
+    sources, destination = _sources_and_destination(paths, check)
+    if check:
+        options.setdefault("verify", "none")
+    reports = options.get("report", ())
+    options["report"] = [path for path in reports if path != "-"]
+    stop = signals.current_stop()
+    with signals.handled(stop):
+        printer = _Printer(as_json="-" in reports, quiet=quiet, check=check)
+        status, found, errors = _run(sources, destination, options, printer, stop)
+        status = max(status, printer.after(found, errors))
+    if check and found and record.with_fusions(found):
+        status = status or 1
+    sys.exit(status)
+
+
+def _sources_and_destination(paths: tuple[str, ...], check: bool) -> tuple[list[Path], Path | None]:
     if not check and len(paths) > 2:
         raise click.UsageError("give IN and at most one OUT; only --check takes more paths")
     if "" in paths:
@@ -159,16 +94,7 @@ def main(
     destination = Path(paths[1]) if len(paths) > len(sources) else None
     if destination and paths[1].endswith(("/", os.sep)) and sources[0].suffix.lower() == ".onnx":
         raise click.UsageError("IN is a model and OUT is a folder. Name a file")
-    options["verify"] = verify or ("none" if check else "auto")
-    options["report"] = [path for path in report if path != "-"]
-    stop = signals.current_stop()
-    with signals.handled(stop):
-        printer = _Printer(as_json="-" in report)
-        status, found, errors = _run(sources, destination, options, printer, stop)
-        status = max(status, printer.after(found, errors))
-    if check and found and any(map(record.fused, record.models(found))):
-        status = status or 1
-    sys.exit(status)
+    return sources, destination
 
 
 class _Printer:
@@ -177,8 +103,8 @@ class _Printer:
     The summary and the errors only tell of what has happened, and cannot change the exit status.
     """
 
-    def __init__(self, as_json: bool) -> None:
-        self.as_json = as_json
+    def __init__(self, as_json: bool, quiet: bool, check: bool) -> None:
+        self.as_json, self.quiet, self.check = as_json, quiet, check
         self._printed = False
 
     def json(self, report: Report) -> None:
@@ -201,10 +127,15 @@ class _Printer:
                 self.json(report)
             except LnfuseError as lost:
                 status, errors = lost.exit_status, [*errors, str(lost)]
-        elif report:
+        has_summary = not (self.as_json or self.quiet)
+        if report and has_summary:
             _say(terminal.render(report, _colours(sys.stdout)), sys.stdout)
+        if report and self.quiet:
+            errors = [*terminal.complaints(report, self.check), *errors]
         for error in errors:
             _say(f"lnfuse: {printable(error)}\n", sys.stderr)
+        if report and has_summary and "models" in report:
+            _say(f"{wording.total(report, self.check)}\n", sys.stdout)
         return status
 
 

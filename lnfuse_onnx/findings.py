@@ -68,6 +68,8 @@ def _site(site: Site) -> Report:
     }
     if site.rule:
         entry["rule"] = site.rule
+    if site.accepted:
+        entry["accepted"] = True
     if site.refusal:
         return entry | _refusal(site.refusal)
     entry["approximate"] = site.differs is not None

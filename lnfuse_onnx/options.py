@@ -21,10 +21,11 @@ from .verify.options import CheckOptions
 @dataclass
 class Options(RuleOptions, CheckOptions):
     strict: bool = False
+    accept: Sequence[str] = ()
     report: Sequence[str | os.PathLike[str]] = ()
 
     def __post_init__(self) -> None:
-        for name in ("enable", "disable", "exclude", "provider", "report", "rules"):
+        for name in ("enable", "disable", "exclude", "accept", "provider", "report", "rules"):
             value = getattr(self, name)
             alone = isinstance(value, str | os.PathLike | Rule)
             setattr(self, name, (value,) if alone else tuple(value))

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import onnx
 
 from .base.errors import LnfuseError, StrictError
+from .base.globs import matches
 from .base.protos import clone, functions_of
 from .files.load import Source
 from .findings import findings
 from .float16.job import Job
 from .graph.inference import infer
 from .graph.model import Model, count_nodes
+from .graph.site import Site
 from .opset.change import change_opset
 from .opset.lowering import LOWEST
 from .options import Options
@@ -25,6 +27,8 @@ from .verify import support
 from .verify.checks import Verification, verify
 
 Progress = Callable[[str], None]
+Glob = tuple[str, str]
+"""A flag, and a glob that was given to it."""
 
 
 class Processed(NamedTuple):
@@ -33,6 +37,8 @@ class Processed(NamedTuple):
     report: Report
     objection: LnfuseError | None
     """Why it must not be written."""
+    globs: dict[Glob, bool]
+    """Whether each glob of the options has matched anything in this model."""
 
 
 def process(
@@ -44,6 +50,7 @@ def process(
     infer(model)
     driver = Driver(model, options)
     sites = driver.run()
+    _mark_accepted(sites, options.accept)
 
     changed = driver.opset != model.opset or any(site.boundary for site in sites)
     plugins = driver.target.plugins
@@ -53,7 +60,8 @@ def process(
     verification = Verification.skipped(
         "nothing was fused" if options.float16 else "nothing changed"
     )
-    if left := options.strict and sum(site.objectionable for site in sites):
+    left = sum(site.objectionable and not site.accepted for site in sites)
+    if options.strict and left:
         verification = Verification.skipped("--strict objects")
         verification.objection = StrictError(f"--strict: {counted(left, 'norm')} left decomposed")
     elif changed or options.bench:
@@ -75,7 +83,29 @@ def process(
     }
     report["warnings"][:0] = driver.warnings()
     report["notes"] = list(driver.notes())
-    return Processed(result, report, verification.objection)
+    locations = driver.excluded | {site.location for site in sites}
+    return Processed(result, report, verification.objection, _tried_globs(options, locations))
+
+
+def _mark_accepted(sites: Sequence[Site], globs: Sequence[str]) -> None:
+    for site in sites:
+        if site.objectionable:
+            site.accepted = any(matches(site.location, glob) for glob in globs)
+
+
+def _tried_globs(options: Options, locations: set[str]) -> dict[Glob, bool]:
+    tried = {}
+    for flag, globs in (("--exclude", options.exclude), ("--accept", options.accept)):
+        for glob in globs:
+            tried[flag, glob] = any(matches(location, glob) for location in locations)
+    return tried
+
+
+def idle_globs(models: Sequence[dict[Glob, bool]]) -> Iterator[str]:
+    """A warning for each glob that has matched nothing in any of the models."""
+    for flag, glob in dict.fromkeys(key for tried in models for key in tried):
+        if not any(tried.get((flag, glob)) for tried in models):
+            yield f"{flag} '{glob}' matches no site. Compare it with the locations in a report"
 
 
 def _check_opset(own: int, asked: int | None) -> None:

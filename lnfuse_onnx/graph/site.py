@@ -68,6 +68,8 @@ class Site:
     differs: str | None = None
     """For an approximate fusion: on which rows it differs from the original, and by how much."""
     warning: str | None = None
+    accepted: bool = False
+    """Whether --accept lets it stay decomposed under --strict."""
 
     @property
     def objectionable(self) -> bool:

@@ -22,7 +22,12 @@ _SPECIAL = re.compile(
 
 
 def render(report: Report) -> str:
-    return "\n".join(line for model in record.models(report) for line in _model(model))
+    lines = [line for model in record.models(report) for line in _model(model)]
+    if "models" in report:
+        lines.append(f"## {wording.total(report)}\n")
+        shared = [(line.label, line.text) for line in wording.run_overview(report)]
+        lines += _table(("What", "Result"), shared)
+    return "\n".join(lines)
 
 
 def _model(report: Report) -> Iterator[str]:
@@ -44,7 +49,7 @@ def _model(report: Report) -> Iterator[str]:
     skipped = []
     for group in record.grouped(record.skipped(report)):
         first, where = group[0], wording.places(group)
-        skipped.append((len(group), first["code"], where, first["reason"], first["remedy"]))
+        skipped.append((len(group), wording.code(first), where, first["reason"], first["remedy"]))
     yield from _table(("Left", "Code", "Where", "Why", "What to do"), skipped)
 
 

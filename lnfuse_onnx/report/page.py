@@ -19,6 +19,8 @@ _HEAD = """<!doctype html>
 def render(report: Report) -> str:
     style = resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8")
     body = "\n".join(part for model in record.models(report) for part in _model(model))
+    if "models" in report:
+        body += f"\n<h1>{wording.total(report)}</h1>{_table(wording.run_overview(report))}"
     versions = ", ".join(f"{name} {number}" for name, number in report["versions"].items())
     footer = f"<footer>{escaped(versions)}</footer>"
     return f"{_HEAD}\n<style>\n{style}</style></head>\n<body>\n{body}\n{footer}\n</body></html>\n"
@@ -30,10 +32,8 @@ def _model(report: Report) -> Iterator[str]:
         yield f'<p class="bad">Stopped: {escaped(report["error"])}</p>'
     if "sites" not in report:
         return
-    yield f'<p class="headline">{wording.headline(report)}</p><table>'
-    for line in wording.overview(report):
-        yield f'<tr><th>{line.label}</th><td class="{line.tone}">{escaped(line.text)}</td></tr>'
-    yield "</table>"
+    yield f'<p class="headline">{wording.headline(report)}</p>'
+    yield _table(wording.overview(report))
     if peaks := report.get("float16", {}).get("peaks"):
         yield f"<h2>Peaks against float16</h2><figure>{plot.draw_peaks(peaks)}</figure>"
     measured = [site for site in report["sites"] if "error" in site.get("verification", {})]
@@ -41,6 +41,14 @@ def _model(report: Report) -> Iterator[str]:
         yield f"<h2>Error of each site</h2><figure>{plot.draw(measured)}</figure>"
     yield from _sites("Left decomposed", record.skipped(report), report["spellings"])
     yield from _sites("Fused", record.fused(report), report["spellings"])
+
+
+def _table(lines: Iterator[wording.Line]) -> str:
+    rows = [
+        f'<tr><th>{line.label}</th><td class="{line.tone}">{escaped(line.text)}</td></tr>\n'
+        for line in lines
+    ]
+    return f"<table>\n{''.join(rows)}</table>"
 
 
 def _sites(heading: str, sites: list[Report], spellings: list[Report]) -> Iterator[str]:
@@ -58,7 +66,7 @@ def _sites(heading: str, sites: list[Report], spellings: list[Report]) -> Iterat
 
 def _section(group: list[Report], spelling: Report) -> Iterator[str]:
     first = group[0]
-    outcome = first.get("code") or f"{first['rule']} → {first['op']}"
+    outcome = wording.code(first) if "code" in first else f"{first['rule']} → {first['op']}"
     yield f"<section><h3>{len(group):,} × {escaped(outcome)}</h3>"
     if "code" in first:
         yield f"<p>{escaped(first['reason'])}.</p><p>{escaped(first['remedy'])}.</p>"

@@ -24,6 +24,11 @@ def fused(report: Report) -> list[Report]:
     return [site for site in report.get("sites", ()) if site["status"] == "fused"]
 
 
+def with_fusions(report: Report) -> list[Report]:
+    """The models that have something to fuse, which is what --check objects to."""
+    return [model for model in models(report) if fused(model)]
+
+
 def skipped(report: Report) -> list[Report]:
     return [site for site in report.get("sites", ()) if site["status"] == "skipped"]
 
@@ -43,6 +48,6 @@ def grouped(sites: Iterable[Report]) -> list[list[Report]]:
     groups: dict[object, list[Report]] = {}
     for site in sites:
         reason_without_names = re.sub("'[^']*'?", "", site.get("reason", ""))
-        key = (site.get("rule"), site.get("op"), site.get("code"), reason_without_names)
-        groups.setdefault(key, []).append(site)
+        outcome = (site.get("rule"), site.get("op"), site.get("code"), site.get("accepted"))
+        groups.setdefault((outcome, reason_without_names), []).append(site)
     return list(groups.values())

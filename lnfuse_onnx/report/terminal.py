@@ -16,18 +16,40 @@ _COLOURS = {"good": "green", "doubt": "yellow", "bad": "red"}
 def render(report: Report, colour: bool = False) -> str:
     # A model that stopped before it had sites has only an error, which goes to standard error.
     examined = [model for model in record.models(report) if "sites" in model]
-    return "\n".join(_model(model, colour) for model in examined)
+    blocks = [_model(model, colour) for model in examined]
+    if shared := [_row(line, colour) for line in wording.run_overview(report)]:
+        blocks.append("".join(shared))
+    if "models" in report and blocks:
+        blocks.append("")  # the total follows, after any errors
+    return "\n".join(blocks)
+
+
+def complaints(report: Report, check: bool) -> Iterator[str]:
+    """What --quiet keeps of the summary: the warnings, and the models that --check objects to."""
+    for model in record.models(report):
+        for warning in model.get("warnings", ()):
+            yield f"warning: {model['input']['path']}: {warning}"
+    if "models" in report:
+        for warning in report["warnings"]:
+            yield f"warning: {warning}"
+    if check:
+        for model in record.with_fusions(report):
+            yield f"{model['input']['path']}: --check: {wording.headline(model)}"
 
 
 def _model(report: Report, colour: bool) -> str:
     heading = printable(f"{wording.title(report)}: {wording.headline(report)}")
-    rows = [click.style(heading, bold=True) if colour else heading]
+    rows = [f"{click.style(heading, bold=True) if colour else heading}\n"]
     for line in (*_sites(report), *wording.overview(report, all_names=False)):
-        label = f"{line.label:<12}"
-        if colour and line.tone:
-            label = click.style(label, fg=_COLOURS[line.tone])
-        rows.append(f"  {label} {printable(line.text)}")
-    return "\n".join(rows) + "\n"
+        rows.append(f"  {_row(line, colour)}")
+    return "".join(rows)
+
+
+def _row(line: Line, colour: bool) -> str:
+    label = f"{line.label:<12}"
+    if colour and line.tone:
+        label = click.style(label, fg=_COLOURS[line.tone])
+    return f"{label} {printable(line.text)}\n"
 
 
 def _sites(report: Report) -> Iterator[Line]:
@@ -41,6 +63,7 @@ def _sites(report: Report) -> Iterator[Line]:
         yield Line(label, f"{what}  at {wording.places(group)}", "good")
     for group in record.grouped(record.skipped(report)):
         first = group[0]
-        yield Line("left", f"{len(group):,} x {first['code']}  at {wording.places(group)}", "doubt")
+        what = f"{len(group):,} x {wording.code(first)}  at {wording.places(group)}"
+        yield Line("left", what, "" if first.get("accepted") else "doubt")
         yield Line("", f"  {first['reason']}.")
         yield Line("", f"  {first['remedy']}.")

@@ -42,18 +42,53 @@ def places(sites: Sequence[Report]) -> str:
     return f"{sites[0]['location']}{more}"
 
 
+def code(site: Report) -> str:
+    """Why a site is left, and whether the user has accepted that."""
+    return f"{site['code']} (accepted)" if site.get("accepted") else str(site["code"])
+
+
 def headline(report: Report) -> str:
-    fused, left = record.fused(report), len(record.left(report))
+    in_memory = not report["input"]["path"]
+    return _counts(report, is_done=in_memory or bool(report.get("output")))
+
+
+def total(report: Report, check: bool = False) -> str:
+    """The last line of a run on several models: their number, their sites, and the outcome."""
+    models = record.models(report)
+    sites = [site for model in models for site in model.get("sites", ())]
+    is_written = any(model["output"] for model in models)
+    outcomes = []
+    if failed := sum("error" in model for model in models):
+        outcomes.append(f"{failed:,} failed")
+    if check and (unfused := record.with_fusions(report)):
+        outcomes.append(f"--check objects to {len(unfused):,}")
+    if check:
+        outcome = ", ".join(outcomes) or "--check passed"
+    else:
+        outcome = ", ".join([*outcomes, "all written" if is_written else "none written"])
+    return f"{counted(len(models), 'model')}: {_counts({'sites': sites}, is_written)}; {outcome}"
+
+
+def _counts(report: Report, is_done: bool) -> str:
+    fused, left = record.fused(report), record.left(report)
+    accepted = sum("accepted" in site for site in left)
+    aside = f" ({accepted:,} accepted)" if accepted else ""
     if expanded := sum(site["rule"] == "expand" for site in fused):
-        verb = "expanded" if report.get("output") or not report["input"]["path"] else "to expand"
-        return f"{counted(expanded, 'norm')} {verb}, {left:,} left"
+        verb = "expanded" if is_done else "to expand"
+        return f"{counted(expanded, 'norm')} {verb}, {len(left):,} left{aside}"
     norms = sum("Norm" in site["op"] for site in fused)
     what = counted(norms, "norm")
     if norms < len(fused):
         what += f" and {counted(len(fused) - norms, 'other site')}"
-    in_memory = not report["input"]["path"]
-    verb = "fused" if report.get("output") or in_memory else "to fuse"
-    return f"{what} {verb}, {left:,} left decomposed"
+    verb = "fused" if is_done else "to fuse"
+    return f"{what} {verb}, {len(left):,} left decomposed{aside}"
+
+
+def run_overview(report: Report) -> Iterator[Line]:
+    """What concerns a run on several models as a whole. One model's overview holds its own."""
+    if "models" in report:
+        for warning in report["warnings"]:
+            yield Line("warning", warning, "doubt")
 
 
 def overview(report: Report, all_names: bool = True) -> Iterator[Line]:

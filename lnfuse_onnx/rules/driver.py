@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
 
 from ..base.dtypes import FLOAT16
 from ..base.errors import LnfuseError, first_line
+from ..base.globs import matches
 from ..base.limits import OLDEST_OPSET
 from ..base.protos import OWN_DOMAIN
 from ..emit import remarks
@@ -54,6 +54,8 @@ class Driver:
         self._untried = self._rules_that_are_off()
         self._would_fuse: list[str] = []
         """The rules that are off, and have been seen to fit. They are tried no further."""
+        self.excluded: set[str] = set()
+        """The locations that --exclude has matched. Not each of them becomes a site's."""
         self._claimed: set[Node] = set()
         self._remedies: dict[Node, str] = {}
         """For norm operators that stay although the target objects to them."""
@@ -271,7 +273,8 @@ class Driver:
 
     def _excluded(self, location: str) -> Refusal | None:
         for glob in self.options.exclude:
-            if glob == location or fnmatchcase(location, glob):
+            if matches(location, glob):
+                self.excluded.add(location)
                 return Refusal("excluded", f"its location matches '{glob}'", "no such --exclude")
         return None
 

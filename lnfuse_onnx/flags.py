@@ -1,0 +1,152 @@
+"""The command's options, by task. --help prints them, so nothing here imports onnx."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import click
+
+from .report.wording import printable
+from .rules import RULES
+from .runtimes.protocol import BACK_ENDS
+
+_TARGETS = ["onnx", "onnxruntime", "tensorrt", "ncnn", "mmdeploy"]
+_TARGETS += ["pnnx", "qnn", "openvino", "opencv", "tvm"]
+"""The names in emit/catalogue.py, which --help must not wait for, as it imports onnx."""
+
+
+class Single(click.Option):
+    """An option with one value. It collects them all, as click would keep the last in silence."""
+
+    def __init__(self, name: str, help: str, **details: Any) -> None:
+        super().__init__([name], multiple=True, callback=_only_value, help=help, **details)
+
+
+def _only_value(context: click.Context, option: click.Parameter, values: tuple[Any, ...]) -> Any:
+    distinct = list(dict.fromkeys(values))
+    if len(distinct) > 1:
+        both = printable(f"{distinct[0]} and as {distinct[1]}")
+        raise click.UsageError(f"{option.opts[0]} is given as {both}. Choose one")
+    return distinct[0] if distinct else None
+
+
+def shapes(values: Iterable[str]) -> dict[str, tuple[int, ...]]:
+    """The lengths for each name in values such as `x=1x128`."""
+    found: dict[str, tuple[int, ...]] = {}
+    for value in values:
+        if not (match := re.fullmatch(r"(.+)=(\d+(?:[xX,]\d+)*)?", value)):
+            raise click.BadParameter(f"'{printable(value)}' is not of the form NAME=1x128")
+        name, shape = match[1], tuple(map(int, re.findall(r"\d+", match[2] or "")))
+        if found.setdefault(name, shape) != shape:
+            raise click.BadParameter(f"'{printable(name)}' is given two shapes. Choose one")
+    return found
+
+
+def _switch(name: str, help: str) -> click.Option:
+    return click.Option([name], is_flag=True, help=help)
+
+
+def _repeatable(name: str, help: str, **details: Any) -> click.Option:
+    return click.Option([name], multiple=True, help=help, **details)
+
+
+def _rule_names(default: bool) -> str:
+    names = sorted(rule.name for rule in RULES if rule.default == default)
+    return f"\b\nOne of {', '.join(names)}."
+
+
+GROUPS: dict[str, list[click.Option]] = {
+    "Choose what to fuse": [
+        _repeatable("--enable", _rule_names(default=False), metavar="RULE"),
+        _repeatable("--disable", _rule_names(default=True), metavar="RULE"),
+        _repeatable("--exclude", "Leave the sites whose location matches.", metavar="GLOB"),
+        _switch("--approximate", "Also fuse what differs only on zero or constant rows."),
+    ],
+    "Prepare for a back end": [
+        Single(
+            "--target", "Who will load the output; onnx by default.", type=click.Choice(_TARGETS)
+        ),
+        Single(
+            "--opset",
+            "The output's opset, higher or down to 11. RMSNorm needs 23.",
+            type=int,
+            metavar="N",
+        ),
+        _switch("--expand", "Write every norm as primitive operators."),
+        Single(
+            "--float16",
+            "check: is the model right in float16? convert: write float16 wherever it is safe.",
+            type=click.Choice(["check", "convert"]),
+        ),
+    ],
+    "Verify the result": [
+        Single(
+            "--verify",
+            "auto (default): each site, and the model if it can be judged. model: both must pass.",
+            type=click.Choice(["auto", "sites", "model", "none"]),
+        ),
+        _repeatable(
+            "--provider",
+            "Where to verify; cpu by default. Repeatable.",
+            type=click.Choice(list(BACK_ENDS)),
+        ),
+        _repeatable(
+            "--inputs",
+            "Real samples: .npz, .npy, test_data_set_N, Polygraphy's .json, or a folder. "
+            "Repeatable.",
+            metavar="PATH",
+        ),
+        _repeatable(
+            "--shape",
+            "The shape of an input, or the length of a named dimension, for the model check.",
+            metavar="NAME=1x128",
+            callback=lambda context, option, values: shapes(values),
+        ),
+        Single("--seed", "The seed of the made-up inputs.", type=int, metavar="N"),
+        Single(
+            "--tolerance",
+            "The largest error allowed, as a share of each channel's range.",
+            type=float,
+            metavar="T",
+        ),
+    ],
+    "Guard a pipeline": [
+        _switch("--check", "Write nothing; exit 1 if any IN has something to fuse."),
+        _switch("--strict", "Exit 1, writing nothing, if a norm stays decomposed."),
+        _repeatable(
+            "--accept", "--strict lets the sites whose location matches stay.", metavar="GLOB"
+        ),
+    ],
+    "Report": [
+        _repeatable(
+            "--report",
+            "Write a .json, .md or .html report; - is JSON on standard output. Repeatable.",
+            metavar="FILE",
+        ),
+        _switch("--bench", "Time both models, interleaved."),
+        _switch("--quiet", "Print only warnings and errors."),
+    ],
+}
+
+OPTIONS = {str(option.name): option for group in GROUPS.values() for option in group}
+
+
+def given(context: click.Context) -> dict[str, Any]:
+    """The values of the options that the command line names. The rest have defaults elsewhere."""
+    values = {}
+    for name in OPTIONS:
+        if context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE:
+            values[name] = context.params[name]
+    return values
+
+
+def write_help(context: click.Context, formatter: click.HelpFormatter) -> None:
+    """A section for each task, and one for --version and --help."""
+    others = [one for one in context.command.get_params(context) if one.name not in OPTIONS]
+    groups: dict[str, Sequence[click.Parameter]] = {**GROUPS, "About lnfuse": others}
+    for heading, options in groups.items():
+        rows = [option.get_help_record(context) for option in options]
+        with formatter.section(heading):
+            formatter.write_dl(list(filter(None, rows)), col_max=20)
