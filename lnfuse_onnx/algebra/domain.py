@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-
-import numpy as np
+from typing import Any
 
 from ..base.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, Array
 from . import polynomial as poly
@@ -25,14 +24,14 @@ _NORMAL_RANGE = {
 }
 
 
-def underflows(size: Array | float, dtype: int) -> Array:
+def underflows(size: Array | float, dtype: int) -> Any:
     """Whether data of this typical size is subnormal, and so loses digits."""
-    return np.logical_and(size > 0, size < _NORMAL_RANGE[dtype][0])
+    return (size > 0) & (size < _NORMAL_RANGE[dtype][0])
 
 
-def overflows(size: Array | float, dtype: int) -> Array:
+def overflows(size: Array | float, dtype: int) -> Any:
     """Whether data of this typical size has elements that are infinite."""
-    return np.greater_equal(size, _NORMAL_RANGE[dtype][1] / _HEADROOM)
+    return size >= _NORMAL_RANGE[dtype][1] / _HEADROOM
 
 
 def leaves_range(polynomial: Polynomial, dtype: int, peak: Callable[[str, float], float]) -> bool:

@@ -12,6 +12,8 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 from ..graph.sizes import Size
@@ -22,10 +24,15 @@ _CANCELLED = 1e-11
 """A sum that is this small a share of its last addend is what rounding left of 0."""
 _ODD_FUNCTIONS = frozenset({"Erf", "Tanh"})
 
+_remembered = lru_cache(maxsize=1024)
+"""For pure functions. The norms of a model ask the same few questions, as x has no name here."""
+
 Axes = frozenset[int]
 Monomial = frozenset[tuple[Any, float]]
 """Pairs of an atom and its exponent."""
 Polynomial = dict[Monomial, float]
+_Terms = tuple[tuple[Monomial, float], ...]
+"""A polynomial's items, in their order, as the key of a remembered result."""
 
 UNIT: Monomial = frozenset()
 """The empty product, whose coefficient is a polynomial's constant term."""
@@ -132,6 +139,12 @@ def multiply(one: Polynomial, other: Polynomial) -> Polynomial:
 
 def power(base: Polynomial, exponent: float) -> Polynomial:
     """Small whole powers are multiplied out. Any other power of a sum is a new atom."""
+    return dict(_power(tuple(base.items()), exponent))
+
+
+@_remembered
+def _power(terms: _Terms, exponent: float) -> Polynomial:
+    base = dict(terms)
     if exponent == 1:
         return base
     if exponent in (2, 3, 4):
@@ -193,6 +206,12 @@ def _frozen(polynomial: Polynomial) -> frozenset[tuple[Monomial, float]]:
 
 def is_non_negative(polynomial: Polynomial) -> bool:
     """Whether this is proved to be negative for no x and no parameter."""
+    return _is_non_negative(tuple(polynomial.items()))
+
+
+@_remembered
+def _is_non_negative(terms: _Terms) -> bool:
+    polynomial = dict(terms)
     if _has_no_negative_term(polynomial) or _is_binomial_square(polynomial):
         return True
     factor = leading_factor(polynomial)
@@ -245,6 +264,7 @@ def mean(polynomial: Polynomial, axes: Axes) -> Polynomial:
     return _collect((_mean_of(monomial, axes), value) for monomial, value in polynomial.items())
 
 
+@_remembered
 def _mean_of(monomial: Monomial, axes: Axes) -> Monomial:
     """The factors that do not vary along the axes move out. A mean of a mean is one mean."""
     inside = frozenset((item, times) for item, times in monomial if varies(item) & axes)
@@ -277,15 +297,22 @@ def _varies_in(monomial: Monomial) -> Axes:
 
 def atoms(monomials: Iterable[Monomial]) -> Iterator[Any]:
     """Every atom, those inside means, powers and functions too."""
-    for monomial in monomials:
-        for item, _ in monomial:
-            yield item
-            if isinstance(item, Mean):
-                yield from atoms([item.of])
-            elif isinstance(item, Power | Function):
-                yield from atoms(inner for inner, _ in item.terms)
+    return chain.from_iterable(map(_atoms_in, monomials))
 
 
+@_remembered
+def _atoms_in(monomial: Monomial) -> tuple[Any, ...]:
+    found = []
+    for item, _ in monomial:
+        found.append(item)
+        if isinstance(item, Mean):
+            found += _atoms_in(item.of)
+        elif isinstance(item, Power | Function):
+            found += atoms(inner for inner, _ in item.terms)
+    return tuple(found)
+
+
+@_remembered
 def degree(monomial: Monomial) -> float:
     """The power of x itself, outside any mean."""
     return next((times for item, times in monomial if isinstance(item, Input)), 0)
@@ -299,17 +326,25 @@ def moments(monomials: Iterable[Monomial]) -> list[Mean]:
 def leading_factor(polynomial: Polynomial) -> Polynomial | None:
     """c, where the polynomial is c·E[x²] + … with c positive and made of numbers and lengths."""
     for monomial, value in polynomial.items():
-        lengths = frozenset((item, times) for item, times in monomial if isinstance(item, Length))
-        rest = lone_atom(monomial - lengths)
-        if value > 0 and isinstance(rest, Mean) and degree(rest.of) == 2:
+        lengths = _beside_mean_square(monomial)
+        if value > 0 and lengths is not None:
             return {lengths: value}
     return None
+
+
+@_remembered
+def _beside_mean_square(monomial: Monomial) -> Monomial | None:
+    """The lengths, where a monomial is E[x²] times lengths alone."""
+    lengths = frozenset((item, times) for item, times in monomial if isinstance(item, Length))
+    rest = lone_atom(monomial - lengths)
+    return lengths if isinstance(rest, Mean) and degree(rest.of) == 2 else None
 
 
 def equal(one: Polynomial, other: Polynomial) -> bool:
     return not add(one, scaled(other, -1))
 
 
+@_remembered
 def _product(one: Monomial, other: Monomial) -> Monomial:
     if not one or not other:
         return one or other

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ FLOATS = frozenset(ULP)
 TYPES = frozenset(TensorProto.DataType.values())
 
 
+@cache
 def numpy_type(dtype: int) -> np.dtype[Any]:
     return helper.tensor_dtype_to_np_dtype(dtype)
 

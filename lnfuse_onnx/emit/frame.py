@@ -51,7 +51,7 @@ class Frame:
             self.sketch.more_results(norm.graph.model.new_name(f"{self.sketch.prefix}/mean"))
         if self._view:
             result = self._reshaped(result, self._view.back)
-        back = np.argsort(plan.order).tolist()
+        back = [plan.order.index(axis) for axis in range(len(plan.order))]
         if plan.holds_affine:
             result = self._transposed(result, [back[axis] for axis in norm.perm])
         else:
@@ -118,7 +118,9 @@ class Frame:
             return self._reshaped(name, [-1]) if is_flat else name
         assert operand.array is not None
         shape = static(self.plan.affine_shape) or ()
-        array = np.broadcast_to(operand.array.reshape(static(own_shape)), shape)
+        array = operand.array.reshape(static(own_shape))
+        if array.shape != shape:
+            array = np.broadcast_to(array, shape)
         name = self._constant(array.reshape(-1) if is_flat else array, operand.name, role)
         if self.target.needs_initializers and not self.sketch.is_initializer(name):
             found = f"its {role} is no stored weight, as a function has none"

@@ -25,7 +25,7 @@ class Plan:
     takes_affine: bool = True
     """Whether the operator is given what fits of the scale and the bias."""
 
-    @property
+    @cached_property
     def affine_shape(self) -> Shape:
         return tuple(self.norm.length(axis) for axis in self.along)
 

@@ -102,9 +102,13 @@ class Sketch:
 
     def splice(self, old: Sequence[Node]) -> list[Node]:
         """Put the new nodes in the place of `old`, and give them."""
-        small = OnnxExporter.export_graph(self.drawn, do_type_check=False)
+        nodes = [OnnxExporter.export_node(node) for node in self.drawn.nodes]
+        constants = []
+        for tensor in self.drawn.tensors().values():
+            if isinstance(tensor, gs.Constant):
+                constants.append(OnnxExporter.export_tensor_proto(tensor))
         opset = self.written_for or max(self.opset, self.graph.opset)
-        added = splice(self.graph, old, small.node, small.initializer, opset, self._functions)
+        added = splice(self.graph, old, nodes, constants, opset, self._functions)
         for node in added:
             node.opset = self.written_for
         return added

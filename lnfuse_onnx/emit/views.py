@@ -24,6 +24,8 @@ class View(NamedTuple):
 
 def view(plan: Plan, changes: Collection[Change]) -> View | None:
     """None if the changes leave the shape alone."""
+    if not changes:
+        return None
     arranged = tuple(plan.norm.length(axis) for axis in plan.order)
     seen = arranged
     if Change.FLATTENED in changes:

@@ -42,6 +42,8 @@ class Fact(NamedTuple):
         """The number or Size that every element is, or None."""
         if self.value is None or not self.value.size:
             return self.fill
+        if self.value.size == 1:
+            return self.value.item()
         first, *rest = self.value.ravel().tolist()
         return first if all(item == first for item in rest) else None
 

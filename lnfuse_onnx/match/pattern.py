@@ -102,7 +102,7 @@ class Matcher:
 
     def at(self, node: Node, **given: str) -> Iterator[Match]:
         """Every match whose last node is this one."""
-        if self._may_end_in(node) and node.outputs and node.outputs[0]:
+        if self.may_end_in(node) and node.outputs and node.outputs[0]:
             for match in self.pattern.fit(_Edge(node.outputs[0]), Match(node.graph, given), self):
                 if match.nodes:
                     yield match
@@ -110,14 +110,14 @@ class Matcher:
     def making(self, graph: Graph, tensor: str, **given: str) -> Match | None:
         """The first match whose last node has this tensor as its first result."""
         node = graph.producers.get(tensor)
-        if node is None or not self._may_end_in(node) or node.outputs[0] != tensor:
+        if node is None or not self.may_end_in(node) or node.outputs[0] != tensor:
             return None
         return next(self.at(node, **given), None)
 
     def reading(self, graph: Graph, tensor: str, **given: str) -> Match | None:
         """The first match whose last node reads this tensor, which the pattern calls "value"."""
         for node in graph.readers(tensor):
-            if node.graph is graph and self._may_end_in(node):
+            if node.graph is graph and self.may_end_in(node):
                 for match in self.at(node, value=tensor, **given):
                     return match
         return None
@@ -134,7 +134,8 @@ class Matcher:
             self._progress = progress
             self._stopped = (match, node, reason)
 
-    def _may_end_in(self, node: Node) -> bool:
+    def may_end_in(self, node: Node) -> bool:
+        """Whether the last node of a match can be of this one's type."""
         return self._roots is None or node.op in self._roots
 
 
@@ -226,8 +227,12 @@ class _Op(Pattern):
         if not accepted:
             matcher.fail(match, node, lambda: f"the predicate rejects {node}")
             return
+        if not self.operands:
+            if named := _bind(self.name, edge, match, matcher):
+                yield named
+            return
         edges = [_Edge(name, node, index) for index, name in enumerate(node.inputs) if name]
-        if self.operands and len(edges) != len(self.operands):
+        if len(edges) != len(self.operands):
             counts = f"{len(edges)} operands, not {len(self.operands)}"
             matcher.fail(match, node, lambda: f"{node} has {counts}")
         elif named := _bind(self.name, edge, match, matcher):

@@ -114,6 +114,8 @@ def _was_swamped(old: Norm, new: Norm) -> bool:
 
 def _returns_to_range(old: Norm, new: Norm) -> bool:
     """Whether a scale brings back what had left its type's range, as in y · 2⁻¹⁴⁰ · 2¹⁴⁰."""
+    if old.scale is ONE and old.bias is ZERO:  # its size is 1, which is in every type's range
+        return False
     dtype = old.types[1]
     with np.errstate(all="ignore"):
         before, after = _magnitude(old), _magnitude(new)

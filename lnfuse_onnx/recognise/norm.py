@@ -54,7 +54,8 @@ class Norm:
         return len(self.shape)
 
     def length(self, axis: int) -> Dim:
-        return substitute(self.shape[axis], self.lengths)
+        length = self.shape[axis]
+        return substitute(length, self.lengths) if self.lengths else length
 
     @property
     def transposed_shape(self) -> Shape:

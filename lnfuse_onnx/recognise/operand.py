@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -40,11 +41,11 @@ class Operand:
     def is_all(self, value: float) -> bool:
         return self.array is not None and bool((self.array == value).all())
 
-    @property
-    def axes(self) -> list[int]:
+    @cached_property
+    def axes(self) -> tuple[int, ...]:
         """The negative axes along which it is longer than 1."""
         shape = self.shape or ()
-        return [axis for axis in range(-len(shape), 0) if shape[axis] != 1]
+        return tuple(axis for axis in range(-len(shape), 0) if shape[axis] != 1)
 
     def tensors(self) -> Iterator[Operand]:
         """The run-time tensors that it is made of."""
@@ -60,6 +61,8 @@ class Operand:
         narrowed = bool(self.dtype) and holding(self.dtype, dtype) != dtype
         if self.array is None or (self.name and not narrowed):
             return not narrowed
+        if self.array.size == 1 and self.array.item() in (0, 1):  # every type holds these
+            return True
         slack = 0 if narrowed and self.array.size > 1 else ULP[dtype]
         error = np.abs(rounded(self.array, dtype) - self.array).max(initial=0)
         return bool(error <= slack * np.abs(self.array).max(initial=0))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache
+from itertools import tee
 
 from ..base.dtypes import FLOAT16
 from ..base.errors import LnfuseError, first_line
@@ -51,6 +53,8 @@ class Driver:
         self._graphs = [graph for graph in model.graphs if self._is_searched(graph)]
         self._constant: set[Node] = set()
         """The nodes that compute on constants alone. No built-in rule raises the opset for them."""
+        self._matcher = cache(Matcher)
+        """One for all the built-in rules that have the same anchor."""
         self._untried = self._rules_that_are_off()
         self._would_fuse: list[str] = []
         """The rules that are off, and have been seen to fit. They are tried no further."""
@@ -65,7 +69,7 @@ class Driver:
         sites = [site for rule in self._own for site in self._own_pass(rule)]
         if not self.options.expand:
             self._constant = constants.constant_nodes(self._graphs)
-        sites += self._pass([(rule, Matcher(rule.anchor)) for rule in self._built_in])
+        sites += self._pass([(rule, self._matcher(rule.anchor)) for rule in self._built_in])
         if self.options.expand:
             self.model.drop_uncalled_functions(OWN_DOMAIN)
         return sites
@@ -93,7 +97,7 @@ class Driver:
                 module = rule.module
                 if any(map(self.target.has, module.OPERATORS)):
                     proposer = Proposer(rule.name, module.ANCHOR, module.propose)
-                    found[proposer] = Matcher(module.ANCHOR)
+                    found[proposer] = self._matcher(module.ANCHOR)
         return found
 
     def _nodes(self) -> list[Node]:
@@ -281,7 +285,11 @@ class Driver:
 
 def _answers(rule: Proposer, matcher: Matcher, node: Node, memo: Memo) -> list[Proposal | Unfit]:
     """What a rule says to the first match at this node that it has anything to say to."""
-    for match in matcher.at(node):
+    if not matcher.may_end_in(node):
+        return []
+    # Rules that share a matcher share its matches, each of which is found when it is first needed.
+    memo[matcher], matches = tee(memo.get(matcher) or matcher.at(node))
+    for match in matches:
         if answers := list(rule.propose(match, memo)):
             return answers
         matcher.reject(match, "the rule's check rejects the match")
