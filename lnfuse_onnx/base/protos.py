@@ -17,6 +17,7 @@ OWN_DOMAIN = "ai.lnfuse"
 """That of the local functions which lnfuse writes."""
 
 FunctionKey = tuple[str, str, str]
+_Body = onnx.GraphProto | onnx.FunctionProto
 
 
 class TensorReader(Protocol):
@@ -51,7 +52,7 @@ def runnable_ir(model: onnx.ModelProto) -> int:
 
 def nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
     """Every node: those of subgraphs, functions and training graphs too."""
-    for body in _bodies(model):
+    for body, _ in _bodies(model):
         yield from body.node
 
 
@@ -59,8 +60,8 @@ def tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
     """Every tensor, wherever the model stores it."""
     sparse: list[onnx.SparseTensorProto] = []
     attributes = [default for function in model.functions for default in function.attribute_proto]
-    for body in _bodies(model):
-        attributes += (attribute for node in body.node for attribute in node.attribute)
+    for body, own in _bodies(model):
+        attributes += own
         if isinstance(body, onnx.GraphProto):
             yield from body.initializer
             sparse += body.sparse_initializer
@@ -85,12 +86,15 @@ def subgraphs(attributes: Iterable[onnx.AttributeProto]) -> Iterator[tuple[str, 
             yield from ((f"{attribute.name}.{i}", g) for i, g in enumerate(attribute.graphs))
 
 
-def _bodies(model: onnx.ModelProto) -> list[onnx.GraphProto | onnx.FunctionProto]:
-    found: list[onnx.GraphProto | onnx.FunctionProto] = [model.graph, *model.functions]
-    found += (g for info in model.training_info for g in (info.initialization, info.algorithm))
-    for body in found:  # grows as it is walked
-        attributes = (attribute for node in body.node for attribute in node.attribute)
-        found += (graph for _, graph in subgraphs(attributes))
+def _bodies(model: onnx.ModelProto) -> list[tuple[_Body, list[onnx.AttributeProto]]]:
+    """Every graph and function, with the attributes of all its nodes."""
+    bodies: list[_Body] = [model.graph, *model.functions]
+    bodies += (g for info in model.training_info for g in (info.initialization, info.algorithm))
+    found = []
+    for body in bodies:  # grows as it is walked
+        attributes = [attribute for node in body.node for attribute in node.attribute[:]]
+        bodies += (graph for _, graph in subgraphs(attributes))
+        found.append((body, attributes))
     return found
 
 

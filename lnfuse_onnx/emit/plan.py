@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from ..graph.sizes import Shape, product, static
 from ..recognise.norm import Norm
@@ -106,14 +106,23 @@ def over_last_axes(norm: Norm) -> Plan | None:
     """For an operator that normalises every axis from one to the last."""
     if norm.split or not norm.axes:
         return None
-    rank = norm.rank
-    moved_to_the_end = sorted(range(rank), key=lambda axis: axis - rank in norm.axes)
-    for order in (tuple(range(rank)), norm.perm, tuple(moved_to_the_end)):  # the last one fits
+    is_one = tuple(length == 1 for length in norm.shape)
+    return Plan(norm, *_normalised_last(norm.axes, norm.perm, is_one))
+
+
+@lru_cache(maxsize=256)
+def _normalised_last(
+    normalised: tuple[int, ...], perm: tuple[int, ...], is_one: tuple[bool, ...]
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """A plan's `order` and `along`. `is_one` says of each axis whether its length is 1."""
+    rank = len(is_one)
+    moved_to_the_end = sorted(range(rank), key=lambda axis: axis - rank in normalised)
+    for order in (tuple(range(rank)), perm, tuple(moved_to_the_end)):  # the last one fits
         axes = [axis - rank for axis in order]
-        along = axes[min(map(axes.index, norm.axes)) :]
-        if in_order(along) and all(axis in norm.axes or norm.shape[axis] == 1 for axis in along):
+        along = axes[min(map(axes.index, normalised)) :]
+        if in_order(along) and all(axis in normalised or is_one[axis] for axis in along):
             break
-    return Plan(norm, order, tuple(along))
+    return order, tuple(along)
 
 
 def per_channel(norm: Norm, channel: int, groups: int = 0) -> Plan | None:

@@ -117,7 +117,7 @@ def _check_names(graph: Graph) -> None:
     names = list(graph.defined)
     for node in graph.nodes:
         names.append(node.proto.op_type)
-        names += [attribute.name for attribute in node.proto.attribute]
+        names += [attribute.name for attribute in node.proto.attribute[:]]
     if not all(isinstance(name, str) for name in names):
         raise damaged("the name of a tensor, an operator or an attribute is not UTF-8")
 
@@ -144,7 +144,7 @@ def count_nodes(graph: onnx.GraphProto, functions: dict[FunctionKey, onnx.Functi
                 if (key, depth) not in known:
                     known[key, depth] = count(functions[key], depth + 1)
                 total += known[key, depth] - 1
-            for _, inner in subgraphs(node.attribute):
+            for _, inner in subgraphs(node.attribute[:]):
                 total += count(inner, depth + 1)
         _check_size(total)
         return total

@@ -8,6 +8,7 @@ rank is wrong too. Any other operator than those named here therefore gives its 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import lru_cache
 
 import onnx
 from onnx import helper, numpy_helper
@@ -154,7 +155,13 @@ def _as_type(fact: Fact, names: dict[Size, str]) -> onnx.TypeProto:
         names.setdefault(dim, f"size {len(names)}") if isinstance(dim, Size) else dim
         for dim in fact.shape
     ]
-    return helper.make_tensor_type_proto(fact.dtype, dims)
+    return _tensor_type(fact.dtype, tuple(dims))
+
+
+@lru_cache(maxsize=256)
+def _tensor_type(dtype: int, dims: tuple[int | str, ...]) -> onnx.TypeProto:
+    """It is shared, and must not be changed."""
+    return helper.make_tensor_type_proto(dtype, dims)
 
 
 def _resolved(node: Node) -> onnx.NodeProto:

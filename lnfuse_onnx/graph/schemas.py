@@ -47,7 +47,7 @@ class Interface(NamedTuple):
         if not (self.inputs.admit(inputs) and self.outputs.admit(outputs)):
             return False
         missing = self.required_attributes
-        for attribute in node.attribute:
+        for attribute in node.attribute[:]:
             if not attribute.ref_attr_name and not self.admits_value(attribute.name, attribute):
                 return False
             missing -= {attribute.name}

@@ -58,7 +58,7 @@ def broadcast(shapes: Sequence[Shape | None]) -> Shape | None:
     if len(known) < len(shapes):
         return None
     longest = max(known, key=len)
-    if all(not shape or shape == longest for shape in known):
+    if all(shape == longest[len(longest) - len(shape) :] for shape in known):
         return longest
     result = []
     for axis in range(-len(longest), 0):

@@ -108,6 +108,8 @@ def _with_affine(norm: Norm, scale: Operand, bias: Operand, operand: Operand) ->
 
 def _was_swamped(old: Norm, new: Norm) -> bool:
     """Whether a shift takes away a far larger one. Folding (y + 2²³) − 2²³ drops its rounding."""
+    if old.bias is ZERO:  # there is no shift to take away
+        return False
     with np.errstate(all="ignore"):
         return bool((_magnitude(old) > domain.SWAMPING * _magnitude(new)).any())
 

@@ -48,8 +48,10 @@ def _gated(norm: Norm) -> tuple[Plan, str] | None:
     if not norm.centred or not in_order(norm.perm):
         return None
     gate = Matcher(_GATE).reading(norm.graph, norm.source, normalised=norm.output)
+    if gate is None:
+        return None
     plan = over_last_axes(norm)
-    if gate is None or plan is None or not plan.holds_affine:
+    if plan is None or not plan.holds_affine:
         return None
     return plan, gate["gated"]
 
