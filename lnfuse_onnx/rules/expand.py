@@ -6,9 +6,11 @@ A norm that is decomposed in float16 is written anew too, as that form overflows
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 
 from ..base.dtypes import FLOAT, FLOAT16, FLOATS
+from ..base.limits import MAX_RANK
 from ..base.protos import OWN_DOMAIN
 from ..emit.frame import Frame
 from ..emit.primitives import Primitives
@@ -133,6 +135,15 @@ def _respell(frame: Frame) -> str:
     return frame.sketch.op("Add", result, frame.bias()) if centred else result
 
 
+def _leading_axes(node: Node) -> int:
+    """How many axes come before those of the scale, where the input's rank is unknown."""
+    with suppress(Unreadable):
+        axis: int = 1 if node.op in _PER_CHANNEL else node.attribute("axis", -1)
+        if 0 <= axis < MAX_RANK:
+            return axis
+    return 2
+
+
 def _boundary(node: Node, outputs: list[str]) -> Boundary:
     """The check's inputs must have the lengths of the scale."""
     graph, is_skip = node.graph, node.op in _SKIPS
@@ -144,7 +155,8 @@ def _boundary(node: Node, outputs: list[str]) -> Boundary:
     for name in data:
         dtype, shape = inputs[name][:2]
         if shape is None:
-            shape = (unknown(), *scale, unknown()) if per_channel else (3, 5, *scale)
+            in_front = [unknown() for _ in range(_leading_axes(node))]
+            shape = (*in_front, *scale, unknown()) if per_channel else (*in_front, *scale)
             inputs[name] = Fact(dtype, shape)
         spanned = shape[1:2] if per_channel else shape
         for own, needed in zip(spanned[::-1], scale[::-1], strict=False):

@@ -76,7 +76,7 @@ WRONG = {
     "a scale 50% off in float16": ("float16", one_channel_times(1.5), "error"),
     "rounding by addition": ("float", rounded_by_addition, "error"),
     "statistics in float16": ("float16", lambda *given: norm(*given, stash_type=10), "stash_type"),
-    "a scale that broadcasts": ("float", scalar_scale, r"shape \[1\]"),
+    "a scale that broadcasts": ("float", scalar_scale, r"shape \[1\]|Size of scale"),
 }
 
 
