@@ -8,7 +8,7 @@ inputs:
     description: Where to write the result. Without it, the step fails if there is something to fuse
     default: ""
   options:
-    description: More options for lnfuse, quoted as in a shell
+    description: More options, quoted as in a shell. They win over lnfuse.toml or pyproject.toml
     default: ""
 outputs:
   report:

@@ -9,6 +9,7 @@ from .base.errors import LnfuseError, StrictError, VerificationError
 
 if TYPE_CHECKING:
     from .api import Result, explain, find, fuse, fuse_file
+    from .configuration import read_settings
     from .match.pattern import Match, const, either, only, op, optional
     from .rules.custom import Rule
 
@@ -30,13 +31,14 @@ __all__ = [
     "only",
     "op",
     "optional",
+    "read_settings",
 ]
 
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that `lnfuse --help` does not wait for onnx."""
     if name in __all__:
-        for path in (".match.pattern", ".rules.custom", ".api"):
+        for path in (".match.pattern", ".rules.custom", ".api", ".configuration"):
             module = import_module(path, __name__)
             if hasattr(module, name):
                 return getattr(module, name)

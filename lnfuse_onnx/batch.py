@@ -13,6 +13,7 @@ import onnx
 
 from . import __version__
 from .base.errors import LnfuseError, first_line
+from .configuration import Configuration
 from .files import folder, reports
 from .files.load import Source, is_model, load
 from .files.loaded import LoadedFile, Stamp, changed
@@ -32,6 +33,7 @@ def preamble() -> Report:
     return {
         "schema_version": record.SCHEMA_VERSION,
         "versions": versions | {"numpy": np.__version__},
+        "settings": None,
     }
 
 
@@ -41,7 +43,10 @@ def new_record(path: str | None) -> Report:
 
 
 class Batch:
-    """`destination` is a file for one file, a folder for one folder, or None to write no model."""
+    """`destination` is a file for one file, a folder for one folder, or None to write no model.
+
+    With a `configuration`, each model gets its options from that, and `options` names the reports.
+    """
 
     def __init__(
         self,
@@ -50,9 +55,12 @@ class Batch:
         options: Options,
         progress: Progress,
         hashes: bool = True,
+        configuration: Configuration | None = None,
     ) -> None:
         self.sources, self.destination = sources, destination
         self.options, self.progress = options, progress
+        self.configuration = configuration
+        self._own_options: dict[Path, Options] = {}
         self.many = len(sources) > 1 or os.path.isdir(sources[0])  # noqa: PTH112 (it never raises)
         self.hashes = hashes
         """Whether the report gets the files' hashes. They take as long as writing the model."""
@@ -75,6 +83,8 @@ class Batch:
             with guarded(None):
                 start(self.options, [*self.sources, *filter(None, [self.destination])])
                 jobs = list(self._jobs())
+                if self.configuration:
+                    self._configure(self.configuration, [source for source, _ in jobs])
             records = [self._one(source, destination, staging) for source, destination in jobs]
             report = self._report(records)
             if not self.errors:
@@ -88,12 +98,35 @@ class Batch:
                     self.errors.append(error)
         raise self._failure(report, records)
 
+    def _configure(self, configuration: Configuration, models: list[Path]) -> None:
+        """Settle the options of every model, so that a wrong one stops the run before any work."""
+        if configuration.path:
+            reports.keep_off(self._reports, [configuration.path], "the settings file")
+        if self._reports:
+            samples = sample_files(list(configuration.samples()))
+            reports.keep_off(self._reports, samples, "a file of --inputs")
+        for model in models:
+            try:
+                self._own_options[model] = Options(**configuration.keywords(model))
+            except LnfuseError as error:
+                if configuration.path:
+                    error.args = (f"{model}, with the settings of {configuration.path}: {error}",)
+                raise
+        providers = [name for own in self._own_options.values() for name in own.provider]
+        for provider in dict.fromkeys(providers):
+            if provider not in self.options.provider:  # `start` has asked for those
+                support.require(provider)
+
     def _report(self, records: list[Report]) -> Report:
         """The record of the run, with the warnings that no one model could give."""
         report: Report = preamble() | {"models": records} if self.many else records[0]
         warnings = report.setdefault("warnings", [])
         if len(self._globs) == len(records):  # or a glob may be meant for one that was not read
             warnings += idle_globs(self._globs)
+        if self.configuration and self.configuration.path:
+            warnings += self.configuration.idle_overrides(list(self._own_options))
+            for entry in (report, *records):
+                entry["settings"] = str(self.configuration.path)
         return report
 
     def _failure(self, report: Report, records: list[Report]) -> LnfuseError:
@@ -174,13 +207,14 @@ class Batch:
 
     def _one(self, path: Path, destination: Path | None, staging: Staging) -> Report:
         report = new_record(str(path))
+        options = self._own_options.get(path, self.options)
         try:
             with guarded(path):
                 self.progress(f"reading {path}")
                 source = load(path)
                 with contextlib.closing(source.weights), contextlib.ExitStack() as cleanup:
                     cleanup.callback(source.weights.discard_retyped)
-                    done = self._process(source, report)
+                    done = self._process(source, options, report)
                     if destination and not self.errors:
                         report["output"] = self._save(source, done.model, destination, staging)
                     if not (destination or self.many):  # `model` will need the retyped weights
@@ -191,11 +225,11 @@ class Batch:
             self.errors.append(error)
         return report
 
-    def _process(self, source: Source, report: Report) -> Processed:
+    def _process(self, source: Source, options: Options, report: Report) -> Processed:
         with ThreadPoolExecutor(1) as pool:
             digest = pool.submit(self._hash, source.weights.file)
             try:
-                done = process(source, self.options, self.progress, self.many)
+                done = process(source, options, self.progress, self.many)
             except Exception:
                 source.weights.check()  # which would be the real cause
                 raise

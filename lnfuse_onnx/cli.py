@@ -18,6 +18,7 @@ import click
 from . import __version__, flags
 from .base import signals
 from .base.errors import LnfuseError
+from .configuration import Configuration
 from .report import formats, record, terminal, wording
 from .report.record import Report
 from .report.wording import printable
@@ -49,7 +50,7 @@ def _open_closed_streams() -> None:
 
 @click.command(
     cls=_Command,
-    params=[*flags.OPTIONS.values()],
+    params=[*flags.OPTIONS.values(), *flags.SETTINGS],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Exit status: 0 done; 1 --check or --strict objects; 2 bad usage, unusable input, or "
     "the run could not finish; 3 verification failed. On any but 0, OUT is as it was.",
@@ -57,7 +58,9 @@ def _open_closed_streams() -> None:
 @click.argument("paths", metavar="IN [OUT]", nargs=-1, required=True)
 @click.version_option(__version__, message="lnfuse %(version)s")
 @click.pass_context
-def main(context: click.Context, /, paths: tuple[str, ...], **_: Any) -> None:
+def main(
+    context: click.Context, /, paths: tuple[str, ...], config: str | None, no_config: bool, **_: Any
+) -> None:
     """Fuse the decomposed normalisations in an ONNX model, and verify the result.
 
     \b
@@ -68,21 +71,39 @@ def main(context: click.Context, /, paths: tuple[str, ...], **_: Any) -> None:
 
     IN and OUT are models or folders. Without OUT, lnfuse only reports.
     """
-    options = flags.given(context)
-    check, quiet = options.pop("check", False), options.pop("quiet", False)
+    try:
+        configuration = _configuration(config, no_config, flags.given(context))
+    except LnfuseError as error:
+        _say(f"lnfuse: {printable(error)}\n", sys.stderr)
+        sys.exit(error.exit_status)
+    check, quiet = (configuration.of_the_run(key, False) for key in ("check", "quiet"))
+    if check and len(paths) == 2 and "check" not in configuration.command_line:
+        raise click.UsageError(
+            f"{configuration.path} sets 'check', which writes no OUT. Give --check to check both "
+            "paths, or remove the key"
+        )
     sources, destination = _sources_and_destination(paths, check)
-    if check:
-        options.setdefault("verify", "none")
-    reports = options.get("report", ())
-    options["report"] = [path for path in reports if path != "-"]
+    reports = configuration.of_the_run("report", ())
     stop = signals.current_stop()
     with signals.handled(stop):
         printer = _Printer(as_json="-" in reports, quiet=quiet, check=check)
-        status, found, errors = _run(sources, destination, options, printer, stop)
+        status, found, errors = _run(sources, destination, configuration, printer, stop)
         status = max(status, printer.after(found, errors))
     if check and found and record.with_fusions(found):
         status = status or 1
     sys.exit(status)
+
+
+def _configuration(named: str | None, is_off: bool, given: dict[str, Any]) -> Configuration:
+    if is_off and named is not None:
+        raise click.UsageError("--config and --no-config are both given. Choose one")
+    configuration = Configuration() if is_off else Configuration.load(named)
+    if configuration.shared.get("check"):  # so its `verify` and `report` are meant for checks
+        configuration.shared.setdefault("verify", "none")
+    elif given.get("check"):  # it is quick, and must not replace the reports of a real run
+        given = {"verify": "none", "report": ()} | given
+    configuration.command_line = given
+    return configuration
 
 
 def _sources_and_destination(paths: tuple[str, ...], check: bool) -> tuple[list[Path], Path | None]:
@@ -142,7 +163,7 @@ class _Printer:
 def _run(
     sources: list[Path],
     destination: Path | None,
-    options: dict[str, Any],
+    configuration: Configuration,
     printer: _Printer,
     stop: signals.Stop,
 ) -> tuple[int, Report | None, list[str]]:
@@ -157,8 +178,9 @@ def _run(
             from .batch import Batch
             from .options import Options
 
-            hashes = printer.as_json or bool(options["report"])
-            batch = Batch(sources, destination, Options(**options), progress, hashes)
+            options = Options(report=configuration.reports())
+            hashes = printer.as_json or bool(options.report)
+            batch = Batch(sources, destination, options, progress, hashes, configuration)
             try:
                 stop.allow()  # no sooner: an exception inside a library's import can crash it
                 return 0, batch.run(announce), []

@@ -131,6 +131,16 @@ GROUPS: dict[str, list[click.Option]] = {
 }
 
 OPTIONS = {str(option.name): option for group in GROUPS.values() for option in group}
+"""By name. Each is also a key of the settings file."""
+
+SETTINGS = [
+    Single(
+        "--config",
+        "Read this file, and not the nearest lnfuse.toml or pyproject.toml.",
+        metavar="FILE",
+    ),
+    _switch("--no-config", "Read no settings file."),
+]
 
 
 def given(context: click.Context) -> dict[str, Any]:
@@ -143,9 +153,9 @@ def given(context: click.Context) -> dict[str, Any]:
 
 
 def write_help(context: click.Context, formatter: click.HelpFormatter) -> None:
-    """A section for each task, and one for --version and --help."""
+    """A section for each task, and one for the rest."""
     others = [one for one in context.command.get_params(context) if one.name not in OPTIONS]
-    groups: dict[str, Sequence[click.Parameter]] = {**GROUPS, "About lnfuse": others}
+    groups: dict[str, Sequence[click.Parameter]] = {**GROUPS, "Settings and help": others}
     for heading, options in groups.items():
         rows = [option.get_help_record(context) for option in options]
         with formatter.section(heading):

@@ -25,8 +25,8 @@ def render(report: Report) -> str:
     lines = [line for model in record.models(report) for line in _model(model)]
     if "models" in report:
         lines.append(f"## {wording.total(report)}\n")
-        shared = [(line.label, line.text) for line in wording.run_overview(report)]
-        lines += _table(("What", "Result"), shared)
+    shared = [(line.label, line.text) for line in wording.run_overview(report)]
+    lines += _table(("What", "Result"), shared)
     return "\n".join(lines)
 
 

@@ -20,7 +20,8 @@ def render(report: Report) -> str:
     style = resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8")
     body = "\n".join(part for model in record.models(report) for part in _model(model))
     if "models" in report:
-        body += f"\n<h1>{wording.total(report)}</h1>{_table(wording.run_overview(report))}"
+        body += f"\n<h1>{wording.total(report)}</h1>"
+    body += _table(wording.run_overview(report))
     versions = ", ".join(f"{name} {number}" for name, number in report["versions"].items())
     footer = f"<footer>{escaped(versions)}</footer>"
     return f"{_HEAD}\n<style>\n{style}</style></head>\n<body>\n{body}\n{footer}\n</body></html>\n"
@@ -48,7 +49,7 @@ def _table(lines: Iterator[wording.Line]) -> str:
         f'<tr><th>{line.label}</th><td class="{line.tone}">{escaped(line.text)}</td></tr>\n'
         for line in lines
     ]
-    return f"<table>\n{''.join(rows)}</table>"
+    return f"<table>\n{''.join(rows)}</table>" if rows else ""
 
 
 def _sites(heading: str, sites: list[Report], spellings: list[Report]) -> Iterator[str]:

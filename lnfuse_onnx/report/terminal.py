@@ -17,8 +17,11 @@ def render(report: Report, colour: bool = False) -> str:
     # A model that stopped before it had sites has only an error, which goes to standard error.
     examined = [model for model in record.models(report) if "sites" in model]
     blocks = [_model(model, colour) for model in examined]
-    if shared := [_row(line, colour) for line in wording.run_overview(report)]:
+    shared = [_row(line, colour) for line in wording.run_overview(report)]
+    if shared and "models" in report:
         blocks.append("".join(shared))
+    elif blocks:
+        blocks[-1] += "".join(f"  {row}" for row in shared)
     if "models" in report and blocks:
         blocks.append("")  # the total follows, after any errors
     return "\n".join(blocks)

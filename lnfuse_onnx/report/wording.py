@@ -85,7 +85,9 @@ def _counts(report: Report, is_done: bool) -> str:
 
 
 def run_overview(report: Report) -> Iterator[Line]:
-    """What concerns a run on several models as a whole. One model's overview holds its own."""
+    """What concerns the run as a whole. A run on one model has its warnings in the overview."""
+    if report.get("settings"):
+        yield Line("settings", report["settings"])
     if "models" in report:
         for warning in report["warnings"]:
             yield Line("warning", warning, "doubt")

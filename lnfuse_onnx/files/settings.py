@@ -1,0 +1,67 @@
+"""Find the settings file, and read its table. What the keys mean is not known here."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from ..base.errors import LnfuseError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+Table = dict[str, Any]
+_OWN, _SHARED = "lnfuse.toml", "pyproject.toml"
+
+
+def find() -> tuple[Path | None, Table]:
+    """The nearest file with settings from the current folder upwards, and those settings."""
+    try:
+        here = Path.cwd()
+    except FileNotFoundError:  # the folder has been deleted, so nothing is above it
+        return None, {}
+    for folder in (here, *here.parents):
+        for name in (_OWN, _SHARED):
+            path = Path(os.path.relpath(folder / name))
+            if os.path.lexists(path) and (table := _table(path)) is not None:
+                return path, table
+    return None, {}
+
+
+def read(path: Path) -> Table:
+    """The settings in a file that the user has named."""
+    table = _table(path)
+    if table is None:
+        raise LnfuseError(f"{path} has no [tool.lnfuse] table. Add one, or name another file")
+    return table
+
+
+def _table(path: Path) -> Table | None:
+    """None for a pyproject.toml that says nothing of lnfuse."""
+    document = _document(path)
+    if path.name != _SHARED:
+        return document
+    tools = document.get("tool")
+    table = tools.get("lnfuse") if isinstance(tools, dict) else None
+    if table is not None and not isinstance(table, dict):
+        raise LnfuseError(f"{path}: tool.lnfuse is no table. Write its keys under [tool.lnfuse]")
+    return table
+
+
+def _document(path: Path) -> Table:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise LnfuseError(
+            f"{path}: {error.strerror}. Check the settings file's path and permissions"
+        ) from error
+    except UnicodeDecodeError as error:
+        raise LnfuseError(f"{path} is not UTF-8 text, as TOML must be. Save it as UTF-8") from error
+    except tomllib.TOMLDecodeError as error:
+        raise LnfuseError(
+            f"{path} is not valid TOML: {error}. Mend that, and save it as UTF-8"
+        ) from error
