@@ -42,6 +42,14 @@ class Session:
         """Several runs for the price of one call. A run that is refused gives its error."""
         return list(self._call(seconds, "run_each", batch))
 
+    def start_each(self, batch: list[Feeds], seconds: float) -> worker.Reply:
+        """Begin `run_each`, so that the caller can do other work in the meantime."""
+        with worker.turn:
+            home = worker.current()
+            if home is not self._home:
+                home = self._loaded()
+            return home.send(seconds, "run_each", self._number, batch)
+
     def time(self, feeds: Feeds, seconds: float) -> float:
         """The seconds that one run takes, without the way to the worker and back."""
         return float(self._call(seconds, "time", feeds))
@@ -58,7 +66,7 @@ class Session:
 
     def _loaded(self) -> worker.Worker:
         """The worker, with this model in it. Another model's crash means loading it again."""
-        home = worker.current()
+        home = worker.idle()
         if home is not self._home:
             _version(home)  # the time that it takes to start does not count against the model
             with contextlib.ExitStack() as stack:
@@ -78,7 +86,7 @@ class Session:
 def version() -> str:
     """That of onnxruntime."""
     with worker.turn:
-        return _version(worker.current())
+        return _version(worker.idle())
 
 
 @lru_cache(maxsize=1)

@@ -13,6 +13,8 @@ import sys
 import tempfile
 import threading
 import time
+from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import IO, Any
 
@@ -26,13 +28,35 @@ _NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"}
 _TICK_SECONDS = 0.1
 
 
+class Reply:
+    """What a call that was sent will give."""
+
+    def __init__(self, worker: Worker, seconds: float) -> None:
+        self.worker, self.seconds = worker, seconds
+        self.answer: tuple[Any, Exception | None] | None = None
+
+    def arrives(self) -> bool:
+        """Wait for it. It is lost if the worker ends in an earlier call."""
+        with turn:
+            self.worker.receive(self)
+        return self.answer is not None
+
+    def result(self) -> Any:
+        assert self.answer
+        result, error = self.answer
+        if error:
+            raise error
+        return result
+
+
 class Worker:
-    """One child process, from its start to its end. It takes one call at a time."""
+    """One child process, from its start to its end. It answers its calls in order."""
 
     def __init__(self) -> None:
         self.released: list[int] = []
         """Models that are no longer needed. The next call tells the child."""
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the child)
+        self._awaited: deque[Reply] = deque()
         self._seconds_left = math.inf
         self._greeted = self._overdue = False
         started: Future[subprocess.Popen[bytes]] = Future()
@@ -75,28 +99,49 @@ class Worker:
         return self._process.poll() is None
 
     def call(self, seconds: float, name: str, *arguments: Any) -> Any:
-        """Call a method of `serve.Server`, and raise what it raises."""
-        requests, replies = self._pipes()
+        """Call a method of `serve.Server`, and raise what it raises. The worker must be idle."""
+        reply = self.send(seconds, name, *arguments)
+        self.receive(reply)
+        return reply.result()
+
+    def send(self, seconds: float, name: str, *arguments: Any) -> Reply:
+        """Begin a call, and do not wait for it."""
+        requests, _ = self._pipes()
         released = [self.released.pop() for _ in range(len(self.released))]
-        self._seconds_left = seconds
-        try:
+        reply = Reply(self, seconds)
+        self._awaited.append(reply)
+        with self._deadline(seconds), contextlib.suppress(OSError):  # `receive` tells why
             pickle.dump((released, name, arguments), requests, pickle.HIGHEST_PROTOCOL)
             requests.flush()
-            if not self._greeted:  # Python's own start-up may have printed something
-                self._greeted = any(line.endswith(GREETING) for line in replies)
-            result, error = pickle.load(replies)
-        except (OSError, EOFError, pickle.UnpicklingError):
-            raise self._cause_of_death(seconds) from None
-        except BaseException:  # after Ctrl-C, the child is busy with a call that nobody awaits
+        return reply
+
+    def receive(self, until: Reply | None = None) -> None:
+        """Read the replies up to this one, or all. A death is laid to the call that was running."""
+        _, replies = self._pipes()
+        while self._awaited and not (until and until.answer):
+            reply = self._awaited[0]
+            with self._deadline(reply.seconds):
+                try:
+                    if not self._greeted:  # Python's own start-up may have printed something
+                        self._greeted = any(line.endswith(GREETING) for line in replies)
+                    reply.answer = pickle.load(replies)
+                    self._awaited.popleft()
+                except (OSError, EOFError, pickle.UnpicklingError):
+                    reply.answer = None, self._cause_of_death(reply.seconds)
+
+    @contextlib.contextmanager
+    def _deadline(self, seconds: float) -> Iterator[None]:
+        self._seconds_left = seconds
+        try:
+            yield
+        except BaseException:  # after Ctrl-C, half a message may be left in a pipe
             self.stop()
             raise
         finally:
             self._seconds_left = math.inf
-        if error:
-            raise error
-        return result
 
     def stop(self) -> None:
+        self._awaited.clear()
         self._process.kill()
         self._process.wait()
         for pipe in self._pipes():
@@ -131,10 +176,20 @@ def current() -> Worker:
     """The worker, which is started anew if it has ended. Starting does not wait for it."""
     global _current
     with turn:
+        if _current and not _current.alive:
+            _current.receive()  # what it answered before it ended still counts
         if _current is None or not _current.alive:
             stop()
             _current = Worker()
         return _current
+
+
+def idle() -> Worker:
+    """The worker, once it has answered all that was sent. If that ends it, a new one."""
+    with turn:
+        if _current:
+            _current.receive()
+        return current()
 
 
 @atexit.register

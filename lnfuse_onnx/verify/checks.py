@@ -104,23 +104,21 @@ def _check_sites(
     raised: Sequence[Node],
     progress: Progress,
 ) -> None:
-    named: list[tuple[str, Outcome]] = []
-    for count, (site, boundary) in enumerate(zip(sites, _boundaries(sites), strict=True), 1):
-        progress(f"checking site {count} of {len(sites)}")
+    boundaries = {}
+    for site, boundary in zip(sites, _boundaries(sites), strict=True):
         if set(boundary.outputs) <= checker.new[boundary.scope].defined:
-            result.each[site] = checker.check(boundary)
-            named.append((f"site {site.location}", result.each[site]))
+            boundaries[site] = boundary
+    named: list[tuple[str, Outcome]] = []
+    outcomes = checker.check_each(boundaries.values(), stressed=True)
+    for count, site in enumerate(boundaries, 1):
+        progress(f"checking site {count} of {len(boundaries)}")
+        result.each[site] = next(outcomes)
+        named.append((f"site {site.location}", result.each[site]))
     progress("checking the nodes whose opset was changed")
-    for node in raised:
-        key = node.graph.key
-        if outputs := [name for name in node.outputs if name in checker.new[key].defined]:
-            scope = checker.old[key]
-            inputs = free_inputs([scope.producers[outputs[0]]])
-            for maker in filter(None, map(scope.producer, list(inputs))):
-                if maker.op == "Constant":  # one whose value comes from a function's caller
-                    inputs.pop(maker.outputs[0], None)
-            outcome = checker.check(Boundary(key, inputs, outputs, fixed=()), stressed=False)
-            named.append((f"{node}, whose opset was changed", outcome))
+    around = _around_each(raised, checker)
+    outcomes = checker.check_each((boundary for _, boundary in around), stressed=False)
+    for (node, _), outcome in zip(around, outcomes, strict=True):
+        named.append((f"{node}, whose opset was changed", outcome))
     where, found = max(named, key=lambda entry: entry[1].severity, default=("", Outcome(PASSED)))
     status = INCONCLUSIVE if found.status == SKIPPED else found.status
     reason = found.reason and f"{where}: {found.reason}"
@@ -130,6 +128,21 @@ def _check_sites(
     if warned := [(where, outcome.warnings[0]) for where, outcome in named if outcome.warnings]:
         others = f" and {len(warned) - 1} more" if len(warned) > 1 else ""
         result.sites.warnings.append(f"{warned[0][0]}{others}: {warned[0][1]}")
+
+
+def _around_each(raised: Sequence[Node], checker: SiteChecker) -> list[tuple[Node, Boundary]]:
+    """The raised nodes whose results are still in the model, each with its boundary."""
+    found = []
+    for node in raised:
+        key = node.graph.key
+        if outputs := [name for name in node.outputs if name in checker.new[key].defined]:
+            scope = checker.old[key]
+            inputs = free_inputs([scope.producers[outputs[0]]])
+            for maker in filter(None, map(scope.producer, list(inputs))):
+                if maker.op == "Constant":  # one whose value comes from a function's caller
+                    inputs.pop(maker.outputs[0], None)
+            found.append((node, Boundary(key, inputs, outputs, fixed=())))
+    return found
 
 
 def _check_models(

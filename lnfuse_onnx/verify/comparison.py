@@ -71,6 +71,7 @@ class Comparison:
         """Its smallest normal number. No channel counts as smaller."""
         self.exact = self._widest() if stressed else OWN
         """The precision of the reference."""
+        self._started: tuple[Sequence[Sizing], list[Case]] = [], []
 
     def _widest(self) -> Precision:
         for width in (DOUBLE, FLOAT) if self.dtype != DOUBLE else (DOUBLE,):
@@ -78,11 +79,28 @@ class Comparison:
                 return Precision(width)
         return OWN
 
+    def start(self, sizings: Sequence[Sizing]) -> None:
+        """Have the worker begin the runs that `run` will need, if their inputs are small."""
+        if any(sizing.elements > _BATCHED_ELEMENTS for sizing in sizings):
+            return
+        [batch] = self.batches(sizings)
+        self._started = sizings, batch
+        self.before.start(batch, self.exact)
+        self.after.start(batch, OWN)
+        if self._watches_rounding:
+            self.before.start([case for case in batch if case.regime == ORDINARY], OWN)
+
+    @property
+    def _watches_rounding(self) -> bool:
+        """An original in float16 may overflow, which is what the fusion cures."""
+        return self.stressed and self.options.tolerance is None and self.dtype != FLOAT16
+
     def run(self, sizings: Sequence[Sizing]) -> Outcome:
         """Raises Unrunnable if the original does not run on ordinary inputs of these sizes."""
         outcomes, details = [], {}
         meaningful = False
-        for batch in self.batches(sizings):
+        started_sizings, started = self._started
+        for batch in [started] if sizings is started_sizings else self.batches(sizings):
             references = self.references(batch)
             for outcome in self._outcomes(references):
                 if outcome.status == FAILED:
@@ -149,8 +167,7 @@ class Comparison:
 
     def _unwidened(self, cases: list[Case]) -> Sequence[Results | Unrunnable | None]:
         """The original's results in its own types, where `_lost_rounding` needs them."""
-        may_overflow = self.dtype == FLOAT16  # which is what the fusion cures
-        if may_overflow or not cases or not self.stressed or self.options.tolerance is not None:
+        if not cases or not self._watches_rounding:
             return [None] * len(cases)
         return self.before.run_each(cases, OWN)
 

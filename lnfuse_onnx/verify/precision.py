@@ -73,6 +73,35 @@ def as_model(cut: Cut, types: Sequence[int], precision: Precision, outputs: Sequ
     return model.SerializeToString()
 
 
+def layout(cut: Cut, types: Sequence[int]) -> tuple[object, ...]:
+    """All that `as_model` reads of a cut. Cuts with equal layouts can share their models."""
+    constants: list[object] = []
+    for name, (value, dtype) in cut.constants.items():
+        if isinstance(value, Cut):
+            constants.append((name, dtype))
+        elif helper.np_dtype_to_tensor_dtype(value.dtype) in FLOATS:
+            constants.append((name, value.dtype.name))
+        else:
+            constants.append(numpy_helper.from_array(value, name).SerializeToString())
+    measures = tuple((name, fact.dtype) for name, fact in cut.measures.items())
+    nodes = tuple(_node_layout(cut, node) for node in cut.nodes)
+    return cut.graph.model, cut.graph.opset, tuple(types), tuple(constants), measures, nodes
+
+
+def _node_layout(cut: Cut, node: Node) -> tuple[object, ...]:
+    graph, proto = node.graph, node.proto
+    parts: list[object] = [node.op, proto.overload, graph.opset, len(node.inputs)]
+    for name in node.inputs + node.outputs:
+        fact = graph.fact(name)
+        parts.append((bool(name), cut.name_of(graph, name), fact.dtype, fact.rank))
+    if node.bodies:
+        parts += (cut.name_of(graph, name) for name in node.reads())
+    for attribute in proto.attribute:
+        if (choice := node.choices(attribute)[0]) is not None:
+            parts.append((attribute.name, choice.SerializeToString()))
+    return tuple(parts)
+
+
 def _written(cut: Cut, node: Node, precision: Precision) -> list[onnx.NodeProto]:
     proto = _renamed(cut, node, precision)
     if node.bodies:  # its subgraphs know the tensors around them by their own names

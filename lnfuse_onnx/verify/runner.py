@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache, cached_property, lru_cache
+from functools import cache, lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,8 +14,9 @@ from ..base.limits import SITE_SECONDS
 from ..graph.sizes import unrounded
 from ..runtimes.protocol import TRAITS, Feeds, Settings, Step, Unrunnable
 from ..runtimes.session import Session
+from ..runtimes.worker import Reply
 from .cut import Cut
-from .precision import OWN, ROUNDED, Precision, as_model
+from .precision import OWN, ROUNDED, Precision, as_model, layout
 from .stress import Case, Sizing
 
 _FLOAT_TYPES = {numpy_type(dtype): dtype for dtype in FLOATS}
@@ -61,6 +63,9 @@ class Runner:
         self.cut, self.types = cut, types
         self.shared = shared
         self._computed: dict[str, Array] = {}
+        self._models: dict[tuple[object, ...], bytes] = shared.once(layout(cut, types), dict)
+        self._started: dict[tuple[object, ...], tuple[Sequence[Case], Reply]] = {}
+        """The cases are kept, as the keys hold their identities."""
 
     def loads(self, precision: Precision) -> bool:
         return isinstance(self.shared.session(self._model(precision), "cpu", _SMALL), Session)
@@ -73,6 +78,15 @@ class Runner:
         if isinstance(results, Unrunnable):
             raise results
         return results
+
+    def start(self, cases: Sequence[Case], precision: Precision) -> None:
+        """Have the worker begin what `run_each` will be asked for these cases on the CPU."""
+        session = self.shared.session(self._model(precision), "cpu", _SMALL)
+        if isinstance(session, Session):
+            with contextlib.suppress(Unrunnable):  # `run_each` meets it again
+                reply = session.start_each(self._feeds(cases, precision), SITE_SECONDS)
+                key = (precision, "cpu", *map(id, cases))
+                self._started[key] = cases, reply
 
     def run_each(
         self,
@@ -87,8 +101,12 @@ class Runner:
         )
         if isinstance(session, Unrunnable):
             return [session] * len(cases)
+        _, reply = self._started.pop((precision, provider, *outputs, *map(id, cases)), (None, None))
         try:
-            flat = iter(session.run_each(self._feeds(cases, precision), SITE_SECONDS))
+            if reply and reply.arrives():
+                flat = iter(reply.result())
+            else:
+                flat = iter(session.run_each(self._feeds(cases, precision), SITE_SECONDS))
         except Unrunnable as cause:
             return [cause] * len(cases)
         found: list[Any] = []
@@ -138,23 +156,10 @@ class Runner:
         return _SMALL._replace(stored=tuple(stored), traced=traits.shows_placement)
 
     def _model(self, precision: Precision, outputs: Sequence[str] = ()) -> bytes:
-        if precision == OWN and not outputs:
-            return self._own
         outputs = tuple(outputs or self.cut.outputs)
-        return self.shared.once(
-            (self._own, self._kinds, precision, outputs),
-            lambda: as_model(self.cut, self.types, precision, outputs),
-        )
-
-    @cached_property
-    def _own(self) -> bytes:
-        return as_model(self.cut, self.types, OWN, self.cut.outputs)
-
-    @cached_property
-    def _kinds(self) -> tuple[tuple[int, int | None], ...]:
-        """The types and ranks, which are all that `as_model` reads beyond what `_own` shows."""
-        facts = (node.graph.fact(n) for node in self.cut.nodes for n in node.inputs + node.outputs)
-        return tuple((fact.dtype, fact.rank) for fact in facts)
+        if (precision, outputs) not in self._models:
+            self._models[precision, outputs] = as_model(self.cut, self.types, precision, outputs)
+        return self._models[precision, outputs]
 
     def _feeds(self, cases: Sequence[Case], precision: Precision) -> list[Feeds]:
         feeds = []

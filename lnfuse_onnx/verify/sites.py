@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from copy import deepcopy
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +24,11 @@ from .outcome import FAILED, INCONCLUSIVE, PASSED, SKIPPED, Outcome, worst
 from .runner import Shared
 
 
+class _Begun(NamedTuple):
+    comparison: Comparison
+    trials: Iterator[stress.Trial]
+
+
 class SiteChecker:
     def __init__(self, before: Model, after: Model, options: CheckOptions) -> None:
         self.options = options
@@ -30,8 +37,21 @@ class SiteChecker:
         self._compiled: dict[tuple[object, ...], Outcome] = {}
         """How each spelling and shape did on each back end that compiles."""
 
-    def check(self, boundary: Boundary, *, stressed: bool = True) -> Outcome:
-        """`stressed` is for a fusion. A node whose opset was raised must simply do as before."""
+    def check_each(self, boundaries: Iterable[Boundary], *, stressed: bool) -> Iterator[Outcome]:
+        """`stressed` is for fusions. A node whose opset was raised must simply do as before.
+
+        The worker runs each site while the one before it is judged.
+        """
+        in_hand = None
+        for boundary in boundaries:
+            following = self._begin(boundary, stressed)
+            if in_hand:
+                yield self._finish(in_hand)
+            in_hand = following
+        if in_hand:
+            yield self._finish(in_hand)
+
+    def _begin(self, boundary: Boundary, stressed: bool) -> _Begun | Outcome:
         try:
             before = Cut(self.old[boundary.scope], boundary.inputs, boundary.outputs)
         except Loose as loose:
@@ -47,8 +67,17 @@ class SiteChecker:
             cause = f"the replacement reads '{loose}', which the original nodes did not"
             return Outcome(FAILED, f"{cause} (on any input; error inf)", math.inf)
         comparison = Comparison(boundary, before, after, self.options, self._shared, stressed)
+        trials = stress.trials(boundary, list(_demanded_lengths(before, after)))
+        first = next(trials)
+        comparison.start(first.sizings)
+        return _Begun(comparison, itertools.chain([first], trials))
+
+    def _finish(self, begun: _Begun | Outcome) -> Outcome:
+        if isinstance(begun, Outcome):
+            return begun
+        comparison, trials = begun
         outcome = Outcome(SKIPPED, f"it needs inputs of more than {MAX_GENERATED:,} elements")
-        for trial in stress.trials(boundary, list(_demanded_lengths(before, after))):
+        for trial in trials:
             if any(sizing.elements > MAX_GENERATED for sizing in trial.sizings):
                 continue
             found = self._attempt(comparison, trial.sizings)
