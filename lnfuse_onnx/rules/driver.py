@@ -147,6 +147,8 @@ class Driver:
         """Go through each graph backwards, so that of two nested matches the longer one wins."""
         found: dict[Graph, list[Site]] = {graph: [] for graph in self._graphs}
         anchors = [node for graph in self._graphs for node in reversed(graph.nodes)]
+        matchers = {matcher for _, matcher in search} | set(self._untried.values())
+        anchors = [node for node in anchors if any(m.may_end_in(node) for m in matchers)]
         # Constants come last, when the opset is settled.
         for node in sorted(anchors, key=self._constant.__contains__):
             if node in node.graph.nodes and node not in self._claimed:
