@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-_ACCEPT = "No operator computes this; accept it with --exclude"
+_ACCEPT = "No operator computes this; --accept lets it pass --strict"
 _DECLARE = "Declare the shapes of the model's inputs, or add value_info for that tensor"
 
 REMEDIES = {
@@ -10,7 +10,7 @@ REMEDIES = {
     "not-a-root": _ACCEPT,
     "division-reversed": _ACCEPT,
     "axes-differ": _ACCEPT,
-    "axes-misaligned": "Check the model for a missing keepdims=1; if it is meant, use --exclude",
+    "axes-misaligned": "Check the model for a missing keepdims=1; if it is meant, use --accept",
     "axes-not-constant": "Make the axes a constant",
     "centring-differs": _ACCEPT,
     "mean-of-another-tensor": _ACCEPT,
@@ -22,13 +22,13 @@ REMEDIES = {
     "epsilon-not-constant": "If it never changes, make it a constant that is not a graph input",
     "epsilon-out-of-range": _ACCEPT,
     "exponent-not-constant": "If it never changes, make it a constant that is not a graph input",
-    "quantised-inside": "Fuse the float model and quantise afterwards, or accept it with --exclude",
+    "quantised-inside": "Fuse the float model and quantise afterwards, or use --accept",
     "altered-inside": _ACCEPT,
     "shape-unknown": _DECLARE,
-    "type-unsupported": "Add value_info with a float type for that tensor, or use --exclude",
+    "type-unsupported": "Add value_info with a float type for that tensor, or use --accept",
     "unknown-form": _ACCEPT,
     "opset-too-low": "Run with a higher --opset",
-    "target-unsupported": "Choose another --target, or accept it with --exclude",
+    "target-unsupported": "Choose another --target, or use --accept",
     "constant-input": "Nothing is needed, as runtimes compute it once, when they load the model",
     "rule-disabled": "Leave out that --disable to fuse it",
     "excluded": "Leave out that --exclude to fuse it",
