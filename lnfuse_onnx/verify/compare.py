@@ -142,8 +142,7 @@ def typical_error(actual: Any, expected: Any) -> float:
     for got, wanted in zip(numbers(actual), numbers(expected), strict=False):
         if got.shape == wanted.shape and np.isfinite(wanted).all() and wanted.any():
             gaps = np.abs(np.subtract(got, wanted, dtype=np.float64)).ravel()
-            middle = gaps.size // 2
-            gap = np.partition(gaps, middle)[middle]  # np.median takes many times as long
+            gap = np.sort(gaps)[gaps.size // 2]  # np.median is slow where many values are equal
             worst = max(worst, float(gap / np.abs(wanted, dtype=np.float64).mean()))
     return worst
 

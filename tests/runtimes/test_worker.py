@@ -7,10 +7,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
+import onnx
 import pytest
 
 import lnfuse_onnx
 from lnfuse_onnx.runtimes import worker
+from lnfuse_onnx.runtimes.protocol import Settings, Unrunnable
+from lnfuse_onnx.runtimes.session import Session
 from tests.support import CHAIN, EXAMPLE, ROOT, listing, model, run
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's signals and /proc")
@@ -51,6 +55,23 @@ def test_one_that_dies_on_the_original_skips_the_model_check(what, when, fake, i
     checks = lnfuse_onnx.fuse(before).report["verification"]
     assert (checks["sites"]["status"], checks["model"]["status"]) == ("passed", "skipped")
     assert SAID[what] in checks["model"]["reason"]
+
+
+@linux
+def test_a_crash_is_laid_to_the_call_that_was_running(fake):
+    fake("segfault run Softsign")
+
+    def session(op):
+        text = f'<ir_version: 8, opset_import: ["": 17]> g (float x) => (float y) {{y = {op}(x)}}'
+        return Session(onnx.parser.parse_model(text).SerializeToString(), "cpu", Settings(), 60)
+
+    sound, crashing, feeds = session("Neg"), session("Softsign"), {"x": np.ones((), np.float32)}
+    first, fatal, lost = (each.start_each([feeds], 60) for each in (sound, crashing, sound))
+    assert sound.run(feeds, 60) == [-1]
+    assert (first.arrives(), fatal.arrives(), lost.arrives()) == (True, True, False)
+    assert first.result() == [[-1]]
+    with pytest.raises(Unrunnable, match="crashed"):
+        fatal.result()
 
 
 def test_one_worker_serves_every_call_and_every_thread():
