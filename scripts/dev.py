@@ -45,7 +45,9 @@ def main() -> None:
         python = environment(ROOT / ".venv", "-e", ".")
         call(python, "-m", "lnfuse_onnx", Path("models", "encoder.onnx"), "fused.onnx")
     elif task == "test":
-        call(environment(ROOT / ".venv", "-e", ".[dev]"), "-m", "pytest", "-n", "auto", *rest)
+        python = environment(ROOT / ".venv", "-e", ".[dev]")
+        call(python, "-m", "compileall", "-q", "lnfuse_onnx")  # many tests start it as a process
+        call(python, "-m", "pytest", "-n", "auto", "--dist", "worksteal", *rest)
     elif task == "lint":
         python = environment(ROOT / ".venv", "-e", ".[dev]")
         for tool in ("ruff check .", "ruff format --check .", "mypy"):

@@ -63,7 +63,7 @@ def convert(monkeypatch, scratch):
         made = clone(source.model)
         if source.weights.path.stem != "kept":
             source.weights.retype(tensor(made), T.FLOAT16)
-        return Processed(made, {}, None)
+        return Processed(made, {}, None, {})
 
     monkeypatch.setattr(batch, "process", process)
     return lnfuse_onnx.fuse_file
