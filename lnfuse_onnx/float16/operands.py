@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..base.dtypes import FLOAT, FLOAT16
-from ..base.protos import OWN_DOMAIN
+from ..base.protos import OWN_DOMAIN, is_random
 from ..graph.graph import Node
 from ..graph.schemas import schema_of
-from ..verify.widen import is_random
 
 _OF_ONE_TYPE = {"LayerNormalization", "SimplifiedLayerNormalization"}
 _OF_ONE_TYPE |= {f"{OWN_DOMAIN}::LayerNormSigmoidMul"}
@@ -37,7 +36,8 @@ def tied(node: Node, dtype: int) -> Tied | None:
     # A type of 0 is unknown, or that of a sequence. Quantisers keep their scales exact.
     if node.bodies or 0 in (*inputs, *outputs) or "Quantize" in node.op or "QLinear" in node.op:
         return None
-    if is_random(node):
+    # A random node is seeded by its result's name, which must stay for two models to compare.
+    if is_random(node.proto):
         return None
     if node.op in ("Cast", "ConstantOfShape"):  # an attribute gives the type
         is_own = not any(attribute.ref_attr_name for attribute in node.proto.attribute)

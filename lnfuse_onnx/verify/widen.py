@@ -15,7 +15,7 @@ from onnx import inliner, numpy_helper
 
 from ..base import protos
 from ..base.dtypes import FLOAT, FLOAT16
-from ..graph.graph import Graph, Node
+from ..graph.graph import Graph
 from ..graph.inference import infer
 from ..graph.insertions import Insertions
 from ..graph.model import Model
@@ -28,11 +28,6 @@ _MOST_COPIED = 4096
 def has_float16(model: Model) -> bool:
     facts = (graph.fact(name) for graph in model.graphs for name in graph.producers)
     return any(fact.dtype == FLOAT16 for fact in facts)
-
-
-def is_random(node: Node) -> bool:
-    """Such a node is seeded by its result's name, which must stay for two models to compare."""
-    return protos.is_random(node.proto)
 
 
 def widened(
@@ -109,7 +104,8 @@ def _widen_declarations(graph: Graph) -> None:
 
 def _round_results(graph: Graph, insertions: Insertions) -> None:
     for node in graph.nodes:
-        if node.op == "Constant" or is_random(node):
+        # A random node is seeded by its result's name, which must stay for two models to compare.
+        if node.op == "Constant" or protos.is_random(node.proto):
             continue
         insertions.at = node
         for name in node.outputs:
