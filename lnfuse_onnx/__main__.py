@@ -1,13 +1,21 @@
 """The command as a process. Signals are noted from here on, while the rest is being imported."""
 
+import gc
+import os
+
 from .base import signals
 
 
 def start() -> None:
     signals.install(signals.Stop())
+    # Nothing here uses numpy's matrix library, whose threads would spin as it is imported.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from .cli import main
 
-    main(prog_name="lnfuse")
+    try:
+        main(prog_name="lnfuse")
+    finally:
+        gc.freeze()  # or Python goes through every node of the model once more as it ends
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..base.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, Array
+from ..base.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, FLOATS, LEAST_NORMAL, Array
 from . import polynomial as poly
 from .polynomial import Input, Length, Mean, Monomial, Parameter, Polynomial
 
@@ -16,22 +16,17 @@ SWAMPING = 16
 _HEADROOM = 8
 """How many times its typical size an element of the data may be."""
 
-_NORMAL_RANGE = {
-    FLOAT16: (2.0**-14, 2.0**16),
-    BFLOAT16: (2.0**-126, 2.0**128),
-    FLOAT: (2.0**-126, 2.0**128),
-    DOUBLE: (2.0**-1022, 2.0**1023),
-}
+_BEYOND_RANGE = {FLOAT16: 2.0**16, BFLOAT16: 2.0**128, FLOAT: 2.0**128, DOUBLE: 2.0**1023}
 
 
 def underflows(size: Array | float, dtype: int) -> Any:
     """Whether data of this typical size is subnormal, and so loses digits."""
-    return (size > 0) & (size < _NORMAL_RANGE[dtype][0])
+    return (size > 0) & (size < LEAST_NORMAL[dtype])
 
 
 def overflows(size: Array | float, dtype: int) -> Any:
     """Whether data of this typical size has elements that are infinite."""
-    return size >= _NORMAL_RANGE[dtype][1] / _HEADROOM
+    return size >= _BEYOND_RANGE[dtype] / _HEADROOM
 
 
 def leaves_range(polynomial: Polynomial, dtype: int, peak: Callable[[str, float], float]) -> bool:
@@ -39,7 +34,7 @@ def leaves_range(polynomial: Polynomial, dtype: int, peak: Callable[[str, float]
 
     `peak` gives the largest magnitude in a parameter that is raised to a power.
     """
-    if dtype not in _NORMAL_RANGE:
+    if dtype not in FLOATS:
         return False
     # The squares and sums of an ordinary norm leave float16's range, and fusing it is the cure.
     if dtype == FLOAT16 and not any(poly.degree(monomial) == 1 for monomial in polynomial):

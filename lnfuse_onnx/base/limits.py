@@ -39,5 +39,8 @@ SITE_SECONDS = 60
 START_SECONDS = 120
 """Starting the worker, or a back end in it."""
 
+LARGEST_FLOAT16 = 65504.0
+"""Anything much larger becomes infinite in that type."""
+
 OLDEST_OPSET = 7
 """Earlier opsets broadcast differently, and onnxruntime does not run them."""

@@ -6,13 +6,17 @@ import contextlib
 import os
 import signal
 import stat
+import sys
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from ..base import signals
 from ..base.errors import LnfuseError
 from .commit import Renames, locked, temporary_beside
 from .loaded import Stamp, changed
+
+_HINTED_BYTES = 1 << 24
 
 
 class Staging:
@@ -52,9 +56,7 @@ class Staging:
             temporary = temporary_beside(path)
             self._files.append((temporary, path))
             with temporary.open("xb") as file:
-                file.writelines(chunks)
-                file.flush()
-                os.fsync(file.fileno())
+                _write_to_disk(file, chunks)
             if like or (path.exists() and not path.is_symlink()):
                 temporary.chmod(stat.S_IMODE((like or path).stat().st_mode))
         self.written[path] = Stamp.at(temporary)
@@ -96,6 +98,18 @@ class Staging:
                     renames.replace(path, temporary)
             _check_stamps(self._needed)  # another program takes no lock
         self._files, self._retired, self._folders = [], [], []
+
+
+def _write_to_disk(file: BinaryIO, chunks: Iterable[bytes]) -> None:
+    """Where the system takes the hint, the disk works on one part while the next is copied."""
+    hinted = 0
+    for chunk in chunks:
+        file.write(chunk)
+        if sys.platform == "linux" and file.tell() - hinted >= _HINTED_BYTES:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            hinted = file.tell()
+    file.flush()
+    os.fsync(file.fileno())
 
 
 def _check_stamps(stamps: Iterable[tuple[Path, Stamp | None]]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 import numpy as np
@@ -186,13 +186,13 @@ class Weights:
                 tensor.ClearField("external_data")
                 tensor.ClearField("data_location")
 
-    def refer(self, model: onnx.ModelProto) -> Path | None:
-        """Make every tensor on disk an external one, relative to the folder that is returned.
+    def refer(self, of_a_copy: Iterable[TensorProto]) -> Path | None:
+        """Make those tensors that are on disk external, relative to the folder that is returned.
 
         onnxruntime then maps the weights from where they lie, and no copy is written for it.
         What it computes counts only if `check` passes afterwards.
         """
-        found = [(tensor, span) for tensor in tensors(model) if (span := self.span(tensor))]
+        found = [(tensor, span) for tensor in of_a_copy if (span := self.span(tensor))]
         if not found:
             return None
         folder = Path(os.path.commonpath({span.file.path.parent for _, span in found}))

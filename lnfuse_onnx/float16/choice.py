@@ -6,22 +6,22 @@ from collections.abc import Collection, Iterator
 
 from onnx import TensorProto
 
-from ..base.dtypes import FLOAT, FLOAT16, FLOATS
+from ..base.dtypes import FLOAT, FLOAT16, FLOATS, LEAST_NORMAL
+from ..base.limits import LARGEST_FLOAT16
 from ..base.protos import OWN_DOMAIN, function_key
 from ..graph import folding
 from ..graph.graph import Graph, Node, data_inputs
 from ..graph.model import Model
 from ..verify.cut import Tensor
-from .masks import LARGEST
 from .operands import tied
 from .ranges import Ranges
 
-_SAFE = LARGEST / 4
+_SAFE = LARGEST_FLOAT16 / 4
 """Other inputs than the samples give other peaks, so a tensor must leave this much room."""
-_NEAR_THE_LIMIT = LARGEST / 2
+_NEAR_THE_LIMIT = LARGEST_FLOAT16 / 2
 """A model that is float16 already is changed only beyond this, so that its own rounding cannot
 make a second conversion differ from the first."""
-_SMALLEST = 2.0**-14
+_SMALLEST = LEAST_NORMAL[FLOAT16]
 """Below this float16 loses digits, and an epsilon becomes 0."""
 
 _SUMS = {f"Reduce{kind}" for kind in ("L1", "L2", "LogSum", "LogSumExp", "Mean", "Prod", "Sum")}

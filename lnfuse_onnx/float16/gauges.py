@@ -44,7 +44,7 @@ class _Gauges:
     def __init__(
         self, typed: Model, masked_from: Mapping[Tensor, float], known: Collection[Tensor]
     ) -> None:
-        self._typed = {graph.key: graph for graph in typed.graphs}
+        self._typed = typed.scopes
         self._masked_from, self._known = masked_from, known
         self._functions: dict[Graph, _Vector] = {}
         self.insertions: dict[Graph, Insertions] = {}

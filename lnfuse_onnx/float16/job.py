@@ -10,6 +10,7 @@ from typing import Any
 import onnx
 
 from ..base.errors import LnfuseError, VerificationError
+from ..base.limits import LARGEST_FLOAT16
 from ..base.protos import clone
 from ..files.load import Source
 from ..graph.graph import Node
@@ -27,7 +28,6 @@ from ..verify.shipping import check_loading
 from ..verify.supply import Progress, Supply
 from . import choice, ranges, verdict
 from .convert import convert
-from .masks import LARGEST
 from .ranges import Ranges
 from .verdict import BROKEN, CURED, SAFE, Contender
 
@@ -177,7 +177,7 @@ class Job:
 
     def _site_peaks(self, original: Ranges) -> dict[Site, float]:
         """The largest value that goes into each site."""
-        scopes, peaks = {graph.key: graph for graph in self.original.graphs}, {}
+        scopes, peaks = self.original.scopes, {}
         for site in self.sites:
             for node in site.before[:1]:
                 found = (original.peak(scopes[node.graph.key], name) for name in node.inputs)
@@ -229,7 +229,7 @@ def _overflows(model: Model, known: Ranges) -> list[dict[str, Any]]:
     nodes = _computing(model)
     if choice.computes_in_float16(model):
         nodes = [node for node in nodes if choice.has_result(node, onnx.TensorProto.FLOAT16)]
-    return [_peak(node, known) for node in nodes if known.result_peak(node) > LARGEST]
+    return [_peak(node, known) for node in nodes if known.result_peak(node) > LARGEST_FLOAT16]
 
 
 def _computing(model: Model) -> list[Node]:

@@ -10,16 +10,14 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from ..base.dtypes import FLOAT, FLOAT16, Array
+from ..base.limits import LARGEST_FLOAT16
 from ..base.protos import function_key
 from ..graph import folding
 from ..graph.graph import Node
 from ..graph.model import Model
 from ..verify.cut import Tensor
 
-LARGEST = 65504.0
-"""The largest float16."""
-
-CLIPPED = LARGEST / 2
+CLIPPED = LARGEST_FLOAT16 / 2
 """What a mask becomes. Two of them can be added, and a padded row stays finite."""
 
 _MASKED_FROM = {False: 1e7, True: CLIPPED / 2}
@@ -53,14 +51,14 @@ def reaching_an_output(model: Model, constants: Iterable[Tensor]) -> set[Tensor]
         if (tensor := pending.pop()) not in seen:
             seen.add(tensor)
             pending += sources.get(tensor, ())
-    graphs = {graph.key: graph for graph in model.graphs}
+    graphs = model.scopes
     reaching = seen.intersection(constants)
     return {each for each in reaching if graphs[each.scope].fact(each.name).dtype == FLOAT}
 
 
 def masked_from(model: Model, constants: set[Tensor]) -> dict[Tensor, float]:
     """For each tensor that these constants flow into, the size from which it is masked."""
-    graphs = {graph.key: graph for graph in model.graphs}
+    graphs = model.scopes
     flows: dict[Tensor, list[Tensor]] = {}
     for source, result in _all_flows(model):
         flows.setdefault(source, []).append(result)

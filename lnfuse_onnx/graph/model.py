@@ -50,6 +50,11 @@ class Model:
             for node in graph.nodes:
                 node.hide_if_malformed()
 
+    @property
+    def scopes(self) -> dict[tuple[str, ...], Graph]:
+        """Each graph by its key, which is the same in every copy of the model."""
+        return {graph.key: graph for graph in self.graphs}
+
     @cached_property
     def _names(self) -> set[str]:
         names: set[str] = set()

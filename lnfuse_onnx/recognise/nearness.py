@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..algebra.value import Guard
+from ..base.dtypes import FLOAT, LEAST_NORMAL
 from ..graph.site import Refusal
 
-_LEAST_EPSILON = 2.0**-126
-"""The least normal float32. A runtime may take anything smaller for 0."""
+_LEAST_EPSILON = LEAST_NORMAL[FLOAT]
+"""A runtime may take anything smaller for 0."""
 _REMEDY = "Run with --approximate to fuse it; it then differs only on nearly zero or constant rows"
 
 # For each kind of guard: the reason code, what was found, and what is needed.

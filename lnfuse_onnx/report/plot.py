@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ..base.limits import LARGEST_FLOAT16
 from .record import Report
 from .svg import escaped, picture
 
@@ -16,7 +17,7 @@ _LEFT, _TOP, _BOTTOM = 56, 12, 210
 _MOST_GRID_LINES = 9
 _CAPTION = "sites in the order of the graph: the dot is the error, the bar its limit"
 _PEAKS = "nodes in the order of the graph: the dot is the largest value of its result"
-_LEAST_PEAK, _LARGEST_FLOAT16 = 1e-2, 65504
+_LEAST_PEAK = 1e-2
 
 
 class _LogScale(NamedTuple):
@@ -56,13 +57,13 @@ def draw(sites: Sequence[Report]) -> str:
 def draw_peaks(peaks: Sequence[Report]) -> str:
     """Draw a dot for each node, under the largest float16. Very small peaks lie at the bottom."""
     sizes = [max(entry["peak"], _LEAST_PEAK) for entry in peaks]
-    scale = _LogScale.around([*sizes, _LARGEST_FLOAT16])
-    line = scale.y(_LARGEST_FLOAT16)
+    scale = _LogScale.around([*sizes, LARGEST_FLOAT16])
+    line = scale.y(LARGEST_FLOAT16)
     elements = [*_grid(scale), f'<path class="limit" d="M{_LEFT} {line:.1f}H{_WIDTH}"/>']
-    elements.append(f'<text x="{_LEFT + 30}" y="{line - 6:.0f}">65504</text>')
+    elements.append(f'<text x="{_LEFT + 30}" y="{line - 6:.0f}">{LARGEST_FLOAT16:.0f}</text>')
     for index, (entry, size) in enumerate(zip(peaks, sizes, strict=True)):
         x = _LEFT + (_WIDTH - _LEFT) * (index + 0.5) / len(peaks)
-        status = "failed" if size > _LARGEST_FLOAT16 else "passed"
+        status = "failed" if size > LARGEST_FLOAT16 else "passed"
         tooltip = escaped(f"{entry['node']}: {entry['peak']:,.6g}")
         circle = f'class="{status}" cx="{x:.1f}" cy="{scale.y(size):.1f}" r="2"'
         elements.append(f"<circle {circle}><title>{tooltip}</title></circle>")

@@ -21,10 +21,11 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Server:
-    """The calls that the parent can make. It numbers the models."""
+    """The calls that the parent can make. It numbers the models and the stocks."""
 
     def __init__(self) -> None:
         self.models: dict[int, Loaded] = {}
+        self.stocks: dict[int, list[Feeds]] = {}
 
     def version(self) -> str:
         return str(import_module(BACK_ENDS["cpu"]).VERSION)
@@ -41,6 +42,13 @@ class Server:
                 results.append(Unrunnable(first_line(error)))
         return results
 
+    def keep(self, number: int, stock: list[Feeds]) -> None:
+        self.stocks[number] = stock
+
+    def run_stock(self, number: int, stock: int, rest: list[Feeds]) -> list[list[Any] | Unrunnable]:
+        pairs = zip(self.stocks[stock], rest, strict=True)
+        return self.run_each(number, [kept | feeds for kept, feeds in pairs])
+
     def time(self, number: int, feeds: Feeds) -> float:
         start = time.perf_counter()
         self.models[number].run(feeds)
@@ -53,6 +61,7 @@ class Server:
         """The result of a call and its error, one of which is None."""
         for number in released:
             self.models.pop(number, None)
+            self.stocks.pop(number, None)
         try:
             return pickle.dumps((getattr(self, name)(*arguments), None), pickle.HIGHEST_PROTOCOL)
         except LnfuseError as error:  # the back end itself is missing

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import weakref
+from collections.abc import Callable
 from functools import lru_cache
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -18,6 +19,22 @@ _numbers = itertools.count()
 
 _COMPILING_PATIENCE = 10
 """A run may have to compile the model first, which may take this many times as long as loading."""
+
+
+class Stock:
+    """Feeds that many models are run on. They are sent once, and then stay in the worker."""
+
+    def __init__(self, make: Callable[[], list[Feeds]]) -> None:
+        self._number, self._make = next(_numbers), make
+        self._home: worker.Worker | None = None
+
+    def number_in(self, home: worker.Worker) -> int:
+        """What the worker knows it by. One that does not have it yet is sent it now."""
+        if home is not self._home:
+            home.send(START_SECONDS, "keep", self._number, self._make())
+            self._home = home
+            weakref.finalize(self, home.released.append, self._number)
+        return self._number
 
 
 class Session:
@@ -42,13 +59,16 @@ class Session:
         """Several runs for the price of one call. A run that is refused gives its error."""
         return list(self._call(seconds, "run_each", batch))
 
-    def start_each(self, batch: list[Feeds], seconds: float) -> worker.Reply:
-        """Begin `run_each`, so that the caller can do other work in the meantime."""
+    def start_each(self, stock: Stock, rest: list[Feeds], seconds: float) -> worker.Reply:
+        """Begin `run_each`, so that the caller can do other work in the meantime.
+
+        Each run gets one of the stock's feeds, together with the one of `rest` at that index.
+        """
         with worker.turn:
             home = worker.current()
             if home is not self._home:
                 home = self._loaded()
-            return home.send(seconds, "run_each", self._number, batch)
+            return home.send(seconds, "run_stock", self._number, stock.number_in(home), rest)
 
     def time(self, feeds: Feeds, seconds: float) -> float:
         """The seconds that one run takes, without the way to the worker and back."""

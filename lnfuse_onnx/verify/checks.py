@@ -85,7 +85,7 @@ def verify(
 def _indexed(proto: onnx.ModelProto, edited: Model) -> Model:
     """A new index, so that the checks see the protobuf itself and not the record of the edits."""
     model = Model(proto, edited.weights)
-    known = {graph.key: graph for graph in edited.graphs}
+    known = edited.scopes
     for graph in model.graphs:
         if graph.key in known:
             twin = known[graph.key]

@@ -6,6 +6,7 @@ large channel cannot hide an error in the others.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -69,32 +70,35 @@ def pooled_error(actual: Sequence[Any], expected: Sequence[Any], floor: float) -
     return worst
 
 
-def plain_errors(got: Array, wanted: Array, runs: Sequence[int], floor: float) -> Array:
+def plain_errors(
+    got: Sequence[Array], wanted: Sequence[Array], runs: Sequence[int], floor: float
+) -> Array:
     """What `pooled_error` gives for many cases of one float result, at far less cost.
 
-    The first axis counts the runs of all the cases, and `runs` says how many each has. A case
-    gets NaN, and is left to `pooled_error`, unless its values are finite and each of its channels
-    shows a size of its own.
+    The arrays are those of the runs of all the cases, and `runs` says how many each case has. A
+    case gets NaN, and is left to `pooled_error`, unless its values are finite, the type of `got`
+    holds them, and each of its channels shows a size of its own.
     """
-    floor = max(floor, float(np.finfo(wanted.dtype).tiny))
-    starts = np.cumsum([0, *runs[:-1]])
+    floor = max(floor, float(np.finfo(wanted[0].dtype).tiny))
+    starts = list(itertools.accumulate(runs[:-1], initial=0))
     with np.errstate(all="ignore"):
-        work = np.subtract(got, wanted, dtype=np.float64)
-        gaps = _channel_peaks(np.abs(work, out=work), starts)
-        sizes = _channel_peaks(np.abs(wanted, out=work), starts)
+        both = np.array([got, wanted], np.float64)
+        both[0] -= both[1]
+        gaps, sizes = np.maximum.reduceat(_channel_peaks(np.abs(both, out=both)), starts, axis=1)
         errors = (gaps / np.maximum(sizes, floor)).max(1)
-    in_thinnest_channel = wanted[0].size // max(wanted.shape[1:])
+    in_thinnest_channel = wanted[0].size // max(wanted[0].shape)
     has_enough = np.multiply(runs, in_thinnest_channel) >= ENOUGH_VALUES
-    return np.where(has_enough & sizes.all(1) & np.isfinite(errors), errors, np.nan)
+    in_range = (sizes.min(1) > 0) & (sizes.max(1) <= float(np.finfo(got[0].dtype).max))
+    return np.where(has_enough & in_range & np.isfinite(errors), errors, np.nan)
 
 
-def _channel_peaks(values: Array, starts: Array) -> Array:
-    """A row for each case, with the largest value of each channel of each axis."""
+def _channel_peaks(values: Array) -> Array:
+    """For each index into the first two axes, the largest value of each channel of the others."""
     peaks = []
-    while values.ndim > 1:
-        peaks.append(values.reshape(len(values), -1, values.shape[-1]).max(1))
+    while values.ndim > 3:
+        peaks.append(values.reshape(*values.shape[:2], -1, values.shape[-1]).max(2))
         values = values.max(-1)
-    return np.maximum.reduceat(np.concatenate(peaks, 1), starts)
+    return np.concatenate([*peaks, values], axis=2)
 
 
 def are_alike(results: Sequence[Any]) -> bool:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -16,15 +17,13 @@ from ..base.dtypes import (
     FLOAT16,
     FLOATS,
     ULP,
-    Array,
     narrowest,
-    numpy_type,
 )
 from ..graph.graph import Node
 from ..graph.site import Boundary
 from ..runtimes.protocol import Unrunnable
 from . import assertions, stress
-from .compare import MARGIN, are_alike, describe, numbers, plain_errors, pooled_error, typical_error
+from .compare import MARGIN, numbers, typical_error
 from .cut import Cut
 from .definitions import is_norm
 from .options import CheckOptions
@@ -33,6 +32,7 @@ from .overflow import first_overflow
 from .precision import EXACT_NORMS, OWN, Precision
 from .runner import Results, Runner, Shared
 from .stress import LARGE_MEAN, ORDINARY, OUTLIERS, Case, Sizing
+from .yardstick import Run, Yardstick
 
 # float64 is held to float32's rounding of epsilon, which is an attribute of that type.
 TOLERANCE = {DOUBLE: 2e-7, FLOAT: 1e-5, FLOAT16: 4 * ULP[FLOAT16], BFLOAT16: 2 * ULP[BFLOAT16]}
@@ -42,12 +42,6 @@ _DELIBERATE = 30
 """An original whose rounding moves most elements by this many limits rounds on purpose."""
 _BATCHED_ELEMENTS = 1 << 16
 """Cases of smaller inputs go to the worker together."""
-
-
-class _Run(NamedTuple):
-    case: Case
-    reference: Results
-    result: Results | Unrunnable
 
 
 class Comparison:
@@ -63,14 +57,13 @@ class Comparison:
         self.boundary, self.options, self.stressed = boundary, options, stressed
         types = [fact.dtype or FLOAT for fact in boundary.inputs.values()]
         self.before, self.after = Runner(before, types, shared), Runner(after, types, shared)
-        self.output_types = [before.graph.fact(name).dtype for name in boundary.outputs]
-        rounded_to = assertions.rounding_types(before) | (set(self.output_types) & FLOATS)
+        output_types = [before.graph.fact(name).dtype for name in boundary.outputs]
+        rounded_to = assertions.rounding_types(before) | (set(output_types) & FLOATS)
         self.dtype = narrowest(*rounded_to or types)
         """The least precise type that the original computes in."""
-        self._floor = 2.0**-14 if self.dtype == FLOAT16 else 2.0**-126
-        """Its smallest normal number. No channel counts as smaller."""
         self.exact = self._widest() if stressed else OWN
         """The precision of the reference."""
+        self.yardstick = Yardstick(output_types, self.dtype, is_widened=bool(self.exact.width))
         self._started: tuple[Sequence[Sizing], list[Case]] = [], []
 
     def _widest(self) -> Precision:
@@ -141,7 +134,8 @@ class Comparison:
         else:  # the seed is the same, and so are the draws for inputs of the same kind
             shapes = tuple(tuple(sizing.shapes) for sizing in sizings)
             key = (shapes, *self.before.types, self.boundary.data, tuple(regimes), computed_in)
-            drawn = iter(self.before.shared.once(key, lambda: [case.draws for case in cases()]))
+            shared = self.before.shared.draws
+            drawn = iter(shared.once(key, lambda: [case.draws for case in cases()]))
             yield [Case(regime, sizing, next(drawn)) for sizing in sizings for regime in regimes]
 
     def references(self, batch: list[Case]) -> list[tuple[Case, Results]]:
@@ -158,9 +152,9 @@ class Comparison:
         cases = [case for case, _ in references]
         results = self.after.run_each(cases, OWN)
         as_they_run = iter(self._unwidened([case for case in cases if case.regime == ORDINARY]))
-        runs = [_Run(*pair, result) for pair, result in zip(references, results, strict=True)]
-        for run, found in zip(runs, self._errors(runs), strict=True):
-            yield self._judge(*run, found)
+        runs = [Run(*pair, result) for pair, result in zip(references, results, strict=True)]
+        for run, found in zip(runs, self.yardstick.errors(runs), strict=True):
+            yield self._judge(run, found)
             if self.stressed and run.case.regime == ORDINARY:
                 if fault := self._fault(run.case, run.result, next(as_they_run)):
                     yield Outcome(FAILED, fault, math.inf, details={"provider": "cpu"})
@@ -171,46 +165,18 @@ class Comparison:
             return [None] * len(cases)
         return self.before.run_each(cases, OWN)
 
-    def _errors(self, runs: list[_Run]) -> Iterator[float]:
-        """The error of each run. Those of one sizing are measured together where they can be."""
-        for _, group in itertools.groupby(runs, lambda run: run.case.sizing.shapes):
-            alike = list(group)
-            for run, found in zip(alike, self._plain_errors(alike), strict=True):
-                if math.isnan(found):
-                    found = self.error(run.case, run.result, run.reference)
-                yield float(found)
-
-    def _plain_errors(self, runs: list[_Run]) -> Array:
-        """NaN for a run that is not plain: one with a mismatch, an overflow or a dead channel."""
-        not_plain = np.full(len(runs), np.nan)
-        results, references, counts = [], [], []
-        for run in runs:
-            if isinstance(run.result, Unrunnable):
-                return not_plain
-            results += run.result
-            references += run.reference
-            counts.append(len(run.reference))
-        errors = np.zeros(len(runs))
-        for index, dtype in enumerate(self.output_types):
-            got, wanted = _stacked(results, index), _stacked(references, index)
-            if got is None or wanted is None or got.shape != wanted.shape:
-                return not_plain
-            own_type = numpy_type(OWN.of(dtype or FLOAT)) if self.exact.width else wanted.dtype
-            if got.dtype != own_type or not _fits(wanted, own_type):
-                return not_plain
-            errors = np.maximum(errors, plain_errors(got, wanted, counts, self._floor))
-        return errors
-
     def _fault(
         self, case: Case, result: Any, as_it_runs: Results | Unrunnable | None
     ) -> str | None:
         """What is wrong with a fusion, other than its distance from the reference."""
         if self.options.tolerance is None:
-            if fault := assertions.narrowing(self.before.cut, self.after.cut):
-                return fault
-            if fault := self._lost_rounding(case, result, as_it_runs):
+            if fault := self._narrowing or self._lost_rounding(case, result, as_it_runs):
                 return fault
         return assertions.unportable(self.before, self.after, case)
+
+    @cached_property
+    def _narrowing(self) -> str | None:
+        return assertions.narrowing(self.before.cut, self.after.cut)
 
     def _lost_rounding(
         self, case: Case, result: Results, as_it_runs: Results | Unrunnable | None
@@ -226,23 +192,21 @@ class Comparison:
             f"does not round so: error {found:.1e}, limit {limit:.1e}"
         )
 
-    def _judge(
-        self, case: Case, reference: Results, result: Results | Unrunnable, found: float
-    ) -> Outcome:
-        where, details = f"on {case}, cpu", {"regime": case.regime, "provider": "cpu"}
+    def _judge(self, run: Run, found: float) -> Outcome:
+        case, reference, result = run
+        details = {"regime": case.regime, "provider": "cpu"}
         limit = self.limit(case)
-        if isinstance(result, Unrunnable):
-            reason = f"the replacement does not run (error inf, limit {limit:.1e}): {result}"
-            return Outcome(FAILED, f"{where}: {reason}", math.inf, limit, details)
         if limit < found < math.inf and self.options.tolerance is None and self.stressed:
             limit = self.raised_limit(case, reference)
         if found <= limit:
             return Outcome(PASSED, None, found, limit, details)
-        text = describe(*self.comparable(case, result, reference, OWN), found, limit)
+        where = f"on {case}, cpu"
+        if isinstance(result, Unrunnable):
+            return replace(did_not_run(where, result, limit), details=details)
+        difference = self.yardstick.described(run, found, limit)
         if self.kernel_is_to_blame(case, reference, found, limit):
-            warning = f"the fusion is right, but the runtime's kernel is imprecise {where}: {text}"
-            return Outcome(PASSED, warnings=[warning])
-        return Outcome(FAILED, f"{where}: {text}", found, limit, details)
+            return imprecise_kernel(where, difference)
+        return Outcome(FAILED, f"{where}: {difference}", found, limit, details)
 
     def limit(self, case: Case) -> float:
         if self.options.tolerance is not None:
@@ -282,32 +246,7 @@ class Comparison:
         self, runner: Runner, case: Case, reference: Results, precision: Precision
     ) -> float:
         [result] = runner.run_each([case], precision)
-        return self.error(case, result, reference, precision)
-
-    def error(
-        self,
-        case: Case,
-        result: Results | Unrunnable,
-        reference: Results,
-        precision: Precision = OWN,
-    ) -> float:
-        if isinstance(result, Unrunnable):
-            return math.inf
-        return pooled_error(*self.comparable(case, result, reference, precision), self._floor)
-
-    def comparable(
-        self, case: Case, result: Results, reference: Results, precision: Precision
-    ) -> tuple[Results, Results]:
-        """The two in one type, unless the result does not have the type that it should."""
-        if not self.exact.width:
-            return result, reference
-        types = [precision.of(dtype or FLOAT) for dtype in self.output_types]
-        results, references = [], []
-        for got, wanted in zip(result, reference, strict=True):
-            pairs = [_in_one_type(*each, case) for each in zip(got, wanted, types, strict=True)]
-            results.append([pair[0] for pair in pairs])
-            references.append([pair[1] for pair in pairs])
-        return results, references
+        return self.yardstick.error(Run(case, reference, result), precision)
 
     def _overflow(self, case: Case) -> dict[str, object]:
         node = first_overflow(self.before, case, self.exact)
@@ -318,36 +257,18 @@ class Comparison:
         }
 
 
+def did_not_run(where: str, cause: Unrunnable, limit: float) -> Outcome:
+    reason = f"the replacement does not run (error inf, limit {limit:.1e}): {cause}"
+    return Outcome(FAILED, f"{where}: {reason}", math.inf, limit)
+
+
+def imprecise_kernel(where: str, difference: str) -> Outcome:
+    warning = f"the fusion is right, but the runtime's kernel is imprecise {where}: {difference}"
+    return Outcome(PASSED, warnings=[warning])
+
+
 def _divides_integers(node: Node) -> bool:
     return node.op in ("Div", "Mod") and node.graph.fact(node.input(0)).dtype not in FLOATS
-
-
-def _stacked(results: Results, index: int) -> Array | None:
-    """One output of every draw, if these are floats of one type and shape, and have channels."""
-    arrays = [outputs[index] for outputs in results]
-    if not are_alike(arrays) or len({array.dtype for array in arrays}) > 1:
-        return None
-    return np.array(arrays) if arrays[0].ndim and arrays[0].size else None
-
-
-def _fits(values: Array, dtype: np.dtype[Any]) -> bool:
-    largest = float(np.finfo(dtype).max)
-    return -largest <= float(values.min()) and float(values.max()) <= largest
-
-
-def _in_one_type(got: Any, wanted: Any, dtype: int, case: Case) -> tuple[Array, Array]:
-    if dtype not in FLOATS or not isinstance(wanted, np.ndarray) or wanted.dtype.kind != "f":
-        return got, wanted
-    with np.errstate(over="ignore"):
-        stored = wanted.astype(numpy_type(dtype))
-    if not isinstance(got, np.ndarray) or (got.dtype, got.shape) != (stored.dtype, stored.shape):
-        return got, stored
-    got = got.astype(wanted.dtype)
-    if np.isfinite(stored).all():
-        return got, wanted
-    if case.regime != ORDINARY:  # stress may leave the original's domain, as with 0/0
-        got = np.where(np.isfinite(wanted), got, wanted)
-    return got, np.where(np.isinf(stored), stored, wanted)
 
 
 def _or_zero(error: float) -> float:

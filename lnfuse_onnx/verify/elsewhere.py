@@ -10,12 +10,13 @@ import math
 from ..base.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, narrowest
 from ..runtimes.protocol import TRAITS, Unrunnable
 from . import placement
-from .compare import MARGIN, describe
-from .comparison import Comparison
+from .compare import MARGIN
+from .comparison import Comparison, did_not_run, imprecise_kernel
 from .outcome import FAILED, INCONCLUSIVE, PASSED, Outcome, worst
 from .precision import OWN
 from .runner import Results, Runner
 from .stress import LARGE_MEAN, ORDINARY, Case, Sizing
+from .yardstick import Run
 
 WORKING = {DOUBLE: 1e-3, FLOAT: 1e-3, FLOAT16: 3e-2, BFLOAT16: 5e-2}
 """The error up to which nodes count as working on a back end, by the type that it computes in."""
@@ -54,9 +55,9 @@ class Elsewhere:
         original: Results | Unrunnable,
         result: Results | Unrunnable,
     ) -> Outcome:
-        own = self.comparison.error(case, original, reference)
+        own = self.comparison.yardstick.error(Run(case, reference, original))
         worked = own <= max(WORKING[self.dtype], self.tolerance or 0)
-        outcome = self._numbers(case, reference, result, own if worked else 0)
+        outcome = self._numbers(Run(case, reference, result), own if worked else 0)
         if case.regime == ORDINARY and self.traits.shows_placement and self.comparison.stressed:
             if worked:
                 worked = not self._off_device(self.comparison.before, case)
@@ -71,30 +72,27 @@ class Elsewhere:
             outcome.details["cured"] = True
         return outcome
 
-    def _numbers(
-        self, case: Case, reference: Results, result: Results | Unrunnable, own: float
-    ) -> Outcome:
+    def _numbers(self, run: Run, own: float) -> Outcome:
         """`own` is how far the back end's rounding moves the original."""
+        case, reference, result = run
         comparison, where = self.comparison, f"on {case}, {self.traits.title}"
         limit = comparison.limit(case)
         if self.tolerance is None and self.traits.computes_in:
             limit = WORKING[self.dtype]
         if isinstance(result, Unrunnable):
-            reason = f"the replacement does not run (error inf, limit {limit:.1e}): {result}"
-            return Outcome(FAILED, f"{where}: {reason}", math.inf, limit)
-        found = comparison.error(case, result, reference)
+            return did_not_run(where, result, limit)
+        found = comparison.yardstick.error(run)
         if limit < found < math.inf and self.tolerance is None:
             limit = max(limit, min(MARGIN * own, WORKING[self.dtype]))
             if comparison.stressed:
                 limit = max(limit, comparison.raised_limit(case, reference))
         if found <= limit:
             return Outcome(PASSED, None, found, limit)
-        text = describe(*comparison.comparable(case, result, reference, OWN), found, limit)
+        difference = comparison.yardstick.described(run, found, limit)
         if case.regime == LARGE_MEAN or found <= WORKING[self.dtype]:
             if comparison.kernel_is_to_blame(case, reference, found, limit):
-                warning = f"the fusion is right, but the runtime's kernel is imprecise {where}"
-                return Outcome(PASSED, warnings=[f"{warning}: {text}"])
-        return Outcome(FAILED, f"{where}: {text}", found, limit)
+                return imprecise_kernel(where, difference)
+        return Outcome(FAILED, f"{where}: {difference}", found, limit)
 
     def _placed(self, passed: Outcome, case: Case) -> Outcome:
         if moved := self._off_device(self.comparison.after, case):

@@ -22,8 +22,8 @@ NUDGES = {DOUBLE: (1e7, 1e8, 1e9), FLOAT: (1, 4, 16, 64), FLOAT16: (1, 2, 4), BF
 def nudged_model(original: Model, sites: Sequence[Boundary], nudge: float) -> onnx.ModelProto:
     """A copy in which the tensors at both ends of each site are slightly off."""
     model = Model(clone(original.proto), original.weights)
-    copies = {graph.key: graph for graph in model.graphs}
-    originals = {graph.key: graph for graph in original.graphs}  # only these know the types
+    copies = model.scopes
+    originals = original.scopes  # only these know the types
     for site in sites:
         graph = copies[site.scope]
         data = list(site.inputs)[: site.data]

@@ -5,11 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from ..base.dtypes import FLOAT16
+from ..base.limits import LARGEST_FLOAT16
 from .precision import OWN, Precision
 from .runner import Runner
 from .stress import Case
-
-_FLOAT16_MAX = 65504
 
 
 def first_overflow(runner: Runner, case: Case, exact: Precision) -> str | None:
@@ -25,6 +24,6 @@ def first_overflow(runner: Runner, case: Case, exact: Precision) -> str | None:
     precision = exact if runner.loads(exact) else OWN
     [values] = runner.run(case.first_draw(), precision, outputs=list(labels))
     for label, array in zip(labels.values(), values, strict=True):
-        if np.abs(array).max(initial=0) > _FLOAT16_MAX:
+        if np.abs(array).max(initial=0) > LARGEST_FLOAT16:
             return label
     return None

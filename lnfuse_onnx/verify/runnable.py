@@ -43,11 +43,12 @@ class Runnable:
         self._patient, self._slack = options.verify == "model", slack
         copy = widened(proto, weights, float16 == "rounded") if self._is_wide else clone(proto)
         add_stand_ins(copy)
-        self.random = _seed(copy, options.seed)
-        self._nodes = sum(1 for _ in protos.nodes(copy))
-        spans = [weights.span(tensor) for tensor in protos.tensors(copy)]
-        self._folder = weights.refer(copy)
-        if any(t.data_location == t.EXTERNAL for t in protos.tensors(copy)) and not self._folder:
+        nodes, tensors = list(protos.nodes(copy)), list(protos.tensors(copy))
+        self.random = _seed(nodes, options.seed)
+        self._nodes = len(nodes)
+        spans = [weights.span(tensor) for tensor in tensors]
+        self._folder = weights.refer(tensors)
+        if not self._folder and any(each.data_location == each.EXTERNAL for each in tensors):
             raise Unrunnable("its external data is not loaded; use fuse_file")
         try:
             self._bytes = copy.SerializeToString()
@@ -83,12 +84,12 @@ class Runnable:
         return self._slack * min(scaled, limits.MAX_RUN_SECONDS)
 
 
-def _seed(model: onnx.ModelProto, seed: int) -> bool:
+def _seed(nodes: list[onnx.NodeProto], seed: int) -> bool:
     """Seed each random operator by its result's name, and say whether there is one."""
     random = False
-    for node in protos.nodes(model):
-        dropout = node.op_type == "Dropout"
+    for node in nodes:
         if protos.is_random(node) and node.output:
+            dropout = node.op_type == "Dropout"
             random = True
             value = (zlib.crc32(node.output[0].encode()) + seed) % 2**20
             if all(attribute.name != "seed" for attribute in node.attribute):

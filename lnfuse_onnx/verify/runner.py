@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,7 +13,7 @@ from ..base.dtypes import FLOATS, Array, numpy_type
 from ..base.limits import SITE_SECONDS
 from ..graph.sizes import unrounded
 from ..runtimes.protocol import TRAITS, Feeds, Settings, Step, Unrunnable
-from ..runtimes.session import Session
+from ..runtimes.session import Session, Stock
 from ..runtimes.worker import Reply
 from .cut import Cut
 from .precision import OWN, ROUNDED, Precision, as_model, layout
@@ -28,8 +28,26 @@ _SMALL = Settings(small=True)
 
 
 _MOST_REMEMBERED = 64
-
+_MOST_STOCKS = 12
+"""One kind of site needs three, and each may take a few MB in the worker."""
 T = TypeVar("T")
+
+
+class _Recent:
+    """Results by key. The oldest is forgotten when there are too many."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._known: dict[Hashable, Any] = {}
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """`key` must hold everything that the result of `make` depends on."""
+        if key not in self._known:
+            if len(self._known) == self._most:
+                del self._known[next(iter(self._known))]
+            self._known[key] = make()
+        found: T = self._known[key]
+        return found
 
 
 class Shared:
@@ -37,16 +55,10 @@ class Shared:
 
     def __init__(self) -> None:
         self.session = lru_cache(maxsize=_MOST_REMEMBERED)(_session)
-        self._known: dict[Hashable, Any] = {}
-
-    def once(self, key: Hashable, make: Callable[[], T]) -> T:
-        """`key` must hold everything that the result of `make` depends on."""
-        if key not in self._known:
-            if len(self._known) == _MOST_REMEMBERED:
-                del self._known[next(iter(self._known))]
-            self._known[key] = make()
-        found: T = self._known[key]
-        return found
+        self.models = _Recent(_MOST_REMEMBERED)
+        """For each layout of a cut, its model in each precision."""
+        self.draws = _Recent(_MOST_REMEMBERED)
+        self.stocks = _Recent(_MOST_STOCKS)
 
 
 def _session(model: bytes, provider: str, settings: Settings) -> Session | Unrunnable:
@@ -63,7 +75,7 @@ class Runner:
         self.cut, self.types = cut, types
         self.shared = shared
         self._computed: dict[str, Array] = {}
-        self._models: dict[tuple[object, ...], bytes] = shared.once(layout(cut, types), dict)
+        self._models: dict[tuple[object, ...], bytes] = shared.models.once(layout(cut, types), dict)
         self._started: dict[tuple[object, ...], tuple[Sequence[Case], Reply]] = {}
         """The cases are kept, as the keys hold their identities."""
 
@@ -82,11 +94,15 @@ class Runner:
     def start(self, cases: Sequence[Case], precision: Precision) -> None:
         """Have the worker begin what `run_each` will be asked for these cases on the CPU."""
         session = self.shared.session(self._model(precision), "cpu", _SMALL)
-        if isinstance(session, Session):
-            with contextlib.suppress(Unrunnable):  # `run_each` meets it again
-                reply = session.start_each(self._feeds(cases, precision), SITE_SECONDS)
-                key = (precision, "cpu", *map(id, cases))
-                self._started[key] = cases, reply
+        if isinstance(session, Unrunnable):
+            return
+        # Like sites share the same lists of draws. The stock holds them, so their identities last.
+        draws = (precision, *(id(case.draws) for case in cases))
+        make = partial(_drawn_feeds, self.cut.inputs, cases, precision)
+        stock = self.shared.stocks.once(draws, partial(Stock, make))
+        with contextlib.suppress(Unrunnable):  # `run_each` meets it again
+            reply = session.start_each(stock, self._fixed_feeds(cases, precision), SITE_SECONDS)
+            self._started[(precision, "cpu", *map(id, cases))] = cases, reply
 
     def run_each(
         self,
@@ -162,15 +178,18 @@ class Runner:
         return self._models[precision, outputs]
 
     def _feeds(self, cases: Sequence[Case], precision: Precision) -> list[Feeds]:
-        feeds = []
+        """Those of each draw of each case."""
+        drawn = _drawn_feeds(self.cut.inputs, cases, precision)
+        return [a | b for a, b in zip(drawn, self._fixed_feeds(cases, precision), strict=True)]
+
+    def _fixed_feeds(self, cases: Sequence[Case], precision: Precision) -> list[Feeds]:
+        """The part of each draw's feeds that is not drawn."""
+        feeds: list[Feeds] = []
         sizing, fixed = None, {}
         for case in cases:
             if case.sizing is not sizing:
                 sizing, fixed = case.sizing, _typed(self._fixed(case.sizing, precision), precision)
-            for draw in case.draws:
-                feeds.append(
-                    fixed | _typed(dict(zip(self.cut.inputs, draw, strict=True)), precision)
-                )
+            feeds += [fixed] * len(case.draws)
         return feeds
 
     def _fixed(self, sizing: Sizing, precision: Precision) -> Feeds:
@@ -193,6 +212,11 @@ class Runner:
             [[value]] = Runner(constant, [], self.shared).run(once, ROUNDED)
             self._computed[name] = value.astype(numpy_type(dtype))
         return self._computed[name]
+
+
+def _drawn_feeds(names: Sequence[str], cases: Sequence[Case], precision: Precision) -> list[Feeds]:
+    draws = [draw for case in cases for draw in case.draws]
+    return [_typed(dict(zip(names, draw, strict=True)), precision) for draw in draws]
 
 
 def _typed(feeds: Feeds, precision: Precision) -> Feeds:

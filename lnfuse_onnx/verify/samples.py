@@ -128,15 +128,16 @@ class Sampler:
         """A sample, or why these inputs give none. Raises TooSlow and Contradicted."""
         runnable, session = self._load()
         try:
-            expected = self._run(runnable, session, inputs)
-            self._session = None  # a profile is read once
-            seen = self._watch.read(session.steps(PROBE))
+            outputs = self._run(runnable, session, inputs)
+            self._session = None  # the fused model needs its memory, and a profile is read once
+            profile = session.steps(PROBE) if self._watch.needs_profile else []
         except TooSlow:
             raise
         except Unrunnable as cause:
             if runnable.random:  # each run moves the generators on
                 self._session = None
             return cause
+        expected, seen = self._watch.read(outputs, profile)
         if seen.false_fact:
             raise Contradicted(seen.false_fact, inputs)
         if seen.false_assumption and not maker.guesses_lengths:
@@ -152,7 +153,8 @@ class Sampler:
             return runnable.run(session, inputs)
         except TooSlow:
             nodes = (node for graph in self.original.graphs for node in graph.nodes)
-            if not any(node.op in ("Loop", "Scan") for node in nodes):
+            has_loop = any(node.op in ("Loop", "Scan") for node in nodes)
+            if not (has_loop and self._watch.needs_profile):
                 raise
         plain = self.pair.reference(self.original.proto)
         plain.run(plain.session("cpu"), inputs)
@@ -164,7 +166,7 @@ class Sampler:
                 refuse_huge_tensors(self.original)
                 self._runnable = self.pair.reference(self._watch.probed())
             if self._session is None:
-                self._session = self._runnable.session("cpu", traced=True)
+                self._session = self._runnable.session("cpu", traced=self._watch.needs_profile)
         except Unrunnable as cause:
             kind = SlowToLoad if isinstance(cause, TooSlow) else Unrunnable
             helps = "--verify sites leaves this check out"

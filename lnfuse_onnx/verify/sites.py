@@ -32,7 +32,7 @@ class _Begun(NamedTuple):
 class SiteChecker:
     def __init__(self, before: Model, after: Model, options: CheckOptions) -> None:
         self.options = options
-        self.old, self.new = ({graph.key: graph for graph in m.graphs} for m in (before, after))
+        self.old, self.new = before.scopes, after.scopes
         self._shared = Shared()
         self._compiled: dict[tuple[object, ...], Outcome] = {}
         """How each spelling and shape did on each back end that compiles."""

@@ -3,22 +3,27 @@
 A fusion rests on what inference says of some tensors. The site check makes up its inputs from
 those same facts, so only a run of the whole model can show one of them false.
 
-A shape cannot leave a Loop or a function as an output. It can leave in the runtime's profile,
-which lists the shape of every node's result. So each site gets a *probe*: an empty tensor whose
-own shape spells out the shapes that are watched.
+A *probe* is some nodes that spell shapes out as one vector: [3, 8] and [8] as [−1, 3, 8, −1, 8].
+The sites of the main graph share a probe, whose vector is one more output of the model.
+
+A vector cannot leave a Loop or a function in that way. It can leave in the runtime's profile,
+which lists the shape of every node's result. So a site there has a probe of its own, which ends in
+an empty tensor that has the vector for its shape. A profile is slow, and is made only for these.
 """
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from ..base.dtypes import INT64
 from ..base.limits import MAX_RANK
 from ..base.protos import clone
 from ..graph.graph import Graph
@@ -28,8 +33,10 @@ from ..graph.sizes import Dim, Size, substitute
 from ..runtimes.protocol import Step
 
 PROBE = "lnfuse.probe."
+_START = -1
+"""In a probe's vector, what comes before each shape."""
 _OFFSET = 2
-"""Added to each length, as Reshape gives 0 a meaning. That leaves 1 free to start each shape."""
+"""Added to a vector that becomes a shape, as Reshape gives 0 and −1 a meaning."""
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -47,40 +54,59 @@ class Sighting:
     """A normalised axis that had not the length of its scale."""
 
 
+class _Watched(NamedTuple):
+    site: Site
+    graph: Graph
+    tensors: list[str]
+
+
 class Watch:
     def __init__(self, original: Model, sites: Sequence[Site]) -> None:
         self.original = original
-        graphs = {graph.key: graph for graph in original.graphs}
-        self._probes = []
+        self._in_main: list[_Watched] = []
+        self._nested: list[_Watched] = []
+        scopes = original.scopes
         for site in sites:
             assert site.boundary
-            graph = graphs[site.boundary.scope]
-            self._probes.append((site, graph, _watched(graph, site)))
+            graph = scopes[site.boundary.scope]
+            group = self._in_main if graph is original.main else self._nested
+            group.append(_Watched(site, graph, _tensors_to_watch(graph, site)))
+        self._main_tensors = [name for each in self._in_main for name in each.tensors]
+
+    @property
+    def needs_profile(self) -> bool:
+        return bool(self._nested)
 
     def probed(self) -> onnx.ModelProto:
         """A copy of the original, with the probes in it."""
-        if not self._probes:
-            return self.original.proto
-        copy = Model(clone(self.original.proto), self.original.weights)
-        bodies = {graph.key: graph.proto for graph in copy.graphs}
-        prefixes: dict[tuple[str, ...], str] = {}
-        for number, (_, graph, names) in enumerate(self._probes):
-            if graph.key not in prefixes:
-                prefixes[graph.key] = f"lnfuse.scope.{len(prefixes)}"
-                bodies[graph.key].node.extend(_constants(prefixes[graph.key]))
-            bodies[graph.key].node.extend(_probe(f"{PROBE}{number}.", names, prefixes[graph.key]))
-        return copy.proto
+        copy = clone(self.original.proto)
+        if self._nested:
+            scopes = Model(copy, self.original.weights).scopes
+            for number, (_, graph, tensors) in enumerate(self._nested):
+                scopes[graph.key].proto.node.extend(_nested_probe(f"{PROBE}{number}.", tensors))
+        if self._main_tensors:
+            vector = f"{PROBE}main"
+            copy.graph.node.extend(_probe(vector, self._main_tensors))
+            copy.graph.output.append(helper.make_tensor_value_info(vector, INT64, None))
+        return copy
 
-    def read(self, steps: Sequence[Step]) -> Sighting:
-        sighting = Sighting()
-        for step in steps:
+    def read(self, outputs: list[Any], profile: Sequence[Step]) -> tuple[list[Any], Sighting]:
+        """From a run of the probed copy: the original's own outputs, and what the probes saw."""
+        sighting, shapes = Sighting(), {}
+        if self._main_tensors:
+            *outputs, vector = outputs
+            shapes = _decoded(self._main_tensors, vector.tolist())
+        for site, graph, tensors in self._in_main:
+            _note(sighting, site, graph, {name: shapes[name] for name in tensors})
+        for step in profile:
             if found := re.search(rf"{PROBE}(\d+)\.", step.name):
-                site, graph, names = self._probes[int(found[1])]
-                _note(sighting, site, graph, dict(zip(names, _decoded(step.shape), strict=True)))
-        return sighting
+                site, graph, tensors = self._nested[int(found[1])]
+                vector = [length - _OFFSET for length in step.shape[1:]]
+                _note(sighting, site, graph, _decoded(tensors, vector))
+        return outputs, sighting
 
 
-def _watched(graph: Graph, site: Site) -> list[str]:
+def _tensors_to_watch(graph: Graph, site: Site) -> list[str]:
     """The site's ends, and the tensors outside it whose lengths go into it."""
     assert site.boundary
     names = dict.fromkeys([*site.boundary.inputs, *site.boundary.outputs])
@@ -88,7 +114,9 @@ def _watched(graph: Graph, site: Site) -> list[str]:
     seen = set()
     while pending:
         name = pending.pop()
-        if name in seen or graph.fact(name).uniform is graph.fact(name).value is None:
+        fact = graph.fact(name)
+        is_data = fact.value is None and fact.fill is None
+        if name in seen or is_data:
             continue
         seen.add(name)
         if node := graph.producer(name):
@@ -99,36 +127,42 @@ def _watched(graph: Graph, site: Site) -> list[str]:
     return [name for name in names if graph.fact(name).dtype and graph.scope_of(name)]
 
 
-def _constants(prefix: str) -> Iterator[onnx.NodeProto]:
-    for role, value in (
-        ("empty", np.zeros(0, np.float32)),
-        ("first", np.array([-_OFFSET], np.int64)),
-        ("start", np.array([1 - _OFFSET], np.int64)),
-        ("offset", np.array([_OFFSET], np.int64)),
-    ):
-        tensor = numpy_helper.from_array(value)
-        yield helper.make_node("Constant", [], [f"{prefix}.{role}"], value=tensor)
-
-
-def _probe(name: str, tensors: Sequence[str], prefix: str) -> Iterator[onnx.NodeProto]:
-    """For the shapes [3, 8] and [8], an empty tensor of shape [0, 1, 5, 10, 1, 10]."""
-    parts = [f"{prefix}.first"]
+def _probe(vector: str, tensors: Sequence[str], first: Sequence[int] = ()) -> list[onnx.NodeProto]:
+    """Nodes that make `vector`: the numbers in `first`, and then the shapes of these tensors."""
+    parts = [f"{vector}.first"]
+    nodes = [_constant(parts[0], first, np.int64), _constant(f"{vector}.start", [_START], np.int64)]
     for index, tensor in enumerate(tensors):
-        parts += [f"{prefix}.start", f"{name}shape{index}"]
-        yield helper.make_node("Shape", [tensor], parts[-1:])
-    yield helper.make_node("Concat", parts, [f"{name}lengths"], axis=0)
-    yield helper.make_node("Add", [f"{name}lengths", f"{prefix}.offset"], [f"{name}target"])
-    yield helper.make_node("Reshape", [f"{prefix}.empty", f"{name}target"], [name], name)
+        shape = f"{vector}.shape{index}"
+        nodes.append(helper.make_node("Shape", [tensor], [shape]))
+        parts += [f"{vector}.start", shape]
+    return [*nodes, helper.make_node("Concat", parts, [vector], axis=0)]
 
 
-def _decoded(spelt: tuple[int, ...]) -> list[tuple[int, ...]]:
+def _nested_probe(name: str, tensors: Sequence[str]) -> list[onnx.NodeProto]:
+    """For the shapes [3, 8] and [8], a node `name` whose result has shape [0, 1, 5, 10, 1, 10]."""
+    vector, offset, target, empty = (name + part for part in ("vector", "offset", "to", "empty"))
+    return [
+        *_probe(vector, tensors, first=[-_OFFSET]),
+        _constant(offset, [_OFFSET], np.int64),
+        _constant(empty, [], np.float32),
+        helper.make_node("Add", [vector, offset], [target]),
+        helper.make_node("Reshape", [empty, target], [name], name),
+    ]
+
+
+def _constant(name: str, values: Sequence[int], dtype: type) -> onnx.NodeProto:
+    tensor = numpy_helper.from_array(np.array(values, dtype))
+    return helper.make_node("Constant", [], [name], value=tensor)
+
+
+def _decoded(tensors: Sequence[str], vector: Sequence[int]) -> Shapes:
     shapes: list[tuple[int, ...]] = []
-    for length in spelt[1:]:
-        if length == 1:
+    for length in vector:
+        if length == _START:
             shapes.append(())
         else:
-            shapes[-1] += (length - _OFFSET,)
-    return shapes
+            shapes[-1] += (length,)
+    return dict(zip(tensors, shapes, strict=True))
 
 
 def _note(sighting: Sighting, site: Site, graph: Graph, shapes: Shapes) -> None:

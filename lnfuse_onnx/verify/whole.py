@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..base.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, FLOATS, narrowest
+from ..base.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, FLOATS, LEAST_NORMAL, narrowest
 from ..base.limits import RESULT_PATIENCE
 from ..graph.model import Model
 from ..graph.site import Boundary
@@ -157,7 +157,7 @@ class ModelChecker:
         return self._noises[nudge]
 
     def _errors(self, result: list[Any], sample: Sample) -> list[float]:
-        floor = 2.0**-14 if self.dtype == FLOAT16 else 0  # the smallest that has all its digits
+        floor = LEAST_NORMAL[FLOAT16] if self.dtype == FLOAT16 else 0
         return [error(*pair, floor) for pair in zip(result, sample.expected, strict=True)]
 
 

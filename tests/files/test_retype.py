@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 
 import lnfuse_onnx
 from lnfuse_onnx import LnfuseError, batch
-from lnfuse_onnx.base.protos import clone
+from lnfuse_onnx.base.protos import clone, tensors
 from lnfuse_onnx.files.load import load
 from lnfuse_onnx.files.weights import Weights
 from lnfuse_onnx.pipeline import Processed
@@ -97,7 +97,7 @@ def test_a_retyped_tensor_is_read_embedded_and_mapped(store, tmp_path):
     np.testing.assert_array_equal(numpy_helper.to_array(tensor(whole)), expected)
 
     options = onnxruntime.SessionOptions()
-    if folder := found.refer(made):
+    if folder := found.refer(tensors(made)):
         key = "session.model_external_initializers_file_folder_path"
         options.add_session_config_entry(key, str(folder))
     (y,) = onnxruntime.InferenceSession(made.SerializeToString(), options).run(None, {"x": X})

@@ -14,7 +14,7 @@ import pytest
 import lnfuse_onnx
 from lnfuse_onnx.runtimes import worker
 from lnfuse_onnx.runtimes.protocol import Settings, Unrunnable
-from lnfuse_onnx.runtimes.session import Session
+from lnfuse_onnx.runtimes.session import Session, Stock
 from tests.support import CHAIN, EXAMPLE, ROOT, listing, model, run
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's signals and /proc")
@@ -66,12 +66,15 @@ def test_a_crash_is_laid_to_the_call_that_was_running(fake):
         return Session(onnx.parser.parse_model(text).SerializeToString(), "cpu", Settings(), 60)
 
     sound, crashing, feeds = session("Neg"), session("Softsign"), {"x": np.ones((), np.float32)}
-    first, fatal, lost = (each.start_each([feeds], 60) for each in (sound, crashing, sound))
+    stock = Stock(lambda: [feeds])
+    first, fatal, lost = (each.start_each(stock, [{}], 60) for each in (sound, crashing, sound))
     assert sound.run(feeds, 60) == [-1]
     assert (first.arrives(), fatal.arrives(), lost.arrives()) == (True, True, False)
     assert first.result() == [[-1]]
     with pytest.raises(Unrunnable, match="crashed"):
         fatal.result()
+    in_the_new_worker = sound.start_each(stock, [{}], 60)
+    assert in_the_new_worker.arrives() and in_the_new_worker.result() == [[-1]]
 
 
 def test_one_worker_serves_every_call_and_every_thread():
