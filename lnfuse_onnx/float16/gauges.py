@@ -53,6 +53,7 @@ class _Gauges:
         add = self.insertions[graph] = Insertions(graph)
         zero, flat = add.constant([0], np.float32), add.constant([-1], np.int64)
         parts = [_Vector(zero, [None])]
+        magnitudes: dict[Tensor, str] = {}
         for node in (None, *graph.nodes):
             add.at = node
             for name in node.outputs if node else graph.inputs:
@@ -60,10 +61,12 @@ class _Gauges:
                 is_float = self._typed[graph.key].fact(name).dtype in (FLOAT, FLOAT16)
                 if name and is_float and tensor not in self._known:
                     sizes = add.op("Reshape", self._sizes(add, tensor, zero), flat)
-                    peak = add.op("ReduceMax", add.op("Concat", sizes, zero, axis=0))
-                    parts.append(_Vector(peak, [tensor]))
+                    magnitudes[tensor] = add.op("Concat", sizes, zero, axis=0)
             if node:
                 parts += self._inside(add, node)
+        # Last to first, or onnxruntime holds every tensor until the end, as with a probe.
+        for tensor, name in reversed(magnitudes.items()):
+            parts.append(_Vector(add.op("ReduceMax", name), [tensor]))
         whole = add.op("Concat", *(part.name for part in parts), axis=0)
         return _Vector(whole, [tensor for part in parts for tensor in part.tensors])
 

@@ -9,6 +9,9 @@ The sites of the main graph share a probe, whose vector is one more output of th
 A vector cannot leave a Loop or a function in that way. It can leave in the runtime's profile,
 which lists the shape of every node's result. So a site there has a probe of its own, which ends in
 an empty tensor that has the vector for its shape. A profile is slow, and is made only for these.
+
+Probes are written last to first. onnxruntime then runs each as soon as it can. In the other order
+it runs them at the very end, and holds every watched tensor in memory until then.
 """
 
 from __future__ import annotations
@@ -82,7 +85,7 @@ class Watch:
         copy = clone(self.original.proto)
         if self._nested:
             scopes = Model(copy, self.original.weights).scopes
-            for number, (_, graph, tensors) in enumerate(self._nested):
+            for number, (_, graph, tensors) in reversed(list(enumerate(self._nested))):
                 scopes[graph.key].proto.node.extend(_nested_probe(f"{PROBE}{number}.", tensors))
         if self._main_tensors:
             vector = f"{PROBE}main"
@@ -135,7 +138,7 @@ def _probe(vector: str, tensors: Sequence[str], first: Sequence[int] = ()) -> li
         shape = f"{vector}.shape{index}"
         nodes.append(helper.make_node("Shape", [tensor], [shape]))
         parts += [f"{vector}.start", shape]
-    return [*nodes, helper.make_node("Concat", parts, [vector], axis=0)]
+    return [*reversed(nodes), helper.make_node("Concat", parts, [vector], axis=0)]
 
 
 def _nested_probe(name: str, tensors: Sequence[str]) -> list[onnx.NodeProto]:

@@ -1,10 +1,22 @@
 """The model check sees the real shapes at each site, and says which sites it reached."""
 
+import re
+
 import numpy as np
 import pytest
 
 import lnfuse_onnx
 from lnfuse_onnx import VerificationError, pipeline
+from lnfuse_onnx.base.protos import clone
+from lnfuse_onnx.files.weights import Weights
+from lnfuse_onnx.float16.gauges import gauged
+from lnfuse_onnx.graph.inference import infer
+from lnfuse_onnx.graph.model import Model
+from lnfuse_onnx.rules.driver import Driver
+from lnfuse_onnx.rules.options import RuleOptions
+from lnfuse_onnx.runtimes.protocol import Settings
+from lnfuse_onnx.runtimes.session import Session
+from lnfuse_onnx.verify.watch import Watch
 from tests.support import CHAIN, CORE, model, run, saved
 
 NORM = "eps = Constant <value_float = 1e-5> ()\n two = Constant <value_float = 2.0> ()\n" + CORE
@@ -115,3 +127,40 @@ def test_unless_the_original_does_not_either(fake):
     fake("refuse optimise Softsign")
     before = model(CHAIN + "z = Softsign (y)", outputs="float[2,5,8] z")
     assert lnfuse_onnx.fuse(before).report["verification"]["load"]["status"] == "skipped"
+
+
+LAYERS = "".join(
+    re.sub(r"\b[mdqvesn]\b", rf"\g<0>{n}", CORE).replace("(x", f"(x{n}") + f"x{n + 1} = Tanh (n{n})"
+    for n in range(3)
+)
+
+
+def order_of_running(made):
+    """The operators of a model, as onnxruntime runs them."""
+    loaded = Session(made.SerializeToString(), "cpu", Settings(traced=True), 60)
+    loaded.run({"x0": np.ones((2, 5, 8), np.float32)}, 60)
+    return [step.op for step in loaded.steps()]
+
+
+def test_a_tensor_is_watched_and_gauged_before_the_next_layer_runs():
+    """Or the runtime would hold the tensors of every layer at once."""
+    before = model(LAYERS, "float[2,5,8] x0", "float[2,5,8] x3")
+    original, edited = (Model(clone(before), Weights()) for _ in range(2))
+    infer(original)
+    infer(edited)
+    probed = Watch(original, Driver(edited, RuleOptions()).run()).probed()
+    order = [op for op in order_of_running(probed) if op in ("Shape", "Sqrt")]
+    assert order == ["Shape", "Sqrt", "Shape"] * 3
+    order = [
+        op for op in order_of_running(gauged(original, {}, ())[0]) if op in ("ReduceMax", "Tanh")
+    ]
+    assert order == ["ReduceMax", *[*["ReduceMax"] * 7, "Tanh", "ReduceMax"] * 3]
+
+
+@pytest.mark.parametrize("scope", SCOPES)
+def test_only_a_site_outside_the_main_graph_costs_a_profile(scope, monkeypatch):
+    asked = []
+    steps = Session.steps
+    monkeypatch.setattr(Session, "steps", lambda *given: asked.append(given) or steps(*given))
+    assert lnfuse_onnx.fuse(scoped(scope)).report["sites"][0]["reached"]
+    assert bool(asked) == (scope != "main")
