@@ -10,7 +10,8 @@ from .base.errors import LnfuseError, StrictError, VerificationError
 if TYPE_CHECKING:
     from .api import Result, explain, find, fuse, fuse_file
     from .configuration import read_settings
-    from .match.pattern import Match, const, either, only, op, optional
+    from .match.matcher import Match
+    from .match.pattern import const, either, only, op, optional
     from .rules.custom import Rule
 
 __version__ = "0.1.0"
@@ -35,11 +36,18 @@ __all__ = [
 ]
 
 
+_HOMES = {
+    ".api": ("Result", "explain", "find", "fuse", "fuse_file"),
+    ".configuration": ("read_settings",),
+    ".match.matcher": ("Match",),
+    ".match.pattern": ("const", "either", "only", "op", "optional"),
+    ".rules.custom": ("Rule",),
+}
+
+
 def __getattr__(name: str) -> Any:
     """Import on first use, so that `lnfuse --help` does not wait for onnx."""
-    if name in __all__:
-        for path in (".match.pattern", ".rules.custom", ".api", ".configuration"):
-            module = import_module(path, __name__)
-            if hasattr(module, name):
-                return getattr(module, name)
+    for path, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(path, __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -11,17 +11,19 @@ from typing import Any
 import onnx
 
 from . import batch
-from .base.errors import LnfuseError
+from .base.errors import LnfuseError, naming
 from .base.protos import STANDARD, clone, runnable_ir, tensors
 from .files.load import Source
 from .files.weights import Weights
-from .graph.graph import Node
 from .graph.inference import infer
 from .graph.model import Model
-from .match.pattern import Attempt, Match, Matcher, Pattern
+from .graph.node import Node
+from .match.matcher import Attempt, Match, Matcher
+from .match.pattern import Pattern
 from .options import Options
 from .pipeline import idle_globs, process
 from .report.record import Report
+from .reporting import new_record, write_reports
 
 
 class Result:
@@ -44,11 +46,11 @@ def fuse(model: Any, **options: Any) -> Result:
     `rules` takes rules of your own.
     """
     settings = Options(**options)
-    batch.start(settings)
+    batch.preflight(settings)
     proto = _as_proto(model)
-    with batch.guarded(None):
+    with naming(None):
         done = process(Source(proto, Weights()), settings, _quiet)
-    report = batch.new_record(None) | done.report
+    report = new_record(None) | done.report
     report["warnings"] += idle_globs([done.globs])
     if any(tensor.data_location == tensor.EXTERNAL for tensor in tensors(proto)):
         report["warnings"].append(
@@ -56,7 +58,7 @@ def fuse(model: Any, **options: Any) -> Result:
         )
     if done.objection:
         report["error"], done.objection.report = str(done.objection), report
-    batch.write_reports(report, settings)
+    write_reports(report, settings)
     if done.objection:
         raise done.objection
     fused = clone(proto) if done.model is proto else done.model

@@ -8,11 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
 import onnx
 
-from . import __version__
-from .base.errors import LnfuseError, first_line
+from .base.errors import LnfuseError, naming
 from .configuration import Configuration
 from .files import folder, reports
 from .files.load import Source, is_model, load
@@ -22,24 +20,9 @@ from .files.save import save
 from .files.staging import Staging, check_replaceable
 from .options import Options
 from .pipeline import Glob, Processed, Progress, idle_globs, process
-from .report import formats, record
 from .report.record import Report
-from .runtimes.session import version
+from .reporting import check_report_paths, new_record, preamble, stage_reports, write_reports
 from .verify import support
-
-
-def preamble() -> Report:
-    versions = {"lnfuse": __version__, "onnx": onnx.__version__, "onnxruntime": version()}
-    return {
-        "schema_version": record.SCHEMA_VERSION,
-        "versions": versions | {"numpy": np.__version__},
-        "settings": None,
-    }
-
-
-def new_record(path: str | None) -> Report:
-    """The record of one model, before anything is known of it."""
-    return preamble() | {"input": {"path": path, "sha256": None}, "output": None}
 
 
 class Batch:
@@ -80,8 +63,8 @@ class Batch:
         still stop that by raising.
         """
         with Staging() as staging:
-            with guarded(None):
-                start(self.options, [*self.sources, *filter(None, [self.destination])])
+            with naming(None):
+                preflight(self.options, [*self.sources, *filter(None, [self.destination])])
                 jobs = list(self._jobs())
                 if self.configuration:
                     self._configure(self.configuration, [source for source, _ in jobs])
@@ -114,7 +97,7 @@ class Batch:
                 raise
         providers = [name for own in self._own_options.values() for name in own.provider]
         for provider in dict.fromkeys(providers):
-            if provider not in self.options.provider:  # `start` has asked for those
+            if provider not in self.options.provider:  # `preflight` has asked for those
                 support.require(provider)
 
     def _report(self, records: list[Report]) -> Report:
@@ -149,10 +132,10 @@ class Batch:
                 f"{self.sources[0]} is a folder, and has no one model. Load each from its file"
             )
         if self.destination is None:
-            with guarded(self.sources[0]):
+            with naming(self.sources[0]):
                 return self.last.whole()
         ours = self._written | {file.stamp for file in self.last.weights.files.values()}
-        with guarded(self.destination):
+        with naming(self.destination):
             written = load(self.destination)
             with contextlib.closing(written.weights):
                 for file in written.weights.loaded():
@@ -161,7 +144,7 @@ class Batch:
                 return written.whole()
 
     def _commit(self, report: Report, staging: Staging, announce: Callable[[Report], None]) -> None:
-        with guarded(None):
+        with naming(None):
             if self._export:
                 self._export.carry_rest(staging)
             reports.keep_off(self._reports, staging.written, "a file of the output")
@@ -209,7 +192,7 @@ class Batch:
         report = new_record(str(path))
         options = self._own_options.get(path, self.options)
         try:
-            with guarded(path):
+            with naming(path):
                 self.progress(f"reading {path}")
                 source = load(path)
                 with contextlib.closing(source.weights), contextlib.ExitStack() as cleanup:
@@ -258,52 +241,8 @@ class Batch:
             return {"path": str(path), "sha256": self._hash(file)}
 
 
-def start(options: Options, models: Sequence[Path] = ()) -> None:
+def preflight(options: Options, models: Sequence[Path] = ()) -> None:
     """Refuse what would only fail after the work is done."""
-    paths = [Path(path) for path in options.report]
-    reports.keep_off_models(paths, models)
-    if paths:
-        reports.keep_off(paths, sample_files(options.inputs), "a file of --inputs")
-    for index, path in enumerate(paths):
-        formats.renderer(path)
-        check_replaceable(path)
-        reports.keep_off([path], paths[:index], "an earlier report")
+    check_report_paths(options, models)
     for provider in options.provider:
         support.require(provider)
-
-
-def stage_reports(report: Report, options: Options, staging: Staging) -> None:
-    for path in map(Path, options.report):
-        staging.write(path, [formats.renderer(path)(report).encode()])
-
-
-def write_reports(report: Report, options: Options) -> None:
-    with Staging() as staging:
-        stage_reports(report, options, staging)
-        staging.commit()
-
-
-@contextlib.contextmanager
-def guarded(path: Path | None) -> Iterator[None]:
-    """Turn whatever goes wrong into an LnfuseError that names the file."""
-    name = f"{path}: " if path else ""
-    try:
-        yield
-    except LnfuseError as error:
-        error.args = (f"{name}{error}",)
-        raise
-    except OSError as error:
-        other = f"{error.filename}: " if error.filename and str(error.filename) != str(path) else ""
-        cause = error.strerror or first_line(error)
-        raise LnfuseError(f"{name}{other}{cause}. Check the path and its permissions") from error
-    except MemoryError as error:
-        raise LnfuseError(
-            f"{name}out of memory. Try --verify sites, or else --verify none"
-        ) from error
-    except Exception as error:
-        if os.environ.get("LNFUSE_DEBUG"):
-            raise
-        raise LnfuseError(
-            f"{name}internal error ({type(error).__name__}: {first_line(error)}). The model may be "
-            "malformed; if onnx.checker accepts it, report this with LNFUSE_DEBUG=1 set"
-        ) from error

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import gc
 import os
-import shutil
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import click
 
@@ -19,9 +17,9 @@ from . import __version__, flags
 from .base import signals
 from .base.errors import LnfuseError
 from .configuration import Configuration
-from .report import formats, record, terminal, wording
+from .console import Printer, complain, open_closed_streams, progress
+from .report import record
 from .report.record import Report
-from .report.wording import printable
 from .runtimes import worker
 
 
@@ -32,20 +30,11 @@ class _Command(click.Command):
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         """Run as the whole of a process. A caller that lives on, like CliRunner, uses `main`."""
         signals.install(signals.current_stop())
-        _open_closed_streams()
+        open_closed_streams()
         try:
             return self.main(*arguments, **options)
         finally:
             signals.install(signal.SIG_IGN)  # Python drops any other handler as it shuts down
-
-
-def _open_closed_streams() -> None:
-    """Or the next file that is opened takes a stream's number, and libraries print into it."""
-    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
-        if getattr(sys, name) is None:
-            stream = Path(os.devnull).open(mode)  # noqa: SIM115 (it lasts as long as the process)
-            os.set_inheritable(stream.fileno(), True)
-            setattr(sys, name, stream)
 
 
 @click.command(
@@ -74,7 +63,7 @@ def main(
     try:
         configuration = _configuration(config, no_config, flags.given(context))
     except LnfuseError as error:
-        _say(f"lnfuse: {printable(error)}\n", sys.stderr)
+        complain(error)
         sys.exit(error.exit_status)
     check, quiet = (configuration.of_the_run(key, False) for key in ("check", "quiet"))
     if check and len(paths) == 2 and "check" not in configuration.command_line:
@@ -86,7 +75,7 @@ def main(
     reports = configuration.of_the_run("report", ())
     stop = signals.current_stop()
     with signals.handled(stop):
-        printer = _Printer(as_json="-" in reports, quiet=quiet, check=check)
+        printer = Printer(as_json="-" in reports, quiet=quiet, check=check)
         status, found, errors = _run(sources, destination, configuration, printer, stop)
         status = max(status, printer.after(found, errors))
     if check and found and record.with_fusions(found):
@@ -111,60 +100,19 @@ def _sources_and_destination(paths: tuple[str, ...], check: bool) -> tuple[list[
         raise click.UsageError("give IN and at most one OUT; only --check takes more paths")
     if "" in paths:
         raise click.UsageError("a path is empty")
-    sources = [Path(path) for path in (paths if check else paths[:1])]
-    destination = Path(paths[1]) if len(paths) > len(sources) else None
-    if destination and paths[1].endswith(("/", os.sep)) and sources[0].suffix.lower() == ".onnx":
+    if check or len(paths) == 1:
+        return [Path(path) for path in paths], None
+    source, destination = paths
+    if destination.endswith(("/", os.sep)) and Path(source).suffix.lower() == ".onnx":
         raise click.UsageError("IN is a model and OUT is a folder. Name a file")
-    return sources, destination
-
-
-class _Printer:
-    """JSON is a result, so it goes out while its failure can still leave OUT as it was.
-
-    The summary and the errors only tell of what has happened, and cannot change the exit status.
-    """
-
-    def __init__(self, as_json: bool, quiet: bool, check: bool) -> None:
-        self.as_json, self.quiet, self.check = as_json, quiet, check
-        self._printed = False
-
-    def json(self, report: Report) -> None:
-        """Print the report, if it was asked for and is not out yet."""
-        if not self.as_json or self._printed:
-            return
-        self._printed = True
-        error = _say(formats.as_json(report), sys.stdout)
-        if error and error.errno not in (errno.EPIPE, errno.EBADF):  # a reader is free to leave
-            raise LnfuseError(
-                f"cannot write the report to standard output: {error.strerror}. Check where it "
-                "leads, and the free space"
-            )
-
-    def after(self, report: Report | None, errors: list[str]) -> int:
-        """Print what is left to say. Gives a status if the JSON of a failed run is lost."""
-        status = 0
-        if report and self.as_json:
-            try:
-                self.json(report)
-            except LnfuseError as lost:
-                status, errors = lost.exit_status, [*errors, str(lost)]
-        has_summary = not (self.as_json or self.quiet)
-        if report and has_summary:
-            _say(terminal.render(report, _colours(sys.stdout)), sys.stdout)
-        if report and self.quiet:
-            errors = [*terminal.complaints(report, self.check), *errors]
-        for error in errors:
-            _say(f"lnfuse: {printable(error)}\n", sys.stderr)
-        if report and has_summary and "models" in report:
-            _say(f"{wording.total(report, self.check)}\n", sys.stdout)
-        return status
+    return [Path(source)], Path(destination)
 
 
 def _run(
     sources: list[Path],
     destination: Path | None,
     configuration: Configuration,
-    printer: _Printer,
+    printer: Printer,
     stop: signals.Stop,
 ) -> tuple[int, Report | None, list[str]]:
     def announce(report: Report) -> None:
@@ -173,7 +121,7 @@ def _run(
         stop.last_chance()
 
     try:
-        with _session() as progress:
+        with _working():
             worker.current()  # it starts while we import onnx
             from .batch import Batch
             from .options import Options
@@ -195,35 +143,12 @@ def _run(
 
 
 @contextlib.contextmanager
-def _session() -> Iterator[Callable[[str], None]]:
-    """Show progress on a terminal, and collect garbage less often."""
-
-    def progress(message: str) -> None:
-        if sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
-            width = shutil.get_terminal_size().columns - 1
-            _say(f"\r{printable(message)[:width]:<{width}}\r", sys.stderr)
-
+def _working() -> Iterator[None]:
+    """Collect garbage less often meanwhile, and clear the line of progress afterwards."""
     thresholds = gc.get_threshold()
     gc.set_threshold(200_000)  # a large graph is millions of objects, and few are garbage
     try:
-        yield progress
+        yield
     finally:
         gc.set_threshold(*thresholds)
         progress("")
-
-
-def _colours(stream: TextIO) -> bool:
-    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-
-
-def _say(text: str, stream: TextIO) -> OSError | None:
-    """Write the text, and give the error if that fails."""
-    encoding = getattr(stream, "encoding", None) or "utf-8"
-    try:
-        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
-        stream.flush()
-    except OSError as error:
-        with Path(os.devnull).open("wb") as nowhere:  # or Python fails on the rest as it exits
-            os.dup2(nowhere.fileno(), stream.fileno())
-        return error
-    return None

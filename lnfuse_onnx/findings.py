@@ -6,15 +6,16 @@ import math
 from collections.abc import Iterator, Sequence
 
 from .base.codes import REMEDIES
-from .float16.job import Result
-from .graph.graph import Node
+from .base.words import first_of
+from .float16.job import Judgement
+from .graph.node import Node
 from .graph.site import Refusal, Site
 from .report.record import SITE_INPUT, Report
 from .verify.checks import Verification
 from .verify.outcome import Outcome
 
 
-def findings(sites: Sequence[Site], verification: Verification, half: Result | None) -> Report:
+def findings(sites: Sequence[Site], verification: Verification, half: Judgement | None) -> Report:
     """The part of the record that tells of the sites and their checks.
 
     A *spelling* is the wiring of a site before and after. Sites that are wired alike share one.
@@ -55,9 +56,8 @@ def _site_warnings(sites: Sequence[Site]) -> Iterator[str]:
     for site in sites:
         if site.warning:
             places.setdefault(site.warning, []).append(site.location)
-    for warning, (first, *others) in places.items():
-        more = f" and {len(others)} more" if others else ""
-        yield f"site {first}{more}: {warning}"
+    for warning, locations in places.items():
+        yield f"site {first_of(locations[0], len(locations))}: {warning}"
 
 
 def _site(site: Site) -> Report:

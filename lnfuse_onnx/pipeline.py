@@ -10,6 +10,7 @@ import onnx
 from .base.errors import LnfuseError, StrictError
 from .base.globs import matches
 from .base.protos import clone, functions_of
+from .base.words import counted
 from .files.load import Source
 from .findings import findings
 from .float16.job import Job
@@ -20,7 +21,6 @@ from .opset.change import change_opset
 from .opset.lowering import LOWEST
 from .options import Options
 from .report.record import Report
-from .report.wording import counted
 from .rules.driver import Driver
 from .runtimes.session import version
 from .verify import support

@@ -21,7 +21,7 @@ from lnfuse_onnx.graph.model import Model
 from lnfuse_onnx.runtimes.protocol import TRAITS, Feeds, Settings, Unrunnable
 from lnfuse_onnx.runtimes.session import Session
 from lnfuse_onnx.verify import placement, support
-from lnfuse_onnx.verify.compare import overall_error
+from lnfuse_onnx.verify.distance import overall_error
 from lnfuse_onnx.verify.elsewhere import WORKING
 from lnfuse_onnx.verify.feeds import InputMaker
 

@@ -2,110 +2,23 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
 from functools import reduce
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..base.dtypes import FLOATS
-from ..graph.graph import Node
-from . import domain
+from ..graph.node import Node
 from . import polynomial as poly
 from .broadcast import broadcast
-from .polynomial import Polynomial
-from .value import Guard, Value, Values, doubted, flawed, guarded, only_first
+from .operations import (
+    absolute,
+    added,
+    guarded_sum,
+    raised,
+)
+from .value import Value, Values, doubted, flawed, only_first
 
 if TYPE_CHECKING:
     from .evaluate import Algebra
-
-_NO_LIMIT = 3e38
-"""Exporters write a Clip with no upper limit as one to about the largest float32."""
-
-# The largest guards that are tiny. Either changes a row of spread 3e-3 by 5e-5 of itself.
-_TINY_FLOOR = 3e-5
-_TINY_EPSILON = 1.5e-7
-
-
-# Sums and powers of values. They note where floating point parts from exact arithmetic.
-
-
-def added(node: Node, value: Value, addends: Sequence[Polynomial]) -> Value:
-    """`value`, holding the sum of some polynomials."""
-    total = value.holding(poly.add(*addends))
-    if domain.rounds(addends, total.polynomial):
-        return doubted(total, "cancels", node)
-    return total
-
-
-def guarded_sum(algebra: Algebra, node: Node, value: Value, addends: Sequence[Polynomial]) -> Value:
-    """A sum, in which a tiny number that is added to a deviation is a guard."""
-    total = added(node, value, addends)
-    epsilon = total.polynomial.get(poly.UNIT, 0)
-    if epsilon <= 0 or len(total.polynomial) != 2:
-        return total
-    rest = poly.add(total.polynomial, poly.number(-epsilon))
-    size = _as_deviation(algebra, rest, epsilon) if _root_of(rest) else None
-    if size is None or size > _TINY_EPSILON:
-        return total
-    return guarded(total.holding(rest), Guard("outside", node, poly.moments(rest)[0].axes, size))
-
-
-def _root_of(polynomial: Polynomial) -> Polynomial | None:
-    """v, where the polynomial is √v times a positive factor of numbers and lengths."""
-    if len(polynomial) != 1:
-        return None
-    [(monomial, factor)] = polynomial.items()
-    others = [(item, times) for item, times in monomial if not isinstance(item, poly.Length)]
-    if factor <= 0 or len(others) != 1:
-        return None
-    [(root, times)] = others
-    return root.base if isinstance(root, poly.Power) and times == 0.5 else None
-
-
-def _as_deviation(algebra: Algebra, statistic: Polynomial, number: float) -> float | None:
-    """A bound on the deviation of x at which a variance, or its root, reaches a number."""
-    if _root_of(statistic):
-        statistic, number = poly.power(statistic, 2), number * number
-    factor = poly.leading_factor(statistic)
-    if factor is None or not _is_variance(algebra, statistic):
-        return None
-    [(lengths, coefficient)] = factor.items()
-    if number and any(times < 0 for _, times in lengths):  # it may be as small as it likes
-        return None
-    return math.sqrt(number / coefficient)
-
-
-def raised(algebra: Algebra, node: Node, value: Value, exponent: float) -> Value:
-    base = value.polynomial
-    is_root = exponent % 1 != 0
-    if is_root and not poly.is_non_negative(base):
-        value = doubted(value, "sign", node)
-    if (is_root or exponent < 0) and (factor := poly.leading_factor(base)):
-        # N·E[x²] is a sum of squares that has not been divided by its count N.
-        counts = (algebra.count(moment.axes) for moment in poly.moments(base))
-        value = value._replace(summed=any(poly.equal(factor, count) for count in counts))
-    return value.holding(poly.power(base, exponent))
-
-
-def absolute(algebra: Algebra, value: Value) -> Value:
-    """|v| = √(v²). A variance is left as it is."""
-    if _is_variance(algebra, value.polynomial):
-        return value
-    return value.holding(poly.power(poly.power(value.polynomial, 2), 0.5))
-
-
-def _is_variance(algebra: Algebra, polynomial: Polynomial) -> bool:
-    """Whether this is c·E[x²] or c·Var[x], with c positive, plus a number that is not negative."""
-    factor = poly.leading_factor(polynomial)
-    if factor is None or polynomial.get(poly.UNIT, 0) < 0:
-        return False
-    x, axes = poly.atom(algebra.input), poly.moments(polynomial)[0].axes
-    forms = (poly.mean(poly.power(x, 2), axes), poly.variance(x, axes))
-    without_number = {term: value for term, value in polynomial.items() if term != poly.UNIT}
-    return any(poly.equal(without_number, poly.multiply(factor, form)) for form in forms)
-
-
-# The operators
 
 
 def identity(algebra: Algebra, node: Node, values: Values) -> Value:
@@ -223,38 +136,6 @@ def accumulate(algebra: Algebra, node: Node, values: Values) -> Value | None:
     if has_mean or any(poly.degree(monomial) == 2 for monomial in value.polynomial):
         return flawed(value, "cumulative", node)
     return None
-
-
-def clamp(algebra: Algebra, node: Node, values: Values) -> Value | None:
-    """Max, Relu and Clip of a variance or its root: nothing at 0, and a guard at a tiny floor."""
-    value, floor = _floored(algebra, node, values)
-    is_floor = isinstance(floor, int | float) and floor >= 0
-    size = _as_deviation(algebra, value.polynomial, floor) if is_floor else None
-    if size is None or size > _TINY_FLOOR:
-        return alter(algebra, node, [value])
-    if floor == 0:
-        return value
-    return guarded(value, Guard("floor", node, poly.moments(value.polynomial)[0].axes, size))
-
-
-def _floored(algebra: Algebra, node: Node, values: Values) -> tuple[Value, Any]:
-    """What a node clamps, and its floor; None in the place of that if it does more."""
-    value = next(filter(None, values))
-    if node.op != "Max":
-        high = _limit(node, 2, "max", math.inf)
-        is_open = isinstance(high, int | float) and high >= _NO_LIMIT
-        return value, _limit(node, 1, "min", 0) if is_open else None
-    operands, result = broadcast(algebra, node, values)
-    numbers = [operand.get(poly.UNIT, 0) for operand in operands if set(operand) <= {poly.UNIT}]
-    only_numbers = len(numbers) == len(operands) - 1
-    return result.holding(value.polynomial), max(numbers, default=0) if only_numbers else None
-
-
-def _limit(clip: Node, index: int, attribute: str, default: float) -> Any:
-    """A limit that is an attribute in early opsets and an input in later ones; None if unknown."""
-    if clip.input(index):
-        return clip.graph.fact(clip.input(index)).uniform
-    return clip.attribute(attribute, default)
 
 
 def batch_norm(algebra: Algebra, node: Node, values: Values) -> Value | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from ..graph.graph import Node
+from ..graph.node import Node
 from ..graph.sizes import Shape
 from . import layout as layouts
 from . import polynomial as poly

@@ -1,6 +1,6 @@
 """How the algebra gives up on a node."""
 
-from ..graph.graph import Unreadable
+from ..graph.errors import Unreadable
 
 
 class Unsupported(Unreadable):

@@ -7,7 +7,9 @@ from functools import partial
 from typing import Any
 
 from ..graph import folding
-from ..graph.graph import Graph, Node, Unreadable, data_inputs
+from ..graph.errors import Unreadable
+from ..graph.graph import Graph
+from ..graph.node import Node, data_inputs
 from ..graph.sizes import Dim, Shape, substitute
 from . import constants, domain
 from . import layout as layouts

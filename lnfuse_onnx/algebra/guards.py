@@ -5,9 +5,10 @@ Each is read as if it were not there, and is noted in the value as a `Guard`.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import math
+from typing import TYPE_CHECKING, Any
 
-from ..graph.graph import Node
+from ..graph.node import Node
 from ..graph.shapes import reduced_axes
 from . import arithmetic, movement
 from . import layout as layouts
@@ -15,6 +16,7 @@ from . import polynomial as poly
 from .broadcast import broadcast
 from .errors import Unsupported
 from .layout import Slot
+from .operations import added, as_deviation, guarded_sum, raised
 from .value import Guard, Value, Values, guarded, only_first
 
 if TYPE_CHECKING:
@@ -24,6 +26,45 @@ _MVN_EPSILON = 1e-9
 """What ONNX's definition of MeanVarianceNormalization adds to the deviation."""
 
 
+_NO_LIMIT = 3e38
+"""Exporters write a Clip with no upper limit as one to about the largest float32."""
+
+_TINY_FLOOR = 3e-5
+"""The largest floor that is a guard. It changes a row of spread 3e-3 by 5e-5 of itself."""
+
+
+def clamp(algebra: Algebra, node: Node, values: Values) -> Value | None:
+    """Max, Relu and Clip of a variance or its root: nothing at 0, and a guard at a tiny floor."""
+    value, floor = _floored(algebra, node, values)
+    is_floor = isinstance(floor, int | float) and floor >= 0
+    size = as_deviation(algebra, value.polynomial, floor) if is_floor else None
+    if size is None or size > _TINY_FLOOR:
+        return arithmetic.alter(algebra, node, [value])
+    if floor == 0:
+        return value
+    return guarded(value, Guard("floor", node, poly.moments(value.polynomial)[0].axes, size))
+
+
+def _floored(algebra: Algebra, node: Node, values: Values) -> tuple[Value, Any]:
+    """What a node clamps, and its floor; None in the place of that if it does more."""
+    value = next(filter(None, values))
+    if node.op != "Max":
+        high = _limit(node, 2, "max", math.inf)
+        is_open = isinstance(high, int | float) and high >= _NO_LIMIT
+        return value, _limit(node, 1, "min", 0) if is_open else None
+    operands, result = broadcast(algebra, node, values)
+    numbers = [operand.get(poly.UNIT, 0) for operand in operands if set(operand) <= {poly.UNIT}]
+    only_numbers = len(numbers) == len(operands) - 1
+    return result.holding(value.polynomial), max(numbers, default=0) if only_numbers else None
+
+
+def _limit(clip: Node, index: int, attribute: str, default: float) -> Any:
+    """A limit that is an attribute in early opsets and an input in later ones; None if unknown."""
+    if clip.input(index):
+        return clip.graph.fact(clip.input(index)).uniform
+    return clip.attribute(attribute, default)
+
+
 def lp_normalization(algebra: Algebra, node: Node, values: Values) -> Value | None:
     """x / √Σx², except that a row of zeros stays zero."""
     if node.attribute("p", 2) != 2:
@@ -31,7 +72,7 @@ def lp_normalization(algebra: Algebra, node: Node, values: Values) -> Value | No
     value, axes = _over(algebra, node, only_first(values), [node.attribute("axis", -1)])
     mean_square = poly.mean(poly.power(value.polynomial, 2), axes)
     total = value.holding(poly.multiply(mean_square, algebra.count(axes)))
-    inverse = arithmetic.raised(algebra, node, total, -0.5)
+    inverse = raised(algebra, node, total, -0.5)
     result = inverse.holding(poly.multiply(value.polynomial, inverse.polynomial))
     return guarded(result, Guard("zero", node, axes))
 
@@ -42,11 +83,11 @@ def mean_variance_normalization(algebra: Algebra, node: Node, values: Values) ->
         return None
     value, axes = _over(algebra, node, only_first(values), node.attribute("axes", [0, 2, 3]))
     data = value.polynomial
-    centred = arithmetic.added(node, value, [data, poly.scaled(poly.mean(data, axes), -1)])
-    deviation = arithmetic.raised(algebra, node, centred.holding(poly.variance(data, axes)), 0.5)
+    centred = added(node, value, [data, poly.scaled(poly.mean(data, axes), -1)])
+    deviation = raised(algebra, node, centred.holding(poly.variance(data, axes)), 0.5)
     addends = [deviation.polynomial, poly.number(_MVN_EPSILON)]
-    divisor = arithmetic.guarded_sum(algebra, node, deviation, addends)
-    inverse = arithmetic.raised(algebra, node, divisor, -1)
+    divisor = guarded_sum(algebra, node, deviation, addends)
+    inverse = raised(algebra, node, divisor, -1)
     return inverse.holding(poly.multiply(centred.polynomial, inverse.polynomial))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ..graph import folding
-from ..graph.graph import Node
+from ..graph.node import Node
 from ..graph.products import PRODUCTS
 from . import arithmetic, guards, movement, reductions
 from .reductions import reduces
@@ -14,8 +14,6 @@ from .value import Value, Values
 
 if TYPE_CHECKING:
     from .evaluate import Algebra
-
-__all__ = ["MEANING", "POINTWISE_MEANING", "reduces", "understands"]
 
 Meaning = Callable[["Algebra", Node, Values], Value | None]
 """Gives a node's value from those of its operands, of which at least one depends on x.
@@ -43,7 +41,7 @@ MEANING: dict[str, Meaning] = {
     "Exp": arithmetic.exp_of_log,
     "Abs": arithmetic.magnitude,
     "BatchNormalization": arithmetic.batch_norm,
-    **dict.fromkeys(("Max", "Relu", "Clip"), arithmetic.clamp),
+    **dict.fromkeys(("Max", "Relu", "Clip"), guards.clamp),
     **dict.fromkeys(_ALTERING, arithmetic.alter),
     **dict.fromkeys(_QUANTISERS, arithmetic.quantise),
     **dict.fromkeys(reductions.REDUCTIONS, reductions.reduction),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ..graph import folding
-from ..graph.graph import Node
+from ..graph.node import Node
 from ..graph.sizes import Shape, Size, refine, symbols
 from . import arithmetic
 from . import layout as layouts

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 from ..base.dtypes import FLOAT
 from ..graph import products
-from ..graph.graph import Node, Unreadable, Varies
+from ..graph.errors import Unreadable, Varies
+from ..graph.node import Node
 from ..graph.shapes import reduced_axes
 from ..graph.sizes import unrounded
 from . import arithmetic
@@ -17,6 +18,7 @@ from . import polynomial as poly
 from .errors import Unsupported
 from .layout import Slot
 from .movement import named_slots
+from .operations import absolute, added, raised
 from .value import Value, Values, flawed, only_first
 
 if TYPE_CHECKING:
@@ -53,7 +55,7 @@ def reduction(algebra: Algebra, node: Node, values: Values) -> Value:
     along = layouts.full_axes([value.layout[position] for position in positions])
 
     if node.op == "ReduceL1":
-        value = arithmetic.absolute(algebra, value)
+        value = absolute(algebra, value)
     elif node.op in ("ReduceSumSquare", "ReduceL2"):
         value = value.holding(poly.power(value.polynomial, 2))
     value = _mean(node, value, along) if node.op in _MEANS else _sum(algebra, node, value, along)
@@ -66,7 +68,7 @@ def reduction(algebra: Algebra, node: Node, values: Values) -> Value:
         elif keeps_axes:
             slots.append(Slot(slot.axes, full=False))
     value = value._replace(layout=tuple(slots))
-    return arithmetic.raised(algebra, node, value, 0.5) if node.op == "ReduceL2" else value
+    return raised(algebra, node, value, 0.5) if node.op == "ReduceL2" else value
 
 
 def product(algebra: Algebra, node: Node, values: Values) -> Value | None:
@@ -90,7 +92,7 @@ def product(algebra: Algebra, node: Node, values: Values) -> Value | None:
         total.polynomial, poly.number(factor * _coefficient(algebra, node, "alpha"))
     )
     bias = poly.number(offset * _coefficient(algebra, node, "beta"))
-    return arithmetic.added(node, total, [scaled, bias])
+    return added(node, total, [scaled, bias])
 
 
 def _coefficient(algebra: Algebra, node: Node, name: str) -> float:
@@ -105,7 +107,7 @@ def _mean(node: Node, value: Value, along: Sequence[int]) -> Value:
     """The mean is taken term by term, to notice terms that cancel in it."""
     axes = frozenset(along)
     means = [poly.mean({monomial: factor}, axes) for monomial, factor in value.polynomial.items()]
-    return arithmetic.added(node, value, means)
+    return added(node, value, means)
 
 
 def _sum(algebra: Algebra, node: Node, value: Value, along: Sequence[int]) -> Value:

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 
@@ -36,3 +40,29 @@ def first_line(error: BaseException) -> str:
     """A library's message, cut to fit in one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
+
+
+@contextlib.contextmanager
+def naming(path: Path | None) -> Iterator[None]:
+    """Turn whatever goes wrong into an LnfuseError that names the file."""
+    name = f"{path}: " if path else ""
+    try:
+        yield
+    except LnfuseError as error:
+        error.args = (f"{name}{error}",)
+        raise
+    except OSError as error:
+        other = f"{error.filename}: " if error.filename and str(error.filename) != str(path) else ""
+        cause = error.strerror or first_line(error)
+        raise LnfuseError(f"{name}{other}{cause}. Check the path and its permissions") from error
+    except MemoryError as error:
+        raise LnfuseError(
+            f"{name}out of memory. Try --verify sites, or else --verify none"
+        ) from error
+    except Exception as error:
+        if os.environ.get("LNFUSE_DEBUG"):
+            raise
+        raise LnfuseError(
+            f"{name}internal error ({type(error).__name__}: {first_line(error)}). The model may be "
+            "malformed; if onnx.checker accepts it, report this with LNFUSE_DEBUG=1 set"
+        ) from error

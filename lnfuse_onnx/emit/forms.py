@@ -8,7 +8,7 @@ from itertools import chain, combinations
 from typing import NamedTuple
 
 from ..base.dtypes import FLOAT, FLOAT16
-from ..graph.graph import Node
+from ..graph.node import Node
 from ..graph.site import Declined
 from ..graph.sizes import product
 from ..recognise.operand import ROOMY

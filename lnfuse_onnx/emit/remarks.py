@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from ..graph.graph import Node
+from ..base.words import first_of
+from ..graph.node import Node
 from .catalogue import BACK_ENDS
 from .targets import NOT_STANDARD, STANDARD, Target
 from .uses import name_of, use_of
@@ -21,9 +22,8 @@ def warnings(target: Target, nodes: Sequence[Node], remedies: Mapping[Node, str]
         if name_of(node) in limited and (objection := target.objection(use_of(node))):
             concerned.setdefault(objection.text, []).append(node)
     for text, (first, *others) in concerned.items():
-        more = f" and {len(others)} more" if others else ""
         remedy = f". {remedies[first]}" if remedies.get(first) else ""
-        yield f"the output holds {first}{more}: {text}{remedy}"
+        yield f"the output holds {first_of(first, 1 + len(others))}: {text}{remedy}"
 
 
 def portability(nodes: Sequence[Node]) -> Iterator[str]:

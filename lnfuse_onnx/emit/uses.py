@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 from ..base.dtypes import type_name
 from ..graph import folding
-from ..graph.graph import Graph, Node, Unreadable
-from ..recognise.norm import of_fused
+from ..graph.errors import Unreadable
+from ..graph.graph import Graph
+from ..graph.node import Node
+from ..recognise.fused import of_fused
 
 
 class Use(NamedTuple):

@@ -8,11 +8,11 @@ from onnx import TensorProto
 
 from ..base.dtypes import FLOAT, FLOAT16, FLOATS, LEAST_NORMAL
 from ..base.limits import LARGEST_FLOAT16
-from ..base.protos import OWN_DOMAIN, function_key
+from ..base.protos import function_key
 from ..graph import folding
-from ..graph.graph import Graph, Node, data_inputs
+from ..graph.graph import Graph, Tensor
 from ..graph.model import Model
-from ..verify.cut import Tensor
+from ..graph.node import Node, data_inputs
 from .operands import tied
 from .ranges import Ranges
 
@@ -39,8 +39,7 @@ _INDEX_TYPES = (TensorProto.INT32, TensorProto.INT64)
 def nodes_of(model: Model) -> Iterator[Node]:
     """Those that run, in order. lnfuse's own function counts as one operator."""
     for graph in model.graphs:
-        is_own = graph.root.key[:2] == ("function", OWN_DOMAIN)
-        if graph.key[:1] != ("training",) and not is_own:
+        if graph.is_editable:
             yield from graph.nodes
 
 
@@ -106,7 +105,7 @@ def new_types(model: Model, ranges: Ranges, in_left_norms: Collection[Tensor]) -
 
 def _is_quantised(node: Node) -> bool:
     """A runtime runs such a node on integers, unless a Cast parts it from its DequantizeLinear."""
-    makers = filter(None, (_maker(node.graph, name) for name in node.inputs))
+    makers = filter(None, (node.graph.maker(name) for name in node.inputs))
     return any(maker.proto.op_type == "DequantizeLinear" for maker in makers)
 
 
@@ -160,7 +159,7 @@ def _spare_comparisons(narrowed: dict[Node, int]) -> None:
     for node in [node for node in narrowed if not has_result(node, FLOAT)]:
         operands = [name for name in node.inputs if node.graph.fact(name).dtype == FLOAT]
         varying = [name for name in operands if not _is_constant(node.graph, name, ())]
-        if any(_maker(node.graph, name) not in narrowed for name in varying):
+        if any(node.graph.maker(name) not in narrowed for name in varying):
             del narrowed[node]
 
 
@@ -175,7 +174,7 @@ def _index_arithmetic(model: Model) -> set[Node]:
         floats = [name for name in data_inputs(node) if graph.fact(name).dtype in FLOATS]
         varying = [name for name in floats if not _is_constant(graph, name, ())]
         starts = node.op in folding.CASTS and graph.fact(node.input(0)).dtype in _INDEX_TYPES
-        if starts or (varying and all(_maker(graph, name) in on_indexes for name in varying)):
+        if starts or (varying and all(graph.maker(name) in on_indexes for name in varying)):
             on_indexes[node] = None
     exact: set[Node] = set()
     for node in reversed(on_indexes):
@@ -197,11 +196,7 @@ def _needs_exact_numbers(node: Node) -> bool:
 def _is_constant(graph: Graph, name: str, on_constants: Collection[Node]) -> bool:
     if graph.fact(name).constant is not None or folding.stored(graph, name) is not None:
         return True
-    return _maker(graph, name) in on_constants
-
-
-def _maker(graph: Graph, name: str) -> Node | None:
-    return (graph.scope_of(name) or graph).producers.get(name)
+    return graph.maker(name) in on_constants
 
 
 def _result(node: Node) -> Tensor:

@@ -16,10 +16,10 @@ from ..base.dtypes import FLOAT, FLOAT16, numpy_type
 from ..base.protos import OWN_DOMAIN, function_key
 from ..files.weights import Weights
 from ..graph import folding
-from ..graph.graph import Graph, Node
+from ..graph.graph import Graph, Tensor
 from ..graph.insertions import Insertions
 from ..graph.model import Model
-from ..verify.cut import Tensor
+from ..graph.node import Node
 from . import masks
 from .operands import takes_any_type, tied
 from .ranges import Ranges

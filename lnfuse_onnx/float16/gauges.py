@@ -15,10 +15,10 @@ from onnx import helper
 
 from ..base.dtypes import FLOAT, FLOAT16
 from ..base.protos import clone, function_key
-from ..graph.graph import Graph, Node
+from ..graph.graph import Graph, Tensor
 from ..graph.insertions import Insertions
 from ..graph.model import Model
-from ..verify.cut import Tensor
+from ..graph.node import Node
 
 
 class _Vector(NamedTuple):
@@ -56,7 +56,8 @@ class _Gauges:
         magnitudes: dict[Tensor, str] = {}
         for node in (None, *graph.nodes):
             add.at = node
-            for name in node.outputs if node else graph.inputs:
+            made = node.outputs if node else graph.inputs
+            for name in made:
                 tensor = Tensor(graph.key, name)
                 is_float = self._typed[graph.key].fact(name).dtype in (FLOAT, FLOAT16)
                 if name and is_float and tensor not in self._known:

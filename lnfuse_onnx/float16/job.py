@@ -10,15 +10,14 @@ from typing import Any
 import onnx
 
 from ..base.errors import LnfuseError, VerificationError
-from ..base.limits import LARGEST_FLOAT16
 from ..base.protos import clone
 from ..files.load import Source
-from ..graph.graph import Node
+from ..graph.graph import Tensor
 from ..graph.inference import infer
 from ..graph.model import Model
+from ..graph.node import Node
 from ..graph.site import Site
 from ..runtimes.protocol import Feeds, Unrunnable
-from ..verify.cut import Tensor
 from ..verify.options import CheckOptions
 from ..verify.outcome import FAILED
 from ..verify.pair import Pair
@@ -26,7 +25,7 @@ from ..verify.runnable import Runnable
 from ..verify.samples import Sampler
 from ..verify.shipping import check_loading
 from ..verify.supply import Progress, Supply
-from . import choice, ranges, verdict
+from . import choice, ranges, summary, verdict
 from .convert import convert
 from .ranges import Ranges
 from .verdict import BROKEN, CURED, SAFE, Contender
@@ -36,7 +35,7 @@ _DEVICE_SLACK = 20
 
 
 @dataclass
-class Result:
+class Judgement:
     model: onnx.ModelProto
     """The fused model that was given, or its converted copy."""
     record: dict[str, Any]
@@ -56,11 +55,12 @@ class Job:
         one_of_many: bool,
     ) -> None:
         self.weights, self.sites, self.options = source.weights, sites, options
+        self._unchanged = source.model
         self.original = self._indexed(source.model)
         self._supply = Supply(self.original, sites, options, progress, one_of_many)
         self._made_up: Feeds | None = None
 
-    def run(self, fused: onnx.ModelProto, target_takes: Callable[[Node], bool]) -> Result:
+    def run(self, fused: onnx.ModelProto, target_takes: Callable[[Node], bool]) -> Judgement:
         """`target_takes` says whether the target can have a node in float16."""
         try:
             return self._run(fused, target_takes)
@@ -70,27 +70,30 @@ class Job:
                 "--inputs, or leave --float16 out"
             ) from None
 
-    def _run(self, fused: onnx.ModelProto, target_takes: Callable[[Node], bool]) -> Result:
-        before = self._measured(self.original, "measuring the original")
+    def _run(self, fused: onnx.ModelProto, target_takes: Callable[[Node], bool]) -> Judgement:
+        before = after = self._measured(self.original, "measuring the original")
         model = self._indexed(fused)
-        after = self._measured(model, "measuring the fused model")
-        kept = choice.at_risk(model, after, self._in_left_norms())
-        record = _findings(model, after, kept)
-        record["overflows_before"] = _overflows(self.original, before)
-        result = Result(fused, record, self._site_peaks(before), _untyped_warnings(model))
+        if fused is not self._unchanged:
+            after = self._measured(model, "measuring the fused model")
+        in_left_norms = self._in_left_norms()
+        kept = choice.at_risk(model, after, in_left_norms)
+        record = summary.of_ranges(model, after, kept)
+        record["overflows_before"] = summary.overflows(self.original, before)
+        result = Judgement(fused, record, self._site_peaks(before), summary.untyped_warnings(model))
+
         if self.options.float16 == "convert":
             new_types = choice.new_types(
-                model, after, self._in_left_norms() | _refused(model, target_takes)
+                model, after, in_left_norms | _refused(model, target_takes)
             )
             record["converted"] = len(new_types)
             convert(model, new_types, after, self.weights)
             result.model = in_float16 = model.proto if new_types else fused
         else:
-            result.warnings += _unnamed_warnings(kept)
+            result.warnings += summary.unnamed_warnings(kept)
             in_float16 = self._all_float16(model, after)
-        self._judge(
-            result, in_float16, self._all_float16(self._indexed(self.original.proto), before)
-        )
+        # A conversion edits the model that it is given, so it gets a copy of the original.
+        original_in_float16 = self._all_float16(self._indexed(self._unchanged), before)
+        self._judge(result, in_float16, original_in_float16)
         if not self._supply:
             result.warnings.append(
                 "the float16 verdict rests on made-up inputs, which prove little: real ones reach "
@@ -98,7 +101,7 @@ class Job:
             )
         return result
 
-    def _judge(self, result: Result, after: onnx.ModelProto, before: onnx.ModelProto) -> None:
+    def _judge(self, result: Judgement, after: onnx.ModelProto, before: onnx.ModelProto) -> None:
         contenders = {"before": self._emulated(before), "after": self._emulated(after)}
         devices = [name for name in self.options.provider if name != "cpu"]
         for name in devices:
@@ -112,8 +115,9 @@ class Job:
         limit = verdict.LIMIT if self.options.tolerance is None else self.options.tolerance
         limits = {"after": limit} | dict.fromkeys(devices, verdict.DEVICE_ALLOWANCE * limit)
         failing = next((name for name in limits if found[name] > limits[name]), None)
+        if_it_holds = SAFE if found["before"] <= limit else CURED
         result.record |= {
-            "verdict": BROKEN if failing else SAFE if found["before"] <= limit else CURED,
+            "verdict": BROKEN if failing else if_it_holds,
             "error": {name: None if each == math.inf else each for name, each in found.items()},
             "limit": limit,
             "samples": len(self._supply),
@@ -127,16 +131,17 @@ class Job:
         elif result.record.get("converted"):
             self._check_loading(result)
 
-    def _objection(self, cause: str, result: Result) -> VerificationError:
+    def _objection(self, cause: str, result: Judgement) -> VerificationError:
         if self.options.float16 == "convert":
             return VerificationError(f"{cause}, though the measured ranges fit. Ship it in float32")
         if not result.record["keep_float32"]:
             return VerificationError(f"{cause}, and no peak explains it. Try --float16 convert")
-        for first in result.record["overflows"][:1]:
+        if result.record["overflows"]:
+            first = result.record["overflows"][0]
             cause += f"; '{first['node']}' overflows first, at {first['peak']:,.0f}"
         return VerificationError(f"{cause}. --float16 convert keeps the nodes at risk in float32")
 
-    def _check_loading(self, result: Result) -> None:
+    def _check_loading(self, result: Judgement) -> None:
         pair = Pair(self.original, Model(result.model, self.weights), self.weights, self.options)
         outcome = check_loading(pair, "cpu", None, 0)
         if outcome.status == FAILED:
@@ -179,7 +184,8 @@ class Job:
         """The largest value that goes into each site."""
         scopes, peaks = self.original.scopes, {}
         for site in self.sites:
-            for node in site.before[:1]:
+            if site.before:
+                node = site.before[0]
                 found = (original.peak(scopes[node.graph.key], name) for name in node.inputs)
                 peaks[site] = max(filter(math.isfinite, found), default=0.0)
         return peaks
@@ -189,55 +195,6 @@ def _refused(model: Model, target_takes: Callable[[Node], bool]) -> set[Tensor]:
     """The results of the nodes that must stay float32 for the target."""
     nodes = [node for node in choice.nodes_of(model) if not target_takes(node)]
     return {Tensor(node.graph.key, node.outputs[0]) for node in nodes}
-
-
-def _findings(model: Model, known: Ranges, at_risk: Sequence[Node]) -> dict[str, Any]:
-    """What the ranges of the fused model show."""
-    kept = list(dict.fromkeys(node.label for node in at_risk))
-    listed = [name for name in kept if "," not in name]
-    return {
-        "overflows": _overflows(model, known),
-        "keep_float32": kept,
-        "layer_precisions": ",".join(f"{name}:fp32" for name in listed),
-        "peaks": [_peak(node, known) for node in _computing(model) if known.result_peak(node)],
-    }
-
-
-def _untyped_warnings(model: Model) -> list[str]:
-    if not (nodes := choice.untyped(model)):
-        return []
-    return [
-        f"the type that {nodes[0]} gives is unknown ({len(nodes):,} such in all), so --float16 "
-        "has no peak for it and does not convert it, and the verdict may miss an overflow there. "
-        "Declare the types in value_info"
-    ]
-
-
-def _unnamed_warnings(kept: Sequence[Node]) -> list[str]:
-    """trtexec knows a layer by its node's name, and splits its list at each comma."""
-    nodes = [node for node in kept if not node.proto.name or "," in node.proto.name]
-    if not nodes:
-        return []
-    return [
-        f"--layerPrecisions cannot name {nodes[0]} ({len(nodes):,} such in all), which must stay "
-        "float32 but has no name, or a comma in it. Name it, or use --float16 convert"
-    ]
-
-
-def _overflows(model: Model, known: Ranges) -> list[dict[str, Any]]:
-    """In a model that is float16 already, a float32 result is free to be large."""
-    nodes = _computing(model)
-    if choice.computes_in_float16(model):
-        nodes = [node for node in nodes if choice.has_result(node, onnx.TensorProto.FLOAT16)]
-    return [_peak(node, known) for node in nodes if known.result_peak(node) > LARGEST_FLOAT16]
-
-
-def _computing(model: Model) -> list[Node]:
-    return [node for node in choice.nodes_of(model) if node.op != "Constant"]
-
-
-def _peak(node: Node, known: Ranges) -> dict[str, Any]:
-    return {"node": node.label, "peak": float(f"{known.result_peak(node):.6g}")}
 
 
 def _beyond(found: float, limit: float) -> str:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..base.dtypes import FLOAT, FLOAT16
 from ..base.protos import OWN_DOMAIN, is_random
-from ..graph.graph import Node
-from ..graph.schemas import schema_of
+from ..graph.node import Node
+from ..graph.schemas import formal_at, schema_of
 
 _OF_ONE_TYPE = {"LayerNormalization", "SimplifiedLayerNormalization"}
 _OF_ONE_TYPE |= {f"{OWN_DOMAIN}::LayerNormSigmoidMul"}
@@ -62,17 +62,12 @@ def _by_schema(
     changing = {}
     for index, each in enumerate(inputs):
         if each == dtype and not takes_any_type(node, index):
-            if (parameter := _parameter(schema.inputs, index)) in either:
+            if (parameter := formal_at(schema.inputs, index).type_str) in either:
                 changing[index] = parameter
     following = [
         index
         for index, each in enumerate(outputs)
-        if each and _parameter(schema.outputs, index) in changing.values()
+        if each and formal_at(schema.outputs, index).type_str in changing.values()
     ]
     result_is_apart = outputs[:1] in ([FLOAT], [FLOAT16]) and 0 not in following
     return Tied(list(changing), following) if changing and not result_is_apart else None
-
-
-def _parameter(formals: Sequence[Any], index: int) -> str:
-    """The name of the type of an input or an output. The last may be variadic."""
-    return str(formals[min(index, len(formals) - 1)].type_str)

@@ -11,10 +11,10 @@ import numpy as np
 from ..base.dtypes import FLOAT, FLOAT16, Array
 from ..files.weights import Weights
 from ..graph import folding
-from ..graph.graph import Graph, Node
+from ..graph.graph import Graph, Tensor
 from ..graph.model import Model
+from ..graph.node import Node
 from ..runtimes.protocol import Feeds
-from ..verify.cut import Tensor
 from ..verify.options import CheckOptions
 from ..verify.runnable import Runnable
 from . import masks

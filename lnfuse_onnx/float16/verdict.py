@@ -11,7 +11,7 @@ import numpy as np
 from ..base.errors import LnfuseError
 from ..runtimes.protocol import Feeds, Unrunnable
 from ..runtimes.session import Session
-from ..verify.compare import error, numbers
+from ..verify.distance import error, numbers
 from ..verify.runnable import Runnable
 
 SAFE, CURED, BROKEN = "safe", "cured", "broken"

@@ -10,9 +10,10 @@ import onnx
 from onnx import helper, numpy_helper
 
 from ..base.protos import STANDARD, function_key
-from .graph import Graph, Node
+from .graph import Graph
 from .inference import results, tensor_fact
 from .model import Model
+from .node import Node
 from .sizes import symbols
 
 

@@ -10,8 +10,9 @@ import onnx
 
 from ..base.protos import function_key
 from .facts import Fact, renamed, symbols_of
-from .graph import Graph, Node
+from .graph import Graph
 from .model import Model
+from .node import Node
 from .sizes import unknown
 
 Attributes = dict[str, onnx.AttributeProto]

@@ -11,8 +11,10 @@ from collections.abc import Callable, Sequence
 import onnx
 
 from ..base.dtypes import BOOL, INT64
+from .errors import Malformed
 from .facts import Fact, common, declared, renamed
-from .graph import Graph, Malformed, Node, axis_index, same_length
+from .graph import Graph
+from .node import Node, axis_index, same_length
 from .sizes import Dim, symbols, unknown
 
 _DEEPEST_LOOP = 3

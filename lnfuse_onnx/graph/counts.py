@@ -12,7 +12,8 @@ from functools import cached_property
 
 from . import elements
 from .facts import renamed, symbols_of
-from .graph import Graph, Node
+from .graph import Graph
+from .node import Node
 from .sizes import Dim, Size, is_integral, product, quotient, serial, symbols, unknown
 
 

@@ -17,7 +17,7 @@ import numpy as np
 import onnx
 
 from ..base.dtypes import BOOL, FLOATS, INT64, Array, numpy_type, rounded
-from .graph import Malformed, Unreadable
+from .errors import Malformed, Unreadable
 from .sizes import Size, is_integral, quotient
 
 UFUNCS: dict[str, np.ufunc] = {

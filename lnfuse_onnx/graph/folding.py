@@ -17,17 +17,9 @@ from ..base.dtypes import FLOAT, Array, narrowest, rounded
 from ..base.limits import MAX_FOLDED
 from . import elements
 from .elements import by_numpy, is_symbolic
-from .graph import (
-    Graph,
-    Malformed,
-    Node,
-    Unreadable,
-    Varies,
-    axis_index,
-    data_inputs,
-    permutation,
-    same_length,
-)
+from .errors import Malformed, Unreadable, Varies
+from .graph import Graph
+from .node import Node, axis_index, data_inputs, permutation, same_length
 from .sizes import static
 
 RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze"})

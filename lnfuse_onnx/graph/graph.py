@@ -2,182 +2,21 @@
 
 from __future__ import annotations
 
-import heapq
 import math
-from collections.abc import Iterable, Iterator, Sequence, Sized
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import onnx
-from onnx import helper
 
 from ..base.errors import damaged
-from ..base.protos import STANDARD, subgraphs
+from ..base.protos import OWN_DOMAIN, subgraphs
 from .facts import UNKNOWN, Fact
-from .schemas import interface_of
+from .node import Node, data_inputs
+from .order import in_dependency_order
 from .sizes import Dim, Size, unknown
 
 if TYPE_CHECKING:
     from .model import Model
-
-
-class Unreadable(Exception):
-    """Nothing can be known of what a node computes, and the model is the cause."""
-
-
-class Varies(Unreadable):
-    """An attribute or an operand is not the same in every run or at every call."""
-
-
-class Malformed(Unreadable):
-    """A node's operands or attributes make no sense for its operator."""
-
-
-_MALFORMED = "malformed::"
-
-
-class Node:
-    """One operator in a graph."""
-
-    __slots__ = (
-        "bodies",
-        "fresh",
-        "graph",
-        "inputs",
-        "op",
-        "opset",
-        "outputs",
-        "position",
-        "proto",
-    )
-
-    def __init__(self, proto: onnx.NodeProto, graph: Graph, position: float) -> None:
-        self.proto = proto
-        self.graph = graph
-        self.position = position
-        # Going through a slice of a repeated field takes half as long as going through the field.
-        self.inputs: tuple[str, ...] = tuple(proto.input[:])
-        self.outputs: tuple[str, ...] = tuple(proto.output[:])
-        standard = proto.domain in STANDARD and not self.function
-        self.op: str = proto.op_type if standard else f"{proto.domain}::{proto.op_type}"
-        """The operator's type, after `domain::` unless it is a standard one.
-
-        A node that must not be looked into has a domain of its own, so that nothing matches it.
-        """
-        self.bodies: dict[str, Graph] = {}
-        self.fresh = False
-        """Whether this run made the node. No later rewrite looks into such a node."""
-        self.opset: int | None = graph.opset
-        """The opset that it is written for; None if it means the same in all later ones."""
-
-    @property
-    def function(self) -> onnx.FunctionProto | None:
-        """The local function that this node calls."""
-        functions, proto = self.graph.model.functions, self.proto
-        if not functions:
-            return None
-        return functions.get((proto.domain, proto.op_type, proto.overload))
-
-    @property
-    def label(self) -> str:
-        """The node's name, or that of its result where it has none."""
-        return str(self.proto.name or next(filter(None, self.outputs), self.proto.op_type))
-
-    def __str__(self) -> str:
-        return f"{self.op.removeprefix(_MALFORMED)} '{self.label}'"
-
-    @property
-    def malformed(self) -> bool:
-        """Whether it was found not to fit its operator, and so is hidden from every match."""
-        return self.op.startswith(_MALFORMED)
-
-    def fits(self, opset: int) -> bool:
-        """Whether it has the inputs, outputs and attributes that its operator takes in an opset."""
-        interface = interface_of(self.op.removeprefix(_MALFORMED), opset)
-        return interface is None or interface.admits(self.proto, self.inputs, self.outputs)
-
-    def hide_if_malformed(self) -> None:
-        if not self.fits(self.graph.opset):
-            self.op = _MALFORMED + self.op
-
-    def input(self, index: int) -> str:
-        """The name of an input; empty if it is left out."""
-        return self.inputs[index] if index < len(self.inputs) else ""
-
-    def choices(self, attribute: onnx.AttributeProto) -> Sequence[onnx.AttributeProto | None]:
-        """What an attribute is at each call of the enclosing function; None where it is unset."""
-        if not attribute.ref_attr_name:
-            return [attribute]
-        calls = self.graph.root.calls
-        return [call.get(attribute.ref_attr_name) for call in calls] or [None]
-
-    def attribute(self, name: str, default: Any = None) -> Any:
-        """An attribute's value. One that a function's caller gives may be `Unreadable`."""
-        for attribute in self.proto.attribute[:]:
-            if attribute.name != name:
-                continue
-            if attribute.ref_attr_name:
-                return self._passed_in(attribute, default)
-            return _value_of(attribute, default)
-        return default
-
-    def _passed_in(self, reference: onnx.AttributeProto, default: Any) -> Any:
-        """The value that every call of the enclosing function gives to an attribute."""
-        name, choices = reference.name, self.choices(reference)
-        interface = interface_of(self.op, self.graph.opset)
-        if interface and not all(interface.admits_value(name, choice) for choice in choices):
-            raise Malformed(f"a call leaves out attribute '{name}' of {self}, or mistypes it")
-        first, *rest = (_value_of(choice, default) for choice in choices)
-        if any(other != first for other in rest):
-            raise Varies(f"attribute '{name}' of {self} differs between calls")
-        return first
-
-    def at_first_call(self) -> onnx.NodeProto:
-        """A copy that stands alone: it has the attributes that its function's first call gives."""
-        proto = helper.make_node(self.proto.op_type, self.inputs, self.outputs)
-        for attribute in self.proto.attribute:
-            if (choice := self.choices(attribute)[0]) is not None:
-                proto.attribute.append(choice)
-                proto.attribute[-1].name = attribute.name
-        return proto
-
-    def reads(self) -> Iterator[str]:
-        """The names that it needs, with those that its subgraphs take from outside."""
-        yield from filter(None, self.inputs)
-        for body in self.bodies.values():
-            needed = [name for node in body.nodes for name in node.reads()] + body.outputs
-            yield from (name for name in needed if name not in body.defined)
-
-
-def _value_of(attribute: onnx.AttributeProto | None, default: Any) -> Any:
-    if attribute is None or attribute.type == attribute.UNDEFINED:
-        return default
-    if attribute.ref_attr_name:
-        raise Malformed(f"the default of attribute '{attribute.name}' is itself a reference")
-    return helper.get_attribute_value(attribute)
-
-
-def axis_index(axis: int, rank: int) -> int:
-    """An axis as a position from 0. A negative one counts from the end."""
-    if not -rank <= axis < rank:
-        raise Malformed(f"a tensor of rank {rank} has no axis {axis}")
-    return axis % rank
-
-
-def permutation(node: Node, rank: int) -> list[int]:
-    """For each axis of a Transpose's result, the axis of its input, as a position from 0."""
-    perm = node.attribute("perm")
-    if not perm:
-        return list(reversed(range(rank)))
-    order = [axis_index(axis, rank) for axis in perm]
-    if sorted(order) != list(range(rank)):
-        raise Malformed(f"{perm} is no permutation of {rank} axes")
-    return order
-
-
-def same_length(what: str, *lists: Sized) -> None:
-    """Require lists that a node pairs up, such as a Slice's starts and ends, to be equally long."""
-    if len(set(map(len, lists))) > 1:
-        raise Malformed(f"the {what} differ in length")
 
 
 class Graph:
@@ -273,19 +112,12 @@ class Graph:
             scope._readers.setdefault(name, {})[node] = None
 
     def _sort(self) -> None:
-        """Put the nodes in dependency order, moving as few as it takes."""
-        nodes = sorted(self.nodes, key=lambda node: node.position)
-        _renumber(nodes)
-        needs = [self._source_positions(node) for node in nodes]
-        in_order = all(max(need, default=-1) < position for position, need in enumerate(needs))
-        if not in_order:
-            nodes = _ordered(nodes, needs)
-            _renumber(nodes)
-        self.nodes = dict.fromkeys(nodes)
+        self.nodes = dict.fromkeys(in_dependency_order(self.nodes, self.producers))
 
-    def _source_positions(self, node: Node) -> set[int]:
-        sources = filter(None, map(self.producers.get, node.reads()))
-        return {int(source.position) for source in sources}
+    @property
+    def is_editable(self) -> bool:
+        """False for a training graph, and for lnfuse's own function, which is one operator."""
+        return self.key[:1] != ("training",) and self.root.key[:2] != ("function", OWN_DOMAIN)
 
     def scope_of(self, name: str) -> Graph | None:
         """The graph that defines a name: this one, or one that encloses it."""
@@ -304,6 +136,10 @@ class Graph:
                 return None
             return node
         return None if node is None or node.fresh else node
+
+    def maker(self, name: str) -> Node | None:
+        """The node that makes a tensor, in whichever scope, even if this run made it."""
+        return (self.scope_of(name) or self).producers.get(name)
 
     def readers(self, name: str) -> list[Node]:
         """The nodes that read a tensor, in subgraphs too."""
@@ -441,11 +277,15 @@ class Graph:
         self._removed, self._changed = {}, False
 
 
-def data_inputs(node: Node) -> tuple[str, ...]:
-    """The inputs whose values a node reads, and not only their shape or type."""
-    if node.op in ("Shape", "Size"):
-        return ()
-    return node.inputs[:1] if node.op == "CastLike" else node.inputs
+class Tensor(NamedTuple):
+    """A name means different tensors in different scopes, so the scope goes with it."""
+
+    scope: tuple[str, ...]
+    name: str
+
+    @classmethod
+    def seen_from(cls, graph: Graph, name: str) -> Tensor:
+        return cls((graph.scope_of(name) or graph).key, name)
 
 
 def drop(entries: Any, names: set[str]) -> None:
@@ -453,31 +293,3 @@ def drop(entries: Any, names: set[str]) -> None:
     if count := sum(entry.name in names for entry in entries):
         entries.sort(key=lambda entry: entry.name in names)
         del entries[-count:]
-
-
-def _renumber(nodes: list[Node]) -> None:
-    for position, node in enumerate(nodes):
-        node.position = position
-
-
-def _ordered(nodes: list[Node], needs: list[set[int]]) -> list[Node]:
-    """Sort topologically, taking the earliest ready node each time. `needs` holds positions."""
-    waiting: list[list[int]] = [[] for _ in nodes]
-    for position, need in enumerate(needs):
-        for source in need:
-            waiting[source].append(position)
-    ready = [position for position, need in enumerate(needs) if not need]
-    ordered = []
-    while ready:
-        source = heapq.heappop(ready)
-        ordered.append(nodes[source])
-        for position in waiting[source]:
-            needs[position].remove(source)
-            if not needs[position]:
-                heapq.heappush(ready, position)
-    if len(ordered) < len(nodes):
-        position = next(position for position, need in enumerate(needs) if need)
-        for _ in nodes:  # this many steps back must end on the cycle itself
-            position = min(needs[position])
-        raise damaged(f"the graph has a cycle through {nodes[position]}")
-    return ordered

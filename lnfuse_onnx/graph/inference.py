@@ -15,9 +15,11 @@ from ..base.limits import MAX_RANK
 from . import calls, folding, shapes, values
 from .control import ControlFlow, input_types
 from .counts import Counts
+from .errors import Unreadable
 from .facts import SMALL, UNKNOWN, Fact, common, declared, renamed, signature, symbols_of
-from .graph import Graph, Node, Unreadable
+from .graph import Graph
 from .model import Model
+from .node import Node
 from .ones import Ones
 from .onnx_shapes import by_onnx
 from .schemas import schema_of

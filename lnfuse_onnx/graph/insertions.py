@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from onnx import helper, numpy_helper
 
-from .graph import Graph, Node
+from .graph import Graph
+from .node import Node
 
 
 class Insertions:

@@ -10,7 +10,8 @@ from collections.abc import Iterable
 
 from .calls import callee
 from .folding import CASTS
-from .graph import Graph, Node
+from .graph import Graph
+from .node import Node
 from .shapes import ARITHMETIC, UNARY
 from .sizes import symbols
 

@@ -14,7 +14,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from .facts import UNKNOWN, Fact, declared
-from .graph import Node, same_length
+from .node import Node, same_length
 from .schemas import schema_of
 from .sizes import Dim, Shape, Size, unknown
 

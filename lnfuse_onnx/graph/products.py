@@ -8,7 +8,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from . import folding
-from .graph import Graph, Node, Unreadable
+from .errors import Unreadable
+from .graph import Graph
+from .node import Node
 from .sizes import Shape, static
 
 PRODUCTS = frozenset({"MatMul", "Gemm", "Conv"})

@@ -118,6 +118,11 @@ def interface_of(op: str, opset: int) -> Interface | None:
     return Interface(inputs, outputs, types, needed)
 
 
+def formal_at(formals: Sequence[OpSchema.FormalParameter], index: int) -> OpSchema.FormalParameter:
+    """The definition of an input or an output. The last one may stand for a list."""
+    return formals[min(index, len(formals) - 1)]
+
+
 def attribute_types(schema: OpSchema) -> dict[str, int]:
     """The type of each attribute, as AttributeProto numbers it."""
     kinds: dict[str, Any] = {name: known.type for name, known in schema.attributes.items()}

@@ -15,9 +15,10 @@ from onnx import helper
 
 from ..base.dtypes import BOOL, FLOAT, INT64, rounded
 from ..base.limits import MAX_RANK
+from .errors import Malformed, Unreadable
 from .facts import UNKNOWN, Fact
 from .folding import filler, integers, slices
-from .graph import Malformed, Node, Unreadable, axis_index, permutation, same_length
+from .node import Node, axis_index, permutation, same_length
 from .sizes import Dim, Shape, Size, product, quotient, static, unknown
 
 ShapeFunction = Callable[[Node, list[Fact]], Fact]

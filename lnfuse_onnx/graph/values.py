@@ -14,7 +14,7 @@ import numpy as np
 from ..base.dtypes import FLOATS, INT64, Array
 from . import elements, folding
 from .facts import SMALL, Fact
-from .graph import Node, axis_index
+from .node import Node, axis_index
 from .shapes import reduced_axes
 from .sizes import product, static, unknown
 

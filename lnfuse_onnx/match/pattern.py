@@ -1,4 +1,4 @@
-"""The subgraph matcher. It yields every binding, and remembers its furthest failed attempt.
+"""The patterns, each of which yields every way in which it fits.
 
 A *pattern* describes how a tensor is made, so it is fitted backwards: from its *root*, the last
 node of the computation, through each operand. An *edge* is a tensor together with the node that
@@ -8,141 +8,30 @@ reads it, and a *binding* gives a tensor to each name in the pattern.
 from __future__ import annotations
 
 import itertools
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ..base.dtypes import Array, rounded
 from ..base.protos import STANDARD
 from ..graph import folding
-from ..graph.graph import Graph, Node
+from ..graph.graph import Graph
+from ..graph.node import Node
+from .matcher import Edge, Match, Matcher
 
 _COMMUTATIVE = frozenset({"Add", "Mul", "Sum", "Mean", "Max", "Min", "And", "Or", "Xor", "Equal"})
 _MOST_PERMUTED = 4
 
 Predicate = Callable[[Node], bool]
-Reason = Callable[[], str]
-"""Why an attempt failed. Most attempts do, so the words are made only when someone asks."""
-
-
-@dataclass(frozen=True)
-class Match:
-    """One way in which a pattern fits. `match["x"]` is the name of the tensor called x in it."""
-
-    graph: Graph = field(repr=False)
-    tensors: Mapping[str, str] = field(default_factory=dict)
-    nodes: tuple[Node, ...] = ()
-    """The nodes that it covers, the last one of the computation first."""
-
-    def __getitem__(self, name: str) -> str:
-        return self.tensors[name]
-
-    def __contains__(self, name: str) -> bool:
-        return name in self.tensors
-
-    def node(self, name: str) -> Node:
-        """The node that an `op(..., name=name)` matched."""
-        return next(node for node in self.nodes if self[name] in node.outputs)
-
-    def value(self, name: str) -> Array | None:
-        """A tensor's value, if it is a constant."""
-        return folding.constant(self.graph, self[name])
-
-    def shape(self, name: str) -> tuple[int | None, ...] | None:
-        """A tensor's shape, with None for a dynamic length; None if its rank is unknown."""
-        shape = self.graph.fact(self[name]).shape
-        return None if shape is None else tuple(d if isinstance(d, int) else None for d in shape)
-
-
-@dataclass(frozen=True)
-class Attempt:
-    """How far an attempt got, and what stopped it."""
-
-    matched: tuple[Node, ...]
-    node: Node | None
-    reason: str
-
-    def __str__(self) -> str:
-        if not self.matched:
-            return self.reason
-        return f"matched {', '.join(map(str, self.matched))}; then {self.reason}"
-
-
-class _Edge(NamedTuple):
-    """The place that a pattern is tried in: a tensor, and the operand that it is."""
-
-    tensor: str
-    reader: Node | None = None
-    operand: int = 0
-
-    def __str__(self) -> str:
-        return f"operand {self.operand} of {self.reader}" if self.reader else f"'{self.tensor}'"
-
-
-class Matcher:
-    """Tries one pattern on nodes. In each method, `given` binds names to tensors beforehand."""
-
-    def __init__(self, pattern: Pattern) -> None:
-        self.pattern = pattern
-        self._roots = pattern.roots()
-        self._progress: tuple[float, int] = (0, 0)
-        self._stopped: tuple[Match, Node | None, Reason] | None = None
-
-    @property
-    def furthest(self) -> Attempt:
-        """The failed attempt that matched the most nodes, and then bound the most names."""
-        if self._stopped is None:
-            return Attempt((), None, f"the model has no {self.pattern}")
-        match, node, reason = self._stopped
-        return Attempt(match.nodes, node, reason())
-
-    def at(self, node: Node, **given: str) -> Iterator[Match]:
-        """Every match whose last node is this one."""
-        if self.may_end_in(node) and node.outputs and node.outputs[0]:
-            for match in self.pattern.fit(_Edge(node.outputs[0]), Match(node.graph, given), self):
-                if match.nodes:
-                    yield match
-
-    def making(self, graph: Graph, tensor: str, **given: str) -> Match | None:
-        """The first match whose last node has this tensor as its first result."""
-        node = graph.producers.get(tensor)
-        if node is None or not self.may_end_in(node) or node.outputs[0] != tensor:
-            return None
-        return next(self.at(node, **given), None)
-
-    def reading(self, graph: Graph, tensor: str, **given: str) -> Match | None:
-        """The first match whose last node reads this tensor, which the pattern calls "value"."""
-        for node in graph.readers(tensor):
-            if node.graph is graph and self.may_end_in(node):
-                for match in self.at(node, value=tensor, **given):
-                    return match
-        return None
-
-    def reject(self, match: Match, reason: str) -> None:
-        """Note that a whole match was turned down, which is further than any other attempt."""
-        self._progress = (math.inf, 0)
-        self._stopped = (match, match.nodes[0], lambda: reason)
-
-    def fail(self, match: Match, node: Node | None, reason: Reason) -> None:
-        """Note that an attempt got as far as `match`, and was stopped at `node`."""
-        progress = (len(match.nodes), len(match.tensors))
-        if progress > self._progress:
-            self._progress = progress
-            self._stopped = (match, node, reason)
-
-    def may_end_in(self, node: Node) -> bool:
-        """Whether the last node of a match can be of this one's type."""
-        return self._roots is None or node.op in self._roots
 
 
 class Pattern:
     """A description of how a tensor is made. Build one with `op`, `const`, `only` and the rest."""
 
-    def fit(self, edge: _Edge, match: Match, matcher: Matcher) -> Iterator[Match]:
+    def fit(self, edge: Edge, match: Match, matcher: Matcher) -> Iterator[Match]:
         """Each way to extend `match` so that this pattern describes the edge's tensor."""
         raise NotImplementedError
 
@@ -151,7 +40,7 @@ class Pattern:
         return frozenset()  # a tensor or a constant alone covers no node
 
 
-def _bind(name: str | None, edge: _Edge, match: Match, matcher: Matcher) -> Match | None:
+def _bind(name: str | None, edge: Edge, match: Match, matcher: Matcher) -> Match | None:
     """The match with `name` for the edge's tensor, unless that name is another tensor's."""
     if name is None or name == "_":
         return match
@@ -172,7 +61,7 @@ class _Tensor(Pattern):
     def __str__(self) -> str:
         return "node"
 
-    def fit(self, edge: _Edge, match: Match, matcher: Matcher) -> Iterator[Match]:
+    def fit(self, edge: Edge, match: Match, matcher: Matcher) -> Iterator[Match]:
         if named := _bind(self.name, edge, match, matcher):
             yield named
 
@@ -182,7 +71,7 @@ class _Constant(Pattern):
     value: Any
     name: str | None
 
-    def fit(self, edge: _Edge, match: Match, matcher: Matcher) -> Iterator[Match]:
+    def fit(self, edge: Edge, match: Match, matcher: Matcher) -> Iterator[Match]:
         found = folding.constant(match.graph, edge.tensor)
         if found is None:
             matcher.fail(match, edge.reader, lambda: f"{edge} is not a constant")
@@ -215,7 +104,7 @@ class _Op(Pattern):
     def _roots(self) -> frozenset[str] | None:
         return frozenset(self.types) or None
 
-    def fit(self, edge: _Edge, match: Match, matcher: Matcher) -> Iterator[Match]:
+    def fit(self, edge: Edge, match: Match, matcher: Matcher) -> Iterator[Match]:
         node = match.graph.producers.get(edge.tensor)
         if node is None or node.fresh or (self.types and node.op not in self.types):
             matcher.fail(match, node or edge.reader, lambda: self._wrong_origin(edge, node))
@@ -231,7 +120,7 @@ class _Op(Pattern):
             if named := _bind(self.name, edge, match, matcher):
                 yield named
             return
-        edges = [_Edge(name, node, index) for index, name in enumerate(node.inputs) if name]
+        edges = [Edge(name, node, index) for index, name in enumerate(node.inputs) if name]
         if len(edges) != len(self.operands):
             counts = f"{len(edges)} operands, not {len(self.operands)}"
             matcher.fail(match, node, lambda: f"{node} has {counts}")
@@ -239,7 +128,7 @@ class _Op(Pattern):
             for order in self._orders(node, edges):
                 yield from _fit_all(self.operands, order, named, matcher)
 
-    def _orders(self, node: Node, edges: list[_Edge]) -> Iterator[Sequence[_Edge]]:
+    def _orders(self, node: Node, edges: list[Edge]) -> Iterator[Sequence[Edge]]:
         """The orders to try the operands in. Two that give the same tensors are one."""
         if node.op not in _COMMUTATIVE or not 1 < len(self.operands) <= _MOST_PERMUTED:
             yield edges
@@ -249,7 +138,7 @@ class _Op(Pattern):
             distinct[tuple(edge.tensor for edge in order)] = order
         yield from distinct.values()
 
-    def _wrong_origin(self, edge: _Edge, node: Node | None) -> str:
+    def _wrong_origin(self, edge: Edge, node: Node | None) -> str:
         origin = f"comes from {node}" if node else "is an input or a constant of this graph"
         return f"{edge} {origin}, not from a {self}"
 
@@ -264,7 +153,7 @@ class _Only(Pattern):
     def roots(self) -> frozenset[str] | None:
         return self.inner.roots()
 
-    def fit(self, edge: _Edge, match: Match, matcher: Matcher) -> Iterator[Match]:
+    def fit(self, edge: Edge, match: Match, matcher: Matcher) -> Iterator[Match]:
         graph = match.graph
         exclusive = edge.reader is None or graph.sole_reader(edge.tensor) is edge.reader
         for found in self.inner.fit(edge, match, matcher):
@@ -275,7 +164,7 @@ class _Only(Pattern):
             matcher.fail(found, other or edge.reader, partial(_not_exclusive, edge, other))
 
 
-def _not_exclusive(edge: _Edge, other: Node | None) -> str:
+def _not_exclusive(edge: Edge, other: Node | None) -> str:
     also = f"{other} reads it too" if other else "it is an output of the graph too"
     return f"the edge '{edge.tensor}' into {edge.reader} is not exclusive: {also}"
 
@@ -300,13 +189,13 @@ class _Either(Pattern):
             types |= roots
         return frozenset(types)
 
-    def fit(self, edge: _Edge, match: Match, matcher: Matcher) -> Iterator[Match]:
+    def fit(self, edge: Edge, match: Match, matcher: Matcher) -> Iterator[Match]:
         for choice in self.choices:
             yield from choice.fit(edge, match, matcher)
 
 
 def _fit_all(
-    patterns: Sequence[Pattern], edges: Sequence[_Edge], match: Match, matcher: Matcher
+    patterns: Sequence[Pattern], edges: Sequence[Edge], match: Match, matcher: Matcher
 ) -> Iterator[Match]:
     if not patterns:
         yield match

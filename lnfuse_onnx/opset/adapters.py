@@ -13,7 +13,7 @@ import onnx
 
 from ..base.dtypes import BOOL, DOUBLE, FLOAT, Array, holding, numpy_type
 from ..graph import folding
-from ..graph.graph import Malformed
+from ..graph.errors import Malformed
 from ..graph.sizes import static
 from .draft import Draft, Stuck
 from .experimental import EXPERIMENTAL
@@ -274,7 +274,8 @@ def _scan(draft: Draft) -> None:
     raise Stuck("Scan has a batch axis in opset 8, and none in later ones")
 
 
-_LATE_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
+LATE_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
+"""The reductions whose axes became an input in opset 18. ReduceSum's did in 13."""
 
 ADAPTERS: dict[tuple[str, int], Callable[[Draft], None]] = {
     ("BatchNormalization", 9): _batch_norm_9,
@@ -298,7 +299,7 @@ ADAPTERS: dict[tuple[str, int], Callable[[Draft], None]] = {
     ("BatchNormalization", 14): _batch_norm_14,
     ("RoiAlign", 16): _roi_align,
     ("LayerNormalization", 17): _layer_norm,
-    **{(f"Reduce{kind}", 18): _axes for kind in _LATE_REDUCTIONS},
+    **{(f"Reduce{kind}", 18): _axes for kind in LATE_REDUCTIONS},
     ("Split", 18): _split_18,
     ("QuantizeLinear", 19): _quantize,
     ("DFT", 20): _dft,

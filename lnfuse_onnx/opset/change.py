@@ -8,8 +8,9 @@ import onnx
 
 from ..base.errors import LnfuseError
 from ..base.protos import STANDARD
-from ..graph.graph import Malformed, Node, Unreadable, Varies
+from ..graph.errors import Malformed, Unreadable, Varies
 from ..graph.model import Model
+from ..graph.node import Node
 from .draft import Stuck
 from .experimental import EXPERIMENTAL
 from .ir import lower_ir_version, raise_ir_version

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from . import numeric, structural
+from .adapters import LATE_REDUCTIONS
 from .draft import Draft, Stuck
 
 
@@ -59,8 +60,6 @@ def _attention_scores(draft: Draft) -> None:
         raise Stuck("its fourth output has another meaning there")
 
 
-_LATE_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
-
 DESCENTS: dict[tuple[str, int], Callable[[Draft], None]] = {
     **{(op, 12): structural.last_index for op in ("ArgMax", "ArgMin")},
     **{(op, 12): numeric.extreme for op in ("Max", "Min")},
@@ -81,7 +80,7 @@ DESCENTS: dict[tuple[str, int], Callable[[Draft], None]] = {
     ("BatchNormalization", 15): numeric.batch_norm,
     ("Shape", 15): structural.shape,
     ("RoiAlign", 16): _roi_align,
-    **{(f"Reduce{kind}", 18): structural.reduction for kind in _LATE_REDUCTIONS},
+    **{(f"Reduce{kind}", 18): structural.reduction for kind in LATE_REDUCTIONS},
     ("LpPool", 18): structural.undilated,
     ("Pad", 18): structural.pad_18,
     ("Resize", 18): structural.resize_18,

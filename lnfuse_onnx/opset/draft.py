@@ -12,8 +12,9 @@ from ..base.dtypes import Array, numpy_type
 from ..graph import folding
 from ..graph.build import Builder
 from ..graph.elements import by_numpy
+from ..graph.errors import Malformed, Varies
 from ..graph.facts import Fact
-from ..graph.graph import Malformed, Node, Varies
+from ..graph.node import Node
 from ..graph.schemas import attribute_types, schema_of
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial, reduce
 from typing import NamedTuple
 
-from ..graph.graph import Malformed
+from ..graph.errors import Malformed
 from .draft import Draft, Stuck
 
 

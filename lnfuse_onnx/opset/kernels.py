@@ -9,7 +9,7 @@ from onnx import helper
 
 from ..base.dtypes import FLOAT, INT64
 from ..base.protos import runnable_ir
-from ..graph.graph import Node
+from ..graph.node import Node
 from .draft import Stuck
 from .types import accepts
 

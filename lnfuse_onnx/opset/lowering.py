@@ -8,7 +8,7 @@ from __future__ import annotations
 from onnx import helper
 from onnx.defs import OpSchema
 
-from ..graph.graph import Node
+from ..graph.node import Node
 from ..graph.schemas import interface_of, schema_of
 from . import types
 from .bodies import inline_body

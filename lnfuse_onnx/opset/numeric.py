@@ -8,7 +8,7 @@ import numpy as np
 from onnx import TensorProto
 
 from ..base.dtypes import DOUBLE, FLOAT, FLOAT16, FLOATS, INT64, holding, numpy_type, rounded
-from ..graph.graph import axis_index
+from ..graph.node import axis_index
 from .draft import Draft, Stuck
 from .types import narrow_result
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cache
 
 from ..base.limits import OLDEST_OPSET
-from ..graph.graph import Node
+from ..graph.node import Node
 from ..graph.schemas import schema_of
 from .adapters import ADAPTERS
 from .draft import Draft, Stuck, require_known, require_sound

@@ -11,7 +11,8 @@ from onnx import numpy_helper
 
 from ..base.dtypes import Array, numpy_type
 from ..graph import folding
-from ..graph.graph import Malformed, axis_index
+from ..graph.errors import Malformed
+from ..graph.node import axis_index
 from .draft import Draft, Stuck
 
 

@@ -10,8 +10,9 @@ from onnx import TensorProto
 from onnx.defs import OpSchema
 
 from ..base.dtypes import BFLOAT16, BOOL, FLOAT, FLOAT16, INT64, numpy_type, type_name
-from ..graph.graph import Graph, Node
-from ..graph.schemas import schema_of
+from ..graph.graph import Graph
+from ..graph.node import Node
+from ..graph.schemas import formal_at, schema_of
 from .draft import Draft, Stuck
 
 _INT32: int = TensorProto.INT32
@@ -38,17 +39,13 @@ def _takes(schema: OpSchema, formal: OpSchema.FormalParameter, dtype: int) -> bo
     return f"tensor({TensorProto.DataType.Name(dtype).lower()})" in _allowed(schema, formal)
 
 
-def _formal(formals: Sequence[OpSchema.FormalParameter], index: int) -> OpSchema.FormalParameter:
-    return formals[min(index, len(formals) - 1)]  # the last may be a list
-
-
 @cache
 def accepts(op: str, opset: int, dtype: int, index: int = 0) -> bool:
     """Whether an operator's input may have this element type."""
     schema = schema_of(op, opset)
     if schema is None or not schema.inputs:
         return True
-    return _takes(schema, _formal(schema.inputs, index), dtype)
+    return _takes(schema, formal_at(schema.inputs, index), dtype)
 
 
 def widen(draft: Draft, schema: OpSchema) -> None:
@@ -57,7 +54,7 @@ def widen(draft: Draft, schema: OpSchema) -> None:
         return
     widened = {}
     for index, name in enumerate(draft.proto.input):
-        dtype, formal = draft.fact(index).dtype, _formal(schema.inputs, index)
+        dtype, formal = draft.fact(index).dtype, formal_at(schema.inputs, index)
         if not name or not dtype or _takes(schema, formal, dtype):
             continue
         fitting = [wide for wide in _WIDER.get(dtype, ()) if _takes(schema, formal, wide)]
@@ -100,7 +97,7 @@ def _operands(
     for names, formals in ((node.inputs, schema.inputs), (node.outputs, schema.outputs)):
         for index, name in enumerate(names):
             if name:
-                yield node.graph, name, _formal(formals, index)
+                yield node.graph, name, formal_at(formals, index)
     for body in node.bodies.values():
         yield from ((body, name, schema.outputs[0]) for name in body.outputs)
 
@@ -116,7 +113,7 @@ def _container(graph: Graph, name: str) -> str:
         pairs = dict(zip(node.outputs, branch.outputs, strict=False))
         return _container(branch, pairs.get(name, ""))
     if node and (schema := schema_of(node.op, graph.opset)):
-        allowed = _allowed(schema, _formal(schema.outputs, node.outputs.index(name)))
+        allowed = _allowed(schema, formal_at(schema.outputs, node.outputs.index(name)))
         if len(beginnings := {kind.partition("(")[0] for kind in allowed}) == 1:
             return beginnings.pop().removeprefix("tensor")
     return _declared_container(graph, name)

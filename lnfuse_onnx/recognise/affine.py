@@ -8,9 +8,11 @@ import numpy as np
 
 from ..algebra import domain
 from ..base.dtypes import FLOAT, Array, holding, rounded
-from ..match.pattern import Match, op
+from ..match.matcher import Match
+from ..match.pattern import op
 from .norm import Norm
-from .operand import ONE, ZERO, Operand, combine, joint_shape, read
+from .operand import ONE, ZERO, Operand, combine, joint_shape
+from .reading import read
 from .step import OUTPUT, Step
 
 

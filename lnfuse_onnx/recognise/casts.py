@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from ..base.dtypes import DOUBLE, holding
 from ..graph.folding import CASTS
-from ..graph.graph import Node
-from ..match.pattern import Match, Matcher, op
+from ..graph.node import Node
+from ..match.matcher import Match, Matcher
+from ..match.pattern import op
 from .norm import Norm
 from .step import OUTPUT, SOURCE, Step, applied_to
 

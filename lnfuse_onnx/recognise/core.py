@@ -11,13 +11,16 @@ from ..algebra.evaluate import Algebra
 from ..algebra.meanings import understands
 from ..algebra.reductions import NORMALISERS, REDUCTIONS, reduces
 from ..algebra.value import Value
-from ..graph.graph import Graph, Node, Unreadable
+from ..graph.errors import Unreadable
+from ..graph.graph import Graph
+from ..graph.node import Node
 from ..graph.site import Refusal
 from ..graph.sizes import Dim
-from ..match.pattern import Matcher, op
+from ..match.matcher import Matcher
+from ..match.pattern import op
 from .candidates import candidates, upstream
-from .form import Form, classify, has_atom
 from .norm import Norm
+from .proof import Proof, classify, has_atom
 from .record import record
 from .unexplained import unexplained
 
@@ -149,8 +152,8 @@ def _follow(algebra: Algebra, anchor: Node) -> Finding:
 def _judge(algebra: Algebra, value: Value, visited: list[Node]) -> Norm | Refusal | None:
     """What the value of the last visited node is: a norm, a look-alike, or neither as yet."""
     try:
-        form = classify(algebra, value, visited)
-        return record(algebra, form, value, visited[-1]) if isinstance(form, Form) else form
+        proof = classify(algebra, value, visited)
+        return record(algebra, proof, value, visited[-1]) if isinstance(proof, Proof) else proof
     except Unreadable:
         return None
 

@@ -9,19 +9,21 @@ from __future__ import annotations
 import heapq
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ..algebra import layout as layouts
 from ..algebra import polynomial as poly
 from ..algebra.evaluate import Algebra
-from ..algebra.meanings import reduces, understands
+from ..algebra.meanings import understands
 from ..algebra.polynomial import Function, Input, Monomial, Polynomial, Power
+from ..algebra.reductions import reduces
 from ..algebra.value import Value
 from ..base.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, FLOATS, ULP, narrowest
 from ..graph import folding
-from ..graph.graph import Graph, Node, data_inputs
+from ..graph.graph import Graph
+from ..graph.node import Node, data_inputs
+from .terms import Formula, Term
 
 _MOST_SOURCES = 16
 _MOST_NODES = 24
@@ -33,63 +35,6 @@ _TOLERANCE = {
     DOUBLE: 2e-12,  # an atom keeps thirteen digits of its coefficients
 }
 """How far a coefficient may be from the formula's, as a share of it, in each type."""
-
-
-@dataclass(frozen=True)
-class Term:
-    """An expression in x. Arithmetic on terms and numbers gives terms."""
-
-    polynomial: Polynomial
-
-    def __add__(self, other: Term | float) -> Term:
-        return Term(poly.add(self.polynomial, _term(other).polynomial))
-
-    def __mul__(self, other: Term | float) -> Term:
-        return Term(poly.multiply(self.polynomial, _term(other).polynomial))
-
-    __radd__ = __add__
-    __rmul__ = __mul__
-
-    def __neg__(self) -> Term:
-        return self * -1
-
-    def __sub__(self, other: Term | float) -> Term:
-        return self + -other
-
-    def __rsub__(self, other: float) -> Term:
-        return -self + other
-
-    def __pow__(self, exponent: int) -> Term:
-        return Term(poly.power(self.polynomial, exponent))
-
-    def __truediv__(self, other: Term | float) -> Term:
-        return self * _term(other) ** -1
-
-    def __rtruediv__(self, other: float) -> Term:
-        return self**-1 * other
-
-
-Formula = Callable[[Term], Term]
-
-
-def _term(operand: Term | float) -> Term:
-    return operand if isinstance(operand, Term) else Term(poly.number(operand))
-
-
-def erf(term: Term) -> Term:
-    return Term(poly.function("Erf", term.polynomial))
-
-
-def tanh(term: Term) -> Term:
-    return Term(poly.function("Tanh", term.polynomial))
-
-
-def exp(term: Term) -> Term:
-    return Term(poly.function("Exp", term.polynomial))
-
-
-def log(term: Term) -> Term:
-    return Term(poly.function("Log", term.polynomial))
 
 
 class Pointwise(NamedTuple):

@@ -9,9 +9,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ..graph.folding import RESHAPES
-from ..graph.graph import permutation
+from ..graph.node import permutation
 from ..graph.sizes import Shape, product, refine
-from ..match.pattern import Match, op
+from ..match.matcher import Match
+from ..match.pattern import op
 from .norm import Norm
 from .step import OUTPUT, SOURCE, Step, applied_to
 

@@ -11,27 +11,28 @@ from ..algebra import polynomial as poly
 from ..algebra.evaluate import Algebra
 from ..algebra.value import Value
 from ..base.dtypes import FLOATS
-from ..graph.graph import Node
+from ..graph.node import Node
 from ..graph.site import Refusal
 from ..graph.sizes import Dim
-from .form import Form
 from .nearness import approximated
 from .norm import Norm
-from .operand import ONE, ZERO, Operand, combine, read
+from .operand import ONE, ZERO, Operand, combine
+from .proof import Proof
+from .reading import read
 
 
-def record(algebra: Algebra, form: Form, value: Value, last: Node) -> Norm | Refusal:
-    """The norm from x to the result of `last`, which has this value and this form."""
+def record(algebra: Algebra, proof: Proof, value: Value, last: Node) -> Norm | Refusal:
+    """The norm from x to the result of `last`, given its value and the proof of that."""
     graph, output = algebra.graph, last.outputs[0]
     if not {graph.fact(algebra.x).dtype, graph.fact(output).dtype} <= FLOATS:
         found = f"the type of '{algebra.x}' is unknown, no float, or differs between calls"
         return Refusal("type-unsupported", found, "one float type", last)
-    axes = tuple(sorted(form.axes))
+    axes = tuple(sorted(proof.axes))
     if algebra.open and axes != tuple(range(-len(axes), 0)):
         found = f"the rank of '{algebra.x}' is unknown, and the axes are not its last"
         return Refusal("shape-unknown", found, "that rank, for a Transpose", last)
 
-    scale, bias = _operand(algebra, form.scale), _operand(algebra, form.bias)
+    scale, bias = _operand(algebra, proof.scale), _operand(algebra, proof.bias)
     if scale is None or bias is None:
         return _rearranged_inside(last)
     shape = algebra.shape[axes[0] :] if algebra.open else algebra.shape
@@ -41,8 +42,8 @@ def record(algebra: Algebra, form: Form, value: Value, last: Node) -> Norm | Ref
         output=output,
         shape=shape,
         axes=axes,
-        epsilon=form.epsilon,
-        centred=form.centred,
+        epsilon=proof.epsilon,
+        centred=proof.centred,
         perm=tuple(range(len(shape))),
         scale=scale,
         bias=bias,
@@ -50,7 +51,7 @@ def record(algebra: Algebra, form: Form, value: Value, last: Node) -> Norm | Ref
         lengths=algebra.lengths,
     )
     if value.guards:
-        epsilon, near = approximated(value.guards, form.epsilon, form.centred)
+        epsilon, near = approximated(value.guards, proof.epsilon, proof.centred)
         norm = replace(norm, epsilon=epsilon, near=near)
     lengths = {**norm.assuming(bias), **norm.assuming(scale)}
     if lengths != norm.lengths:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from ..match.pattern import Match, Pattern, Predicate, either, only, op
+from ..match.matcher import Match
+from ..match.pattern import Pattern, Predicate, either, only, op
 from .norm import Norm
 
 SOURCE = "source"

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ..base.dtypes import FLOATS
-from ..graph.graph import Unreadable
-from ..match.pattern import Matcher
+from ..graph.errors import Unreadable
+from ..match.matcher import Matcher
 from . import affine, casts, rearranging
 from .norm import Norm
 from .step import SOURCE

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from ..algebra.meanings import understands
 from ..algebra.reductions import reduces
-from ..graph.graph import Graph, Node
+from ..graph.graph import Graph
+from ..graph.node import Node
 from ..graph.site import Refusal
 from ..graph.sizes import product
 from .candidates import SQUARING_REDUCTIONS, data_operands, upstream

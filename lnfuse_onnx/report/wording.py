@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ..base.words import counted, first_of
 from . import record
 from .record import Report
 
@@ -28,18 +29,13 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def title(report: Report) -> str:
     name = report["input"]["path"] or "the model"
     return f"{name} -> {report['output']['path']}" if report.get("output") else name
 
 
 def places(sites: Sequence[Report]) -> str:
-    more = f" and {len(sites) - 1:,} more" if len(sites) > 1 else ""
-    return f"{sites[0]['location']}{more}"
+    return first_of(sites[0]["location"], len(sites))
 
 
 def code(site: Report) -> str:
@@ -134,7 +130,9 @@ def _verdict(found: Report, all_names: bool) -> Iterator[Line]:
     text = f"error {errors.pop('before')} before and {errors.pop('after')} after {change}"
     text += "".join(f", {error} on {name}" for name, error in errors.items())
     samples = counted(found["samples"], "sample") if found["samples"] else "made-up inputs"
-    tone = "bad" if found["verdict"] == "broken" else "good" if found["samples"] else "doubt"
+    tone = "good" if found["samples"] else "doubt"
+    if found["verdict"] == "broken":
+        tone = "bad"
     text = f"{found['verdict']}: {text}, limit {found['limit']:.1e} (emulated, on {samples})"
     yield Line("float16", text, tone)
     if found["overflows"]:
@@ -155,7 +153,8 @@ def _effect(found: Report) -> str:
 
 
 def _overflow(overflows: Sequence[Report], effect: str) -> Line:
-    first, more = overflows[0], f", and {len(overflows) - 1:,} more" if overflows[1:] else ""
+    first, others = overflows[0], len(overflows) - 1
+    more = f", and {others:,} more" if others else ""
     text = f"first at {first['node']}, which reaches {first['peak']:,.0f}{more}; {effect}"
     return Line("overflow", text, "doubt")
 

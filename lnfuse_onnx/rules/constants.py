@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..base.protos import STANDARD
-from ..graph.graph import Graph, Node
+from ..graph.graph import Graph
+from ..graph.node import Node
 from ..graph.site import Refusal
 
 REFUSAL = Refusal(
@@ -25,7 +26,7 @@ def constant_nodes(graphs: Sequence[Graph]) -> set[Node]:
     def is_constant(graph: Graph, name: str) -> bool:
         scope = graph.scope_of(name) or graph
         is_known = name in scope.initializers or scope.fact(name).constant is not None
-        return is_known or scope.producers.get(name) in found
+        return is_known or graph.maker(name) in found
 
     for graph in graphs:
         for node in graph.nodes:

@@ -9,7 +9,8 @@ from functools import partial
 from ..emit.sketch import Sketch
 from ..emit.targets import Target
 from ..graph.site import Boundary, Declined, free_inputs
-from ..match.pattern import Match, Pattern
+from ..match.matcher import Match
+from ..match.pattern import Pattern
 from .protocol import Memo, Proposal, Proposer
 
 

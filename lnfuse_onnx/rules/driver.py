@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import tee
 
 from ..base.dtypes import FLOAT16
 from ..base.errors import LnfuseError, first_line
@@ -16,14 +15,16 @@ from ..emit import remarks
 from ..emit.catalogue import ANY_RUNTIME, TARGETS
 from ..emit.sketch import Sketch
 from ..emit.uses import use_of
-from ..graph.graph import Graph, Node
+from ..graph.graph import Graph
 from ..graph.model import Model
+from ..graph.node import Node
 from ..graph.site import Declined, Refusal, Site, locate, prefix
-from ..match.pattern import Matcher
+from ..match.matcher import Matcher
 from . import EXPAND, RULES, constants, restate
+from .advice import Suggestions, useless_rules
 from .custom import adapted
 from .options import RuleOptions
-from .protocol import Memo, Proposal, Proposer, Unfit
+from .protocol import Memo, Proposal, Proposer, Unfit, answers
 
 Offer = tuple[Proposer, Proposal]
 Search = Sequence[tuple[Proposer, Matcher]]
@@ -38,12 +39,11 @@ class Driver:
         self.opset = options.opset or model.opset
         """The lowest opset that the output can have, given what has been built so far."""
         self._own = [adapted(rule) for rule in options.rules]
-        self._built_in = [
-            Proposer(rule.name, rule.module.ANCHOR, rule.module.propose)
-            for rule in ([EXPAND] if options.expand else RULES)
-            if rule.default or rule.name in options.enable
-        ]
-        if not options.expand:
+        if options.expand:
+            self._built_in = [Proposer.of(EXPAND)]
+        else:
+            chosen = [rule for rule in RULES if rule.default or rule.name in options.enable]
+            self._built_in = [Proposer.of(rule) for rule in chosen]
             self._built_in += restate.proposers(self.target, opset_is_given=bool(options.opset))
         # A disabled rule still looks, so that its sites are reported. Where a user's rule has the
         # name of a built-in one, the options mean the built-in one.
@@ -55,9 +55,7 @@ class Driver:
         """The nodes that compute on constants alone. No built-in rule raises the opset for them."""
         self._matcher = cache(Matcher)
         """One for all the built-in rules that have the same anchor."""
-        self._untried = self._rules_that_are_off()
-        self._would_fuse: list[str] = []
-        """The rules that are off, and have been seen to fit. They are tried no further."""
+        self._suggestions = Suggestions(options, self._matcher)
         self.excluded: set[str] = set()
         """The locations that --exclude has matched. Not each of them becomes a site's."""
         self._claimed: set[Node] = set()
@@ -76,7 +74,7 @@ class Driver:
 
     def warnings(self) -> Iterator[str]:
         """What does not suit the target: rules that were asked for, and nodes of the output."""
-        yield from self._useless_rules()
+        yield from useless_rules(self.options)
         yield from remarks.warnings(self.target, self._nodes(), self._remedies)
 
     def notes(self) -> Iterator[str]:
@@ -84,35 +82,10 @@ class Driver:
             yield self.target.note
         if self.target.name == ANY_RUNTIME.name:
             yield from remarks.portability(self._nodes())
-        if self._would_fuse:
-            flags = " ".join(f"--enable {name}" for name in sorted(self._would_fuse))
-            yield f"{flags} would fuse more"
-
-    def _rules_that_are_off(self) -> dict[Proposer, Matcher]:
-        """Those that the summary names where they fit, if the target has their operator."""
-        options, found = self.options, {}
-        for rule in RULES:
-            is_chosen = options.expand or rule.name in (*options.enable, *options.disable)
-            if rule.suggested and not is_chosen:
-                module = rule.module
-                if any(map(self.target.has, module.OPERATORS)):
-                    proposer = Proposer(rule.name, module.ANCHOR, module.propose)
-                    found[proposer] = self._matcher(module.ANCHOR)
-        return found
+        yield from self._suggestions.notes()
 
     def _nodes(self) -> list[Node]:
         return [node for graph in self._graphs for node in graph.nodes]
-
-    def _useless_rules(self) -> Iterator[str]:
-        """One for each rule that was asked for, and that the target has no operator for."""
-        for rule in RULES:
-            if rule.name in self.options.enable:
-                able = [n for n, t in TARGETS.items() if any(map(t.has, rule.module.OPERATORS))]
-                if self.options.target not in able:
-                    yield (
-                        f"--enable {rule.name} does nothing for the target {self.options.target}; "
-                        f"it needs --target {' or '.join(able)}"
-                    )
 
     def takes_float16(self, node: Node) -> bool:
         """Whether the target has nothing against this node in float16 that it has not already."""
@@ -121,10 +94,9 @@ class Driver:
         return objection is None or self.target.objection(use) is not None
 
     def _is_searched(self, graph: Graph) -> bool:
-        """A function that nothing calls never runs, and lnfuse's own is a finished fusion."""
-        if graph.key[:1] == ("training",) or graph.root.key[:2] == ("function", OWN_DOMAIN):
-            return False
-        return graph.root is self.model.main or bool(graph.root.calls)
+        """A function that nothing calls never runs."""
+        runs = graph.root is self.model.main or bool(graph.root.calls)
+        return runs and graph.is_editable
 
     def _own_pass(self, rule: Proposer) -> list[Site]:
         """A user's rule is blamed for what it raises, and is told why it matches nowhere."""
@@ -147,7 +119,7 @@ class Driver:
         """Go through each graph backwards, so that of two nested matches the longer one wins."""
         found: dict[Graph, list[Site]] = {graph: [] for graph in self._graphs}
         anchors = [node for graph in self._graphs for node in reversed(graph.nodes)]
-        matchers = {matcher for _, matcher in search} | set(self._untried.values())
+        matchers = {matcher for _, matcher in search} | set(self._suggestions.untried.values())
         anchors = [node for node in anchors if any(m.may_end_in(node) for m in matchers)]
         # Constants come last, when the opset is settled.
         for node in sorted(anchors, key=self._constant.__contains__):
@@ -160,24 +132,18 @@ class Driver:
 
     def _visit(self, anchor: Node, search: Search) -> list[Site]:
         memo: Memo = {}
-        self._try_rules_that_are_off(anchor, memo)
+        self._suggestions.try_at(anchor, memo, self._could_build)
         sites = self._sites_at(anchor, search, memo)
         for site in sites:
             if site.objectionable and anchor in self._constant:
                 site.refusal = constants.REFUSAL
         return sites
 
-    def _try_rules_that_are_off(self, anchor: Node, memo: Memo) -> None:
-        for rule, matcher in list(self._untried.items()):
-            if any(map(self._could_build, _answers(rule, matcher, anchor, memo))):
-                self._would_fuse.append(rule.name)
-                del self._untried[rule]
-
-    def _could_build(self, answer: Proposal | Unfit) -> bool:
-        if isinstance(answer, Unfit) or self._excluded(locate(answer.core)):
+    def _could_build(self, proposal: Proposal) -> bool:
+        if self._excluded(locate(proposal.core)):
             return False
         try:
-            self._drawn(answer, "trial")  # a prefix of its own uses up none of the site's names
+            self._drawn(proposal, "trial")  # a prefix of its own uses up none of the site's names
         except Declined:
             return False
         return True
@@ -186,7 +152,7 @@ class Driver:
         rivals: dict[Node, list[Offer]] = {}
         unfit = None
         for rule, matcher in search:
-            for answer in _answers(rule, matcher, anchor, memo):
+            for answer in answers(rule, matcher, anchor, memo):
                 if isinstance(answer, Unfit):
                     unfit = unfit or answer
                 else:
@@ -283,16 +249,3 @@ class Driver:
                 self.excluded.add(location)
                 return Refusal("excluded", f"its location matches '{glob}'", "no such --exclude")
         return None
-
-
-def _answers(rule: Proposer, matcher: Matcher, node: Node, memo: Memo) -> list[Proposal | Unfit]:
-    """What a rule says to the first match at this node that it has anything to say to."""
-    if not matcher.may_end_in(node):
-        return []
-    # Rules that share a matcher share its matches, each of which is found when it is first needed.
-    memo[matcher], matches = tee(memo.get(matcher) or matcher.at(node))
-    for match in matches:
-        if answers := list(rule.propose(match, memo)):
-            return answers
-        matcher.reject(match, "the rule's check rejects the match")
-    return []

@@ -16,16 +16,18 @@ from ..emit.frame import Frame
 from ..emit.primitives import Primitives
 from ..emit.sketch import Sketch
 from ..emit.targets import Operator, Target
+from ..graph.errors import Unreadable
 from ..graph.facts import Fact
-from ..graph.graph import Node, Unreadable
+from ..graph.node import Node
 from ..graph.site import Boundary, Declined, free_inputs
 from ..graph.sizes import Size, unknown
-from ..match.pattern import Match, either, op
+from ..match.matcher import Match
+from ..match.pattern import either, op
+from ..recognise.fused import SKIPS
 from . import layer_norm, norms
 from .protocol import Memo, Proposal
 
 _GATED = f"{OWN_DOMAIN}::LayerNormSigmoidMul"
-_SKIPS = tuple(f"com.microsoft::Skip{kind}LayerNormalization" for kind in ("", "Simplified"))
 _PER_CHANNEL = ("InstanceNormalization", "GroupNormalization")
 
 Results = list[str]
@@ -44,23 +46,19 @@ def _over_last_axes(node: Node, draw: Primitives) -> Results:
     result = draw.affine(norm.result, node.input(1), node.input(2))
     if node.op == _GATED:
         return [draw.sketch.op("Mul", x, draw.sketch.op("Sigmoid", result))]
-    wants_inverse = node.outputs[2 if centred else 1 :] not in ((), ("",))
+    wants_inverse = any(node.outputs[2:] if centred else node.outputs[1:])
     inverse = draw.sketch.op("Reciprocal", norm.deviation) if wants_inverse else ""
     return [result, norm.mean, inverse] if centred else [result, inverse]
 
 
 def _with_residual(node: Node, draw: Primitives) -> Results:
-    centred = "Simplified" not in node.op
+    centred = SKIPS[node.op]
     total = draw.operand(node.inputs[0])
     for addend in filter(None, [node.inputs[1], node.input(4 if centred else 3)]):
         total = draw.sketch.op("Add", total, draw.operand(addend))
     norm = draw.normalised(total, [-1], node.attribute("epsilon", 1e-12), centred)
-    return [
-        draw.affine(norm.result, node.input(2), node.input(3) if centred else ""),
-        "",
-        "",
-        total,
-    ]
+    bias = node.input(3) if centred else ""
+    return [draw.affine(norm.result, node.input(2), bias), "", "", total]
 
 
 def _per_channel(node: Node, draw: Primitives) -> Results:
@@ -76,15 +74,14 @@ def _per_channel(node: Node, draw: Primitives) -> Results:
     result = draw.shaped_like(result, x)
     if rank:
         return [draw.affine(result, scale, bias, [-1] + [1] * (rank - 2))]
-    return [
-        draw.shaped_like(draw.affine(draw.reshaped(result, [0, 0, -1]), scale, bias, [-1, 1]), x)
-    ]
+    by_channel = draw.reshaped(result, [0, 0, -1])
+    return [draw.shaped_like(draw.affine(by_channel, scale, bias, [-1, 1]), x)]
 
 
 _DEFINITIONS: dict[str, Callable[[Node, Primitives], Results]] = {
     **dict.fromkeys(("LayerNormalization", "mmdeploy::LayerNorm", _GATED), _over_last_axes),
     **dict.fromkeys(("RMSNormalization", "SimplifiedLayerNormalization"), _over_last_axes),
-    **dict.fromkeys(_SKIPS, _with_residual),
+    **dict.fromkeys(SKIPS, _with_residual),
     **dict.fromkeys(_PER_CHANNEL, _per_channel),
 }
 
@@ -123,7 +120,7 @@ def _expand(node: Node, sketch: Sketch, target: Target) -> str:
             if not any(others[index : index + 1]):
                 found = f"its output '{name}' is read"
                 raise Declined("unknown-form", found, "that statistic unread", node)
-            dtype = types[1] if node.op in _SKIPS else node.attribute("stash_type", FLOAT)
+            dtype = types[1] if node.op in SKIPS else node.attribute("stash_type", FLOAT)
             sketch.finish(draw.result(others[index], dtype), name)
     return draw.result(result, types[1])
 
@@ -146,7 +143,7 @@ def _leading_axes(node: Node) -> int:
 
 def _boundary(node: Node, outputs: list[str]) -> Boundary:
     """The check's inputs must have the lengths of the scale."""
-    graph, is_skip = node.graph, node.op in _SKIPS
+    graph, is_skip = node.graph, node.op in SKIPS
     data = node.inputs[: 2 if is_skip else 1]
     inputs = {name: graph.fact(name) for name in data} | free_inputs([node])
     scale = graph.fact(node.input(len(data))).shape or ()

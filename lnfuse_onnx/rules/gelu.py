@@ -15,8 +15,10 @@ from ..base.dtypes import holding, numpy_type
 from ..emit.sketch import Sketch
 from ..emit.targets import Operator, Target
 from ..graph.site import Boundary
-from ..match.pattern import Match, op
-from ..recognise.formula import Pointwise, Term, erf, find_formula, tanh
+from ..match.matcher import Match
+from ..match.pattern import op
+from ..recognise.formula import Pointwise, find_formula
+from ..recognise.terms import Term, erf, tanh
 from .protocol import Memo, Proposal
 
 ANCHOR = op(["Erf", "Erfc", "Tanh"])

@@ -13,7 +13,7 @@ from ..emit.frame import Frame
 from ..emit.plan import Plan, best, per_channel
 from ..emit.targets import INSTANCE_NORM, Operator
 from ..graph.sizes import static
-from ..match.pattern import Match
+from ..match.matcher import Match
 from ..recognise.norm import Norm
 from . import instance_norm, norms
 from .protocol import Memo, Proposal
@@ -46,7 +46,9 @@ def _groupings(norm: Norm, core: Norm) -> Iterator[Plan | None]:
         return
     maker = norm.graph.producer(core.source)
     takes_reshape = maker is not None and maker.op == "Reshape" and norm.source != core.source
-    for channel in (1 - norm.rank, -1) if norm.rank > 3 else (1 - norm.rank,):
+    second, last = 1 - norm.rank, -1
+    channel_axes = [second, last] if norm.rank > 3 else [second]
+    for channel in channel_axes:
         channels = norm.shape[channel]
         if channel in norm.axes:
             yield per_channel(norm, channel, groups=1)

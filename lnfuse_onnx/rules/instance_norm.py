@@ -12,7 +12,7 @@ from ..emit.frame import Frame
 from ..emit.plan import Plan, best, in_order, per_channel
 from ..emit.targets import INSTANCE_NORM
 from ..graph.sizes import product
-from ..match.pattern import Match
+from ..match.matcher import Match
 from ..recognise.norm import Norm
 from . import layer_norm, norms
 from .protocol import Memo, Proposal

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from ..emit.frame import Frame
 from ..emit.plan import Plan, best, over_last_axes
 from ..emit.targets import INSTANCE_NORM, Operator
-from ..match.pattern import Match
+from ..match.matcher import Match
 from ..recognise.norm import Norm
 from . import norms
 from .protocol import Memo, Proposal, Unfit

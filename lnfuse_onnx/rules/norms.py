@@ -13,12 +13,14 @@ from ..emit.sketch import Sketch
 from ..emit.targets import Operator, Target
 from ..graph import folding
 from ..graph.facts import Fact
-from ..graph.graph import Node
+from ..graph.node import Node
 from ..graph.site import Boundary, Declined
 from ..graph.sizes import Dim, Shape, Size, static, unknown
-from ..match.pattern import Match, either, op
+from ..match.matcher import Match
+from ..match.pattern import either, op
 from ..recognise import core, surroundings
-from ..recognise.norm import FUSED, Norm, of_fused
+from ..recognise.fused import FUSED, of_fused
+from ..recognise.norm import Norm
 from .protocol import Memo, Proposal, Unfit
 
 DECOMPOSED = core.REDUCTION

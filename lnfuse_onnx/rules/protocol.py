@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import tee
 from typing import Any, NamedTuple
 
 from ..emit.sketch import Sketch
 from ..emit.targets import Target
-from ..graph.graph import Node
+from ..graph.node import Node
 from ..graph.site import Boundary, Refusal
-from ..match.pattern import Match, Pattern
+from ..match.matcher import Match, Matcher
+from ..match.pattern import Pattern
+from . import BuiltIn
 
 Build = Callable[[Sketch, Target], str]
 """Draws a replacement and gives its result, or raises Declined so that the next is tried."""
@@ -53,3 +56,20 @@ class Proposer(NamedTuple):
     """Where to look. It is tried at every node."""
     propose: Callable[[Match, Memo], Iterable[Proposal | Unfit]]
     """The proposals for one match of the anchor, the best first."""
+
+    @classmethod
+    def of(cls, rule: BuiltIn) -> Proposer:
+        return cls(rule.name, rule.module.ANCHOR, rule.module.propose)
+
+
+def answers(rule: Proposer, matcher: Matcher, node: Node, memo: Memo) -> list[Proposal | Unfit]:
+    """What a rule says to the first match at this node that it has anything to say to."""
+    if not matcher.may_end_in(node):
+        return []
+    # Rules that share a matcher share its matches, each of which is found when it is first needed.
+    memo[matcher], found = tee(memo.get(matcher) or matcher.at(node))
+    for match in found:
+        if said := list(rule.propose(match, memo)):
+            return said
+        matcher.reject(match, "the rule's check rejects the match")
+    return []

@@ -12,9 +12,11 @@ from types import ModuleType
 from ..emit.plan import Plan, over_last_axes, per_channel
 from ..emit.targets import ONNXRUNTIMES, Target
 from ..emit.uses import name_of, use_of
-from ..graph.graph import Node
-from ..match.pattern import Match, op
-from ..recognise.norm import Norm, of_fused
+from ..graph.node import Node
+from ..match.matcher import Match
+from ..match.pattern import op
+from ..recognise.fused import of_fused
+from ..recognise.norm import Norm
 from . import group_norm, instance_norm, layer_norm, norms, rms_norm
 from .protocol import Memo, Proposal, Proposer
 

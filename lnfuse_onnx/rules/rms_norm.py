@@ -8,7 +8,7 @@ from ..base.dtypes import FLOAT
 from ..emit.frame import Frame
 from ..emit.plan import Plan, best, over_last_axes
 from ..emit.targets import Operator
-from ..match.pattern import Match
+from ..match.matcher import Match
 from ..recognise.norm import Norm
 from . import norms
 from .protocol import Memo, Proposal

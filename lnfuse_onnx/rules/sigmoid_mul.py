@@ -13,7 +13,8 @@ from ..base.protos import OWN_DOMAIN
 from ..emit.frame import Frame
 from ..emit.plan import Plan, best, in_order, over_last_axes
 from ..emit.targets import Operator
-from ..match.pattern import Match, Matcher, only, op
+from ..match.matcher import Match, Matcher
+from ..match.pattern import only, op
 from ..recognise.norm import Norm
 from . import norms
 from .protocol import Memo, Proposal

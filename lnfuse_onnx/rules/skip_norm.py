@@ -14,7 +14,8 @@ from ..emit.frame import Frame
 from ..emit.plan import Plan, best, over_last_axes
 from ..emit.targets import Operator
 from ..graph.site import Declined
-from ..match.pattern import Match, Matcher, op
+from ..match.matcher import Match, Matcher
+from ..match.pattern import op
 from ..recognise.core import concludes
 from ..recognise.norm import Norm
 from . import norms

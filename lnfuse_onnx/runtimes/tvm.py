@@ -26,6 +26,8 @@ def _compile(model: onnx.ModelProto, settings: Settings) -> Program:
 
     def run(feeds: Feeds) -> list[object]:
         results = main(*map(tvm.runtime.tensor, feeds.values()))
-        return [result.numpy() for result in ([results] if has_one_output else results)]
+        if has_one_output:
+            return [results.numpy()]
+        return [result.numpy() for result in results]
 
     return Program(run)

@@ -11,7 +11,7 @@ from itertools import dropwhile
 
 from ..base.dtypes import DOUBLE, FLOAT, FLOATS, holding, narrowest, type_name
 from ..graph import folding
-from ..graph.graph import Node
+from ..graph.node import Node
 from .cut import Cut
 from .definitions import is_norm
 from .runner import Runner
@@ -34,7 +34,9 @@ def rounding_types(cut: Cut) -> set[int]:
 def narrowing(before: Cut, after: Cut) -> str | None:
     """A type that the replacement rounds to, and that holds less than any of the original's."""
     old = rounding_types(before)
-    for dtype in sorted(rounding_types(after) - old) if old else []:
+    if not old:
+        return None
+    for dtype in sorted(rounding_types(after) - old):
         if all(holding(dtype, other) != dtype for other in old):
             own = type_name(narrowest(*old))
             return f"the replacement rounds to {type_name(dtype)}, and the original only to {own}"
@@ -44,7 +46,9 @@ def narrowing(before: Cut, after: Cut) -> str | None:
 def unportable(before: Runner, after: Runner, case: Case) -> str | None:
     """A fault of a new norm operator, unless the original had a fault of that kind too."""
     faults = dict(_faults(after, case))
-    for kind, _ in _faults(before, case) if faults else []:
+    if not faults:
+        return None
+    for kind, _ in _faults(before, case):
         faults.pop(kind, None)
     return next(iter(faults.values()), None)
 

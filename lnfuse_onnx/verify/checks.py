@@ -10,9 +10,10 @@ from typing import Any
 import onnx
 
 from ..base.errors import LnfuseError, VerificationError
+from ..base.words import first_of
 from ..files.load import Source
-from ..graph.graph import Node
 from ..graph.model import Model
+from ..graph.node import Node
 from ..graph.site import Boundary, Site, free_inputs
 from ..runtimes.protocol import TRAITS, Unrunnable
 from .bench import bench
@@ -41,6 +42,9 @@ class Verification:
     @classmethod
     def skipped(cls, reason: str) -> Verification:
         return cls(Outcome(SKIPPED, reason), Outcome(SKIPPED, reason), Outcome(SKIPPED, reason))
+
+    def skip_the_models(self, reason: str) -> None:
+        self.model, self.load = Outcome(SKIPPED, reason), Outcome(SKIPPED, reason)
 
 
 def verify(
@@ -93,10 +97,6 @@ def _indexed(proto: onnx.ModelProto, edited: Model) -> Model:
     return model
 
 
-def _boundaries(sites: Sequence[Site]) -> list[Boundary]:
-    return [site.boundary for site in sites if site.boundary]
-
-
 def _check_sites(
     result: Verification,
     checker: SiteChecker,
@@ -104,30 +104,42 @@ def _check_sites(
     raised: Sequence[Node],
     progress: Progress,
 ) -> None:
+    """The fusions whose results are still in the model, and then the nodes of another opset."""
     boundaries = {}
-    for site, boundary in zip(sites, _boundaries(sites), strict=True):
-        if set(boundary.outputs) <= checker.new[boundary.scope].defined:
-            boundaries[site] = boundary
+    for site in sites:
+        assert site.boundary
+        if set(site.boundary.outputs) <= checker.new[site.boundary.scope].defined:
+            boundaries[site] = site.boundary
     named: list[tuple[str, Outcome]] = []
     outcomes = checker.check_each(boundaries.values(), stressed=True)
     for count, site in enumerate(boundaries, 1):
         progress(f"checking site {count} of {len(boundaries)}")
         result.each[site] = next(outcomes)
         named.append((f"site {site.location}", result.each[site]))
+
     progress("checking the nodes whose opset was changed")
     around = _around_each(raised, checker)
     outcomes = checker.check_each((boundary for _, boundary in around), stressed=False)
     for (node, _), outcome in zip(around, outcomes, strict=True):
         named.append((f"{node}, whose opset was changed", outcome))
+    result.sites = _summary(named, fusions=len(boundaries))
+
+
+def _summary(named: list[tuple[str, Outcome]], fusions: int) -> Outcome:
+    """The worst of the site checks, each of which comes with the words for its place."""
     where, found = max(named, key=lambda entry: entry[1].severity, default=("", Outcome(PASSED)))
     status = INCONCLUSIVE if found.status == SKIPPED else found.status
-    reason = found.reason and f"{where}: {found.reason}"
-    counts = {"fusions": len(result.each), "raised_nodes": len(named) - len(result.each)}
-    counts["not_run"] = sum(outcome.status == SKIPPED for _, outcome in named)
-    result.sites = Outcome(status, reason, found.error, found.limit, dict(counts))
+    reason = f"{where}: {found.reason}" if found.reason else None
+    counts = {
+        "fusions": fusions,
+        "raised_nodes": len(named) - fusions,
+        "not_run": sum(outcome.status == SKIPPED for _, outcome in named),
+    }
+    summary = Outcome(status, reason, found.error, found.limit, counts)
     if warned := [(where, outcome.warnings[0]) for where, outcome in named if outcome.warnings]:
-        others = f" and {len(warned) - 1} more" if len(warned) > 1 else ""
-        result.sites.warnings.append(f"{warned[0][0]}{others}: {warned[0][1]}")
+        where, warning = warned[0]
+        summary.warnings.append(f"{first_of(where, len(warned))}: {warning}")
+    return summary
 
 
 def _around_each(raised: Sequence[Node], checker: SiteChecker) -> list[tuple[Node, Boundary]]:
@@ -150,7 +162,7 @@ def _check_models(
 ) -> None:
     """The model check, where it is asked for, and then the load check."""
     if result.sites.status == FAILED:
-        result.model, result.load = (Outcome(SKIPPED, "a site failed") for _ in range(2))
+        result.skip_the_models("a site failed")
         return
     pair, sample = sampler.pair, None
     if pair.options.verify in ("auto", "model"):
@@ -160,7 +172,7 @@ def _check_models(
             reason = f"on {shown(cause.inputs)}, {cause}"
             result.model = Outcome(FAILED, reason, details={"inputs": shapes_of(cause.inputs)})
         except SlowToLoad as cause:
-            result.model, result.load = (Outcome(SKIPPED, str(cause)) for _ in range(2))
+            result.skip_the_models(str(cause))
             return
         except Unrunnable as cause:
             result.model = Outcome(SKIPPED, str(cause))
@@ -186,7 +198,8 @@ def _check_samples(result: Verification, sampler: Sampler, supply: Supply) -> Sa
     providers = pair.options.provider
     if pair.options.float16 and pair.is_half:  # the verdict runs it on the others
         providers = ["cpu"]
-    checkers = [ModelChecker(pair, _boundaries(sampler.sites), name) for name in providers]
+    boundaries = [site.boundary for site in sampler.sites if site.boundary]
+    checkers = [ModelChecker(pair, boundaries, name) for name in providers]
     first, outcomes, reached = None, [], set()
     for sample in sampler.samples(supply.makers("checking the whole model")):
         first = first or sample

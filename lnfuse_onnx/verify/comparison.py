@@ -19,19 +19,20 @@ from ..base.dtypes import (
     ULP,
     narrowest,
 )
-from ..graph.graph import Node
+from ..graph.node import Node
 from ..graph.site import Boundary
 from ..runtimes.protocol import Unrunnable
 from . import assertions, stress
-from .compare import MARGIN, numbers, typical_error
 from .cut import Cut
 from .definitions import is_norm
+from .distance import MARGIN, numbers, typical_error
 from .options import CheckOptions
 from .outcome import FAILED, PASSED, SKIPPED, Outcome, worst
 from .overflow import first_overflow
 from .precision import EXACT_NORMS, OWN, Precision
 from .runner import Results, Runner, Shared
-from .stress import LARGE_MEAN, ORDINARY, OUTLIERS, Case, Sizing
+from .sizing import Sizing
+from .stress import LARGE_MEAN, ORDINARY, OUTLIERS, Case
 from .yardstick import Run, Yardstick
 
 # float64 is held to float32's rounding of epsilon, which is an attribute of that type.
@@ -59,7 +60,7 @@ class Comparison:
         self.before, self.after = Runner(before, types, shared), Runner(after, types, shared)
         output_types = [before.graph.fact(name).dtype for name in boundary.outputs]
         rounded_to = assertions.rounding_types(before) | (set(output_types) & FLOATS)
-        self.dtype = narrowest(*rounded_to or types)
+        self.dtype = narrowest(*(rounded_to or types))
         """The least precise type that the original computes in."""
         self.exact = self._widest() if stressed else OWN
         """The precision of the reference."""
@@ -67,7 +68,8 @@ class Comparison:
         self._started: tuple[Sequence[Sizing], list[Case]] = [], []
 
     def _widest(self) -> Precision:
-        for width in (DOUBLE, FLOAT) if self.dtype != DOUBLE else (DOUBLE,):
+        widths = [DOUBLE] if self.dtype == DOUBLE else [DOUBLE, FLOAT]
+        for width in widths:
             if self.before.loads(Precision(width)):
                 return Precision(width)
         return OWN
@@ -93,7 +95,8 @@ class Comparison:
         outcomes, details = [], {}
         meaningful = False
         started_sizings, started = self._started
-        for batch in [started] if sizings is started_sizings else self.batches(sizings):
+        batches = [started] if sizings is started_sizings else self.batches(sizings)
+        for batch in batches:
             references = self.references(batch)
             for outcome in self._outcomes(references):
                 if outcome.status == FAILED:

@@ -8,18 +8,8 @@ from typing import NamedTuple
 from ..base.dtypes import FLOATS, Array
 from ..graph import folding
 from ..graph.facts import Fact
-from ..graph.graph import Graph, Node, data_inputs
-
-
-class Tensor(NamedTuple):
-    """A name means different tensors in different scopes, so the scope goes with it."""
-
-    scope: tuple[str, ...]
-    name: str
-
-    @classmethod
-    def seen_from(cls, graph: Graph, name: str) -> Tensor:
-        return cls((graph.scope_of(name) or graph).key, name)
+from ..graph.graph import Graph, Tensor
+from ..graph.node import Node, data_inputs
 
 
 class Constant(NamedTuple):

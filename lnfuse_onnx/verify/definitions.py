@@ -9,7 +9,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from ..base.dtypes import DOUBLE, FLOAT
-from ..graph.graph import Node
+from ..graph.node import Node
 
 _SKIPS = {
     "com.microsoft::SkipLayerNormalization": ("LayerNormalization", 2),

@@ -10,12 +10,13 @@ import math
 from ..base.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, narrowest
 from ..runtimes.protocol import TRAITS, Unrunnable
 from . import placement
-from .compare import MARGIN
 from .comparison import Comparison, did_not_run, imprecise_kernel
+from .distance import MARGIN
 from .outcome import FAILED, INCONCLUSIVE, PASSED, Outcome, worst
 from .precision import OWN
 from .runner import Results, Runner
-from .stress import LARGE_MEAN, ORDINARY, Case, Sizing
+from .sizing import Sizing
+from .stress import LARGE_MEAN, ORDINARY, Case
 from .yardstick import Run
 
 WORKING = {DOUBLE: 1e-3, FLOAT: 1e-3, FLOAT16: 3e-2, BFLOAT16: 5e-2}

@@ -14,8 +14,8 @@ from onnx import TensorProto
 from ..base.dtypes import BOOL, FLOATS, Array, numpy_type
 from ..base.limits import MAX_GENERATED, MAX_RANK
 from ..graph.folding import CASTS, RESHAPES
-from ..graph.graph import Node
 from ..graph.model import Model
+from ..graph.node import Node
 from ..graph.site import Boundary
 from ..graph.sizes import substitute
 from ..runtimes.protocol import Feeds, Unrunnable

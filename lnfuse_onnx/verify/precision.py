@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 from ..base.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, FLOATS, numpy_type
 from ..base.protos import STANDARD, FunctionKey, runnable_ir
 from ..graph import folding
-from ..graph.graph import Node
+from ..graph.node import Node
 from .cut import Cut
 from .definitions import in_float64, is_norm
 from .stand_ins import add_stand_ins
@@ -46,11 +46,10 @@ def as_model(cut: Cut, types: Sequence[int], precision: Precision, outputs: Sequ
     typed |= {name: fact.dtype for name, fact in cut.measures.items()}
     initializers = []
     for name, (value, dtype) in cut.constants.items():
-        if (
-            isinstance(value, Cut)
-            or (dtype := helper.np_dtype_to_tensor_dtype(value.dtype)) in FLOATS
-        ):
+        if isinstance(value, Cut):
             typed[name] = dtype
+        elif (stored_as := helper.np_dtype_to_tensor_dtype(value.dtype)) in FLOATS:
+            typed[name] = stored_as
         else:
             initializers.append(numpy_helper.from_array(value, name))
     nodes = [made for node in cut.nodes for made in _written(cut, node, precision)]

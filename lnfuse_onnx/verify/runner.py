@@ -17,7 +17,8 @@ from ..runtimes.session import Session, Stock
 from ..runtimes.worker import Reply
 from .cut import Cut
 from .precision import OWN, ROUNDED, Precision, as_model, layout
-from .stress import Case, Sizing
+from .sizing import Sizing
+from .stress import Case
 
 _FLOAT_TYPES = {numpy_type(dtype): dtype for dtype in FLOATS}
 

@@ -10,10 +10,11 @@ from ..base.limits import MAX_VARIED_RUNS, TRACING_PATIENCE, VARYING_SECONDS
 from ..graph.site import Site
 from ..runtimes.protocol import Feeds, TooSlow, Unrunnable
 from ..runtimes.session import Session
-from .compare import is_finite
+from .distance import is_finite
 from .feeds import InputMaker
+from .memory import refuse_huge_tensors
 from .pair import Pair
-from .runnable import Runnable, refuse_huge_tensors
+from .runnable import Runnable
 from .steering import Steering
 from .watch import PROBE, Sighting, Watch
 

@@ -6,10 +6,11 @@ import math
 
 from ..runtimes.protocol import Unrunnable
 from ..runtimes.session import Session
-from .compare import error
+from .distance import error
+from .memory import refuse_huge_tensors
 from .outcome import FAILED, INCONCLUSIVE, PASSED, SKIPPED, Outcome
 from .pair import Pair
-from .runnable import Runnable, refuse_huge_tensors
+from .runnable import Runnable
 from .samples import Sample
 
 _HOW = "with onnxruntime's optimiser on"

@@ -12,21 +12,22 @@ import numpy as np
 
 from ..base.limits import MAX_GENERATED
 from ..graph import folding
+from ..graph.graph import Tensor
 from ..graph.model import Model
 from ..graph.site import Boundary
 from ..runtimes.protocol import TRAITS, Unrunnable
-from . import stress
 from .comparison import Comparison
-from .cut import Cut, Loose, Tensor
+from .cut import Cut, Loose
 from .elsewhere import Elsewhere
 from .options import CheckOptions
 from .outcome import FAILED, INCONCLUSIVE, PASSED, SKIPPED, Outcome, worst
 from .runner import Shared
+from .sizing import Sizing, Trial, trials
 
 
 class _Begun(NamedTuple):
     comparison: Comparison
-    trials: Iterator[stress.Trial]
+    trials: Iterator[Trial]
 
 
 class SiteChecker:
@@ -67,20 +68,19 @@ class SiteChecker:
             cause = f"the replacement reads '{loose}', which the original nodes did not"
             return Outcome(FAILED, f"{cause} (on any input; error inf)", math.inf)
         comparison = Comparison(boundary, before, after, self.options, self._shared, stressed)
-        trials = stress.trials(boundary, list(_demanded_lengths(before, after)))
-        first = next(trials)
+        ways = trials(boundary, list(_demanded_lengths(before, after)))
+        first = next(ways)
         comparison.start(first.sizings)
-        return _Begun(comparison, itertools.chain([first], trials))
+        return _Begun(comparison, itertools.chain([first], ways))
 
     def _finish(self, begun: _Begun | Outcome) -> Outcome:
         if isinstance(begun, Outcome):
             return begun
-        comparison, trials = begun
         outcome = Outcome(SKIPPED, f"it needs inputs of more than {MAX_GENERATED:,} elements")
-        for trial in trials:
+        for trial in begun.trials:
             if any(sizing.elements > MAX_GENERATED for sizing in trial.sizings):
                 continue
-            found = self._attempt(comparison, trial.sizings)
+            found = self._attempt(begun.comparison, trial.sizings)
             if found.status in (PASSED, INCONCLUSIVE):
                 return found
             if found.status == FAILED and not trial.shortened:
@@ -88,7 +88,7 @@ class SiteChecker:
             outcome = outcome if trial.shortened else found
         return outcome
 
-    def _attempt(self, comparison: Comparison, sizings: list[stress.Sizing]) -> Outcome:
+    def _attempt(self, comparison: Comparison, sizings: list[Sizing]) -> Outcome:
         """The CPU provider shows the fusion right, and then the others show that it runs there."""
         try:
             on_cpu = comparison.run(sizings)
@@ -108,9 +108,7 @@ class SiteChecker:
         outcome.details = on_cpu.details | outcome.details
         return outcome
 
-    def _compiled_once(
-        self, comparison: Comparison, provider: str, sizing: stress.Sizing
-    ) -> Outcome:
+    def _compiled_once(self, comparison: Comparison, provider: str, sizing: Sizing) -> Outcome:
         """Compiling is slow, so the first site of a spelling and shape stands for the others."""
         spellings = comparison.before.spelling(), comparison.after.spelling()
         key = (provider, *spellings, *sizing.shapes)

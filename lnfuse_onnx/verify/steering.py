@@ -10,8 +10,9 @@ import numpy as np
 
 from ..base.dtypes import Array
 from ..base.protos import function_key
-from ..graph.graph import Graph, Node
+from ..graph.graph import Graph
 from ..graph.model import Model
+from ..graph.node import Node
 from ..runtimes.protocol import Feeds
 from .feeds import InputMaker
 

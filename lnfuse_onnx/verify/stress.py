@@ -1,56 +1,31 @@
-"""The shapes and values that one site is run on.
+"""The values that one site is run on.
 
-A *sizing* gives every input a shape, and a *trial* is a few sizings that are judged together. A
-*regime* is a kind of values, such as those with a large mean. A *draw* is one array for each input,
-and a *case* is several draws of one sizing in one regime.
+A *regime* is a kind of values, such as those with a large mean. A *draw* is one array for each
+input, and a *case* is several draws of one sizing in one regime.
 """
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
-from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from onnx import TensorProto
 
 from ..base.dtypes import BFLOAT16, FLOAT, FLOAT16, FLOATS, Array, numpy_type
-from ..graph.facts import Fact
 from ..graph.site import Boundary
-from ..graph.sizes import Shape, Size, substitute, symbols, unknown
-from .compare import ENOUGH_VALUES
+from .distance import ENOUGH_VALUES
+from .sizing import (
+    Sizing,
+)
 
 ORDINARY, LARGE_MEAN, OUTLIERS, ZEROS = "ordinary", "large mean", "outliers", "zero"
 _TINY_VARIANCE, _VANISHING_VARIANCE = "tiny variance", "vanishing variance"
 REGIMES = (ORDINARY, _TINY_VARIANCE, _VANISHING_VARIANCE, LARGE_MEAN, OUTLIERS, ZEROS)
 
-_WORTH_SHORTENING = 4096
-"""Data with more elements than this is first tried with shorter axes."""
 _MOST_DRAWN = 1 << 19
 """Elements in all the draws of one case, unless a single draw has more."""
-_LENGTHS = ((3, 5, 4, 6, 2, 7), (4, 3, 7, 5, 6, 2))
-"""Two sizes for each dynamic axis. Neighbours differ, or a wrong Transpose could pass."""
-_RANKS = (4, 3, 5, 2, 1)
-"""For an input of unknown rank, the likeliest first."""
-
-
-class Sizing(NamedTuple):
-    """Numbers for a site's dynamic lengths, and so shapes for its inputs."""
-
-    shapes: list[tuple[int, ...]]
-    lengths: dict[str, Any]
-
-    @property
-    def elements(self) -> int:
-        return sum(map(math.prod, self.shapes))
-
-    def values(self, fact: Fact) -> Array:
-        """The elements of a tensor that is computed from lengths, at this sizing."""
-        assert fact.value is not None
-        items = [_number(item, self.lengths) for item in fact.value.ravel().tolist()]
-        return np.array(items).reshape(fact.value.shape).astype(numpy_type(fact.dtype))
 
 
 class Case(NamedTuple):
@@ -77,78 +52,6 @@ class Case(NamedTuple):
             return np.asarray(array.astype(np.float64) * (1 + share * signs))
 
         return self._replace(draws=[[*map(nudge, draw)] for draw in self.draws])
-
-
-class Trial(NamedTuple):
-    sizings: list[Sizing]
-    shortened: bool
-    """A failure then proves nothing, as the nodes may hold the true lengths as constants."""
-
-
-def trials(boundary: Boundary, hints: Sequence[int]) -> Iterator[Trial]:
-    """Ways to size the inputs, the best first. `hints` are lengths that the nodes may demand."""
-    facts = list(boundary.inputs.values())
-    any_rank_unknown = any(fact.shape is None for fact in facts)
-    ranks = _RANKS if any_rank_unknown else _RANKS[:1]
-    # A choice has one list of lengths for each sizing. After the first, all lengths are alike.
-    choices: list[Sequence[Sequence[int]]] = [_LENGTHS]
-    for length in dict.fromkeys([6, *hints, 1]):
-        choices.append([[length]])
-
-    for choice, rank in itertools.product(choices, ranks):
-        guess = tuple(unknown() for _ in range(rank))
-        shapes = [guess if fact.shape is None else fact.shape for fact in facts]
-        short = _shortened(shapes, boundary)
-        if short != shapes:
-            yield Trial([_sizing(short, boundary, lengths) for lengths in choice], shortened=True)
-        yield Trial([_sizing(shapes, boundary, lengths) for lengths in choice], shortened=False)
-
-
-def _shortened(shapes: list[Shape], boundary: Boundary) -> list[Shape]:
-    """The shapes, with large data cut down along the axes that the site does not depend on."""
-    data, parameters = shapes[: boundary.data], shapes[boundary.data :]
-    if all(_static_elements(shape) <= _WORTH_SHORTENING for shape in data):
-        return shapes
-    shortened = []
-    for shape in data:
-        dims = list(shape)
-        for axis, dim in enumerate(shape, start=-len(shape)):
-            if isinstance(dim, int) and axis not in boundary.fixed:
-                dims[axis] = min(dim, 2 - axis)  # 3, 4, 5, … from the last, so neighbours differ
-        shortened.append(tuple(dims))
-    return [*shortened, *parameters]
-
-
-def _static_elements(shape: Shape) -> int:
-    return math.prod(dim for dim in shape if isinstance(dim, int))
-
-
-def _sizing(shapes: list[Shape], boundary: Boundary, offered: Sequence[int]) -> Sizing:
-    """Give the dynamic lengths the `offered` numbers in turn, within what the site requires."""
-
-    def required(dim: Any) -> Any:
-        """Twice, as a length can be tied to one that is tied to a third."""
-        return substitute(substitute(dim, boundary.lengths), boundary.lengths)
-
-    dims = [required(dim) for shape in shapes for dim in shape]
-    lengths: dict[str, Any] = dict(zip(symbols(dims), itertools.cycle(offered)))
-    for dim in dims:
-        if not isinstance(dim, Size):
-            continue
-        divisor = Fraction(substitute(dim, lengths)).denominator
-        if divisor > 1:  # what a Reshape divides must be divisible
-            dividend, _ = max(dim.powers, key=lambda factor: factor[1])
-            lengths[dividend] *= divisor
-    lengths |= {symbol: _number(required(unknown(symbol)), lengths) for symbol in boundary.lengths}
-
-    numeric = [tuple(int(_number(dim, lengths)) for dim in shape) for shape in shapes]
-    return Sizing(numeric, lengths)
-
-
-def _number(item: Any, lengths: dict[str, Any]) -> Any:
-    """A symbolic item as a number. A symbol that `lengths` lacks is 3."""
-    value = substitute(item, {symbol: lengths.get(symbol, 3) for symbol in symbols([item])})
-    return float(value) if isinstance(value, Fraction) else value
 
 
 def cases(

@@ -17,7 +17,7 @@ from ..graph.model import Model
 from ..graph.site import Boundary
 from ..runtimes.protocol import TRAITS, Feeds, Unrunnable
 from . import placement
-from .compare import MARGIN, describe, error, is_finite, numbers, overall_error
+from .distance import MARGIN, describe, error, is_finite, numbers, overall_error
 from .elsewhere import WORKING
 from .noise import NUDGES, nudged_inputs, nudged_model
 from .outcome import FAILED, INCONCLUSIVE, PASSED, SKIPPED, Outcome, worst
@@ -109,8 +109,9 @@ class ModelChecker:
             return Outcome(INCONCLUSIVE, "the model has no output")
         errors = np.array(self._errors(result, sample))
         noise = np.zeros_like(errors)
-        for nudge in NUDGES[self.dtype] if self.options.tolerance is None else ():
-            if (errors <= np.maximum(self.limit, MARGIN * noise)).all():
+        is_strict = self.options.tolerance is not None
+        for nudge in NUDGES[self.dtype]:
+            if is_strict or (errors <= np.maximum(self.limit, MARGIN * noise)).all():
                 break
             noise = np.maximum(noise, self._noise(sample, nudge))
         inputs = f"{shown(sample.inputs)}, {self.traits.title}"
@@ -168,7 +169,8 @@ def _narrowest_computed(original: Model) -> int:
         for name, node in graph.producers.items():
             if node.op != "Constant":
                 types.add(graph.fact(name).dtype)
-    return narrowest(*types & FLOATS or [FLOAT])
+    floats = types & FLOATS
+    return narrowest(*floats) if floats else FLOAT
 
 
 def _moves(share: float) -> str:

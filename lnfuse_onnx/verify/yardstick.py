@@ -18,7 +18,7 @@ from ..base.dtypes import (
     numpy_type,
 )
 from ..runtimes.protocol import Unrunnable
-from .compare import are_alike, describe, plain_errors, pooled_error
+from .distance import are_alike, describe, plain_errors, pooled_error
 from .precision import OWN, Precision
 from .runner import Results
 from .stress import ORDINARY, Case

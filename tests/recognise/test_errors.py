@@ -3,7 +3,7 @@
 import pytest
 
 import lnfuse_onnx
-from lnfuse_onnx.recognise import affine, core, norm, rearranging
+from lnfuse_onnx.recognise import affine, core, fused, rearranging
 from tests.support import CHAIN, CORE, listing, model, ops, run, saved, weights
 
 FUSED = "y = InstanceNormalization (x, g, b)"
@@ -18,7 +18,7 @@ TRANSPOSED = CORE + "y = Transpose <perm = [1, 0, 2]> (n)"
         (core, "record", CHAIN),
         (affine, "combine", CHAIN),
         (rearranging, "permutation", TRANSPOSED),
-        (norm, "read", FUSED),
+        (fused, "read", FUSED),
     ],
 )
 def test_a_mistake_is_an_internal_error(tmp_path, monkeypatch, mistake, module, function, body):

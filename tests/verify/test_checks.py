@@ -4,7 +4,7 @@ import pytest
 
 import lnfuse_onnx
 from lnfuse_onnx import LnfuseError, VerificationError
-from lnfuse_onnx.verify import compare, runnable
+from lnfuse_onnx.verify import distance, runnable
 from tests.support import CHAIN, CORE, model, run, saved, weights
 
 
@@ -19,12 +19,12 @@ def check(before, which="model", **options):
 )
 def test_some_differences_have_no_size(actual):
     wrong = actual if isinstance(actual, np.ndarray) else np.array(actual, float)
-    assert compare.error(wrong, np.array([1.0, 2.0])) == np.inf
+    assert distance.error(wrong, np.array([1.0, 2.0])) == np.inf
 
 
 def test_the_error_is_a_share_of_the_size():
     expected = [np.array([np.nan, -4.0, 4.0]), {"a": 1.0}]
-    assert compare.error([np.array([np.nan, -4.0, 5.0]), {"a": 1.0}], expected) == 0.25
+    assert distance.error([np.array([np.nan, -4.0, 5.0]), {"a": 1.0}], expected) == 0.25
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2])
@@ -33,12 +33,12 @@ def test_one_large_channel_hides_no_other(axis):
     np.moveaxis(expected, axis, 0)[0] = 300
     actual = expected.copy()
     actual[1, 1, 1] = 1.5
-    assert compare.error(actual, expected) == 0.5
+    assert distance.error(actual, expected) == 0.5
 
 
 def test_a_nearly_dead_channel_is_judged_by_the_median_one():
     expected = np.array([[1.0, 2.0, 4.0, 1e-9, 8.0]])
-    assert compare.error(expected + np.array([0, 0, 0, 1e-6, 0]), expected) == pytest.approx(5e-7)
+    assert distance.error(expected + np.array([0, 0, 0, 1e-6, 0]), expected) == pytest.approx(5e-7)
 
 
 @pytest.mark.parametrize(

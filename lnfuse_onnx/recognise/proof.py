@@ -22,13 +22,15 @@ from ..algebra.reductions import reduces
 from ..algebra.value import Value
 from ..base.dtypes import FLOAT, rounded
 from ..graph import folding
-from ..graph.graph import Node, data_inputs
+from ..graph.node import Node, data_inputs
 from ..graph.site import Refusal
 from .flaws import explain_flaw
 from .nearness import misplaced
 
 
-class Form(NamedTuple):
+class Proof(NamedTuple):
+    """The parts of a polynomial that has been shown to be a norm."""
+
     axes: frozenset[int]
     epsilon: float
     centred: bool
@@ -36,7 +38,7 @@ class Form(NamedTuple):
     bias: Polynomial
 
 
-def classify(algebra: Algebra, value: Value, nodes: list[Node]) -> Form | Refusal | None:
+def classify(algebra: Algebra, value: Value, nodes: list[Node]) -> Proof | Refusal | None:
     """None, unless the value is x divided by something made from its own second moment.
 
     `nodes` lead from the moment to the value, and are there for a refusal to point at.
@@ -53,12 +55,12 @@ def classify(algebra: Algebra, value: Value, nodes: list[Node]) -> Form | Refusa
         if value.flaw.kind == "split" and not _bypasses(algebra, value.flaw.node, nodes[-1]):
             return None  # all of it lies after the split, whose result is tried as x in its turn
         return explain_flaw(value.flaw)
-    form = _Check(algebra, nodes).form(value.polynomial, root, exponent)
-    if not isinstance(form, Form):
-        return form
+    proof = _Check(algebra, nodes).prove(value.polynomial, root, exponent)
+    if not isinstance(proof, Proof):
+        return proof
     if value.doubt:
         return explain_flaw(value.doubt)
-    return misplaced(value.guards, form.axes, form.centred) or form
+    return misplaced(value.guards, proof.axes, proof.centred) or proof
 
 
 def _bypasses(algebra: Algebra, avoided: Node, last: Node) -> bool:
@@ -172,7 +174,7 @@ class _Check:
         self.algebra = algebra
         self.nodes = nodes
 
-    def form(self, polynomial: Polynomial, root: Power, exponent: float) -> Form | Refusal:
+    def prove(self, polynomial: Polynomial, root: Power, exponent: float) -> Proof | Refusal:
         base = root.base
         moments = poly.moments(base)
         refusal = self.powers(base, moments, exponent) or self.parameters(base)
@@ -202,7 +204,7 @@ class _Check:
         if not all(isinstance(item, Parameter) for item in poly.atoms([*scale, *bias])):
             found = "its scale or bias is itself made from the input or its statistics"
             return Refusal("unknown-form", found, "an affine that is free of them", self.nodes[-1])
-        return Form(axes, epsilon, centred, scale, bias)
+        return Proof(axes, epsilon, centred, scale, bias)
 
     def powers(self, base: Polynomial, moments: list[Mean], exponent: float) -> Refusal | None:
         """The data must be squared, and the base raised to −1/2 with no root inside it."""

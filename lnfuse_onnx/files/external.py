@@ -1,0 +1,135 @@
+"""Give a model that is being written its data files, under names that harm no other model."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path, PurePosixPath
+
+import onnx
+
+from ..base.protos import tensors
+from .load import data_files, may_be_model
+from .loaded import Stamp
+from .packing import pack
+from .staging import Staging, same_entry
+from .weights import Weights
+
+
+def stage_copies(
+    model: onnx.ModelProto, weights: Weights, path: Path, staging: Staging
+) -> dict[str, str]:
+    """Copy each needed data file to lie beside `path`, and give the locations that changed."""
+    source = weights.path
+    assert source
+    needed = {}
+    for entry in locations(model):
+        if entry.value in weights.files:
+            needed[entry.value] = weights.files[entry.value]
+    home = source.parent.resolve()
+    # A model that takes the place of a link can no longer reach data that is linked elsewhere.
+    reachable = all(real.path.is_relative_to(home) for real in needed.values())
+    if not needed or (same_entry(source, path) and reachable):
+        for location, real in needed.items():
+            staging.need(path.parent / location, real.stamp)
+        return {}
+    contents = {location: real.whole().chunks() for location, real in needed.items()}
+    return _stage_data(contents, source, path, staging, _data_of(path) - _in_use(weights, path))
+
+
+def stage_packed(
+    model: onnx.ModelProto,
+    weights: Weights,
+    path: Path,
+    staging: Staging,
+    carried: bool,
+    reserved: Collection[Path],
+) -> dict[str, str]:
+    """Write new data files with just the model's tensors, and give the locations that changed."""
+    source = weights.path
+    assert source
+    contents = {location: file.chunks() for location, file in pack(model, weights).items()}
+    replaceable = _data_of(path)
+    in_place = same_entry(source, path)
+    if in_place:
+        for location, real in weights.files.items():
+            staging.expect(path.parent / location, real.stamp)
+    elif carried:  # their copies would have taken these places
+        replaceable |= set(contents)
+    else:
+        replaceable -= _in_use(weights, path)
+    keep_names = in_place or carried
+    return _stage_data(contents, source, path, staging, replaceable, reserved, keep_names)
+
+
+def locations(model: onnx.ModelProto) -> Iterator[onnx.StringStringEntryProto]:
+    for tensor in tensors(model):
+        for entry in tensor.external_data:
+            if entry.key == "location":
+                yield entry
+
+
+def _in_use(weights: Weights, path: Path) -> set[str]:
+    """Those data files of the model at `path` that the source reads as well."""
+    assert weights.path
+    used = {(weights.path.parent / location).resolve() for location in weights.files}
+    return {location for location, real in data_files(path).items() if real in used}
+
+
+def _stage_data(
+    contents: Mapping[str, Iterable[bytes]],
+    source: Path,
+    path: Path,
+    staging: Staging,
+    replaceable: Collection[str],
+    reserved: Collection[Path] = (),
+    keep_names: bool = False,
+) -> dict[str, str]:
+    """Write each location's bytes under a name that is free, or that is `replaceable`."""
+    moved: dict[str, str] = {}
+    for location, chunks in contents.items():
+        own_name = [location] if keep_names else []
+        for name in itertools.chain(own_name, _names(location, source, path)):
+            file = path.parent / name
+            occupant = Stamp.at(file)
+            free = not os.path.lexists(file) or name in replaceable
+            taken = (
+                file == path or file in staging.written or Path(os.path.realpath(file)) in reserved
+            )
+            inside = file.parent.resolve().is_relative_to(path.parent.resolve())
+            if free and inside and not taken:
+                break
+        if os.path.lexists(file):
+            staging.retire(path)
+        staging.expect(file, occupant)
+        staging.write(file, chunks)
+        if name != location:
+            moved[location] = name
+    return moved
+
+
+def _names(location: str, source: Path, path: Path) -> Iterator[str]:
+    """Names for the copy of a data file, the most natural first."""
+    flat = PurePosixPath(location).name
+    named_after_source = location.startswith((f"{source.stem}.", f"{source.stem}_"))
+    if named_after_source and location.startswith(source.name):  # in.onnx.data → out.onnx.data
+        yield path.name + location.removeprefix(source.name)
+    elif named_after_source:  # in.bin → out.bin
+        yield path.stem + location.removeprefix(source.stem)
+    elif source.parent.resolve() != path.parent.resolve():
+        yield location
+    yield f"{path.name}.{flat}"
+    yield from (f"{path.name}.{number}.{flat}" for number in itertools.count(1))
+
+
+def _data_of(path: Path) -> set[str]:
+    """The data files that belong to the model at `path` alone. No other file is overwritten."""
+    own = data_files(path)
+    if not own:
+        return set()
+    shared: set[Path] = set()
+    for sibling in path.parent.iterdir():
+        if may_be_model(sibling) and sibling.name != path.name:
+            shared.update(data_files(sibling).values())
+    return {location for location, real in own.items() if real not in shared}

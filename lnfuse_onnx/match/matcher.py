@@ -1,0 +1,130 @@
+"""Try a pattern on nodes, and remember the attempt that got furthest."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from ..base.dtypes import Array
+from ..graph import folding
+from ..graph.graph import Graph
+from ..graph.node import Node
+
+if TYPE_CHECKING:
+    from .pattern import Pattern
+
+
+Reason = Callable[[], str]
+"""Why an attempt failed. Most attempts do, so the words are made only when someone asks."""
+
+
+@dataclass(frozen=True)
+class Match:
+    """One way in which a pattern fits. `match["x"]` is the name of the tensor called x in it."""
+
+    graph: Graph = field(repr=False)
+    tensors: Mapping[str, str] = field(default_factory=dict)
+    nodes: tuple[Node, ...] = ()
+    """The nodes that it covers, the last one of the computation first."""
+
+    def __getitem__(self, name: str) -> str:
+        return self.tensors[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.tensors
+
+    def node(self, name: str) -> Node:
+        """The node that an `op(..., name=name)` matched."""
+        return next(node for node in self.nodes if self[name] in node.outputs)
+
+    def value(self, name: str) -> Array | None:
+        """A tensor's value, if it is a constant."""
+        return folding.constant(self.graph, self[name])
+
+    def shape(self, name: str) -> tuple[int | None, ...] | None:
+        """A tensor's shape, with None for a dynamic length; None if its rank is unknown."""
+        shape = self.graph.fact(self[name]).shape
+        return None if shape is None else tuple(d if isinstance(d, int) else None for d in shape)
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """How far an attempt got, and what stopped it."""
+
+    matched: tuple[Node, ...]
+    node: Node | None
+    reason: str
+
+    def __str__(self) -> str:
+        if not self.matched:
+            return self.reason
+        return f"matched {', '.join(map(str, self.matched))}; then {self.reason}"
+
+
+class Edge(NamedTuple):
+    """The place that a pattern is tried in: a tensor, and the operand that it is."""
+
+    tensor: str
+    reader: Node | None = None
+    operand: int = 0
+
+    def __str__(self) -> str:
+        return f"operand {self.operand} of {self.reader}" if self.reader else f"'{self.tensor}'"
+
+
+class Matcher:
+    """Tries one pattern on nodes. In each method, `given` binds names to tensors beforehand."""
+
+    def __init__(self, pattern: Pattern) -> None:
+        self.pattern = pattern
+        self._roots = pattern.roots()
+        self._progress: tuple[float, int] = (0, 0)
+        self._stopped: tuple[Match, Node | None, Reason] | None = None
+
+    @property
+    def furthest(self) -> Attempt:
+        """The failed attempt that matched the most nodes, and then bound the most names."""
+        if self._stopped is None:
+            return Attempt((), None, f"the model has no {self.pattern}")
+        match, node, reason = self._stopped
+        return Attempt(match.nodes, node, reason())
+
+    def at(self, node: Node, **given: str) -> Iterator[Match]:
+        """Every match whose last node is this one."""
+        if self.may_end_in(node) and node.outputs and node.outputs[0]:
+            for match in self.pattern.fit(Edge(node.outputs[0]), Match(node.graph, given), self):
+                if match.nodes:
+                    yield match
+
+    def making(self, graph: Graph, tensor: str, **given: str) -> Match | None:
+        """The first match whose last node has this tensor as its first result."""
+        node = graph.producers.get(tensor)
+        if node is None or not self.may_end_in(node) or node.outputs[0] != tensor:
+            return None
+        return next(self.at(node, **given), None)
+
+    def reading(self, graph: Graph, tensor: str, **given: str) -> Match | None:
+        """The first match whose last node reads this tensor, which the pattern calls "value"."""
+        for node in graph.readers(tensor):
+            if node.graph is graph and self.may_end_in(node):
+                for match in self.at(node, value=tensor, **given):
+                    return match
+        return None
+
+    def reject(self, match: Match, reason: str) -> None:
+        """Note that a whole match was turned down, which is further than any other attempt."""
+        self._progress = (math.inf, 0)
+        self._stopped = (match, match.nodes[0], lambda: reason)
+
+    def fail(self, match: Match, node: Node | None, reason: Reason) -> None:
+        """Note that an attempt got as far as `match`, and was stopped at `node`."""
+        progress = (len(match.nodes), len(match.tensors))
+        if progress > self._progress:
+            self._progress = progress
+            self._stopped = (match, node, reason)
+
+    def may_end_in(self, node: Node) -> bool:
+        """Whether the last node of a match can be of this one's type."""
+        return self._roots is None or node.op in self._roots
