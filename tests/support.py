@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime as ort
+import pytest
 from click.testing import CliRunner
 from onnx import helper, numpy_helper
 
@@ -13,6 +14,9 @@ from lnfuse_onnx.cli import main
 
 ROOT = Path(__file__).parent.parent
 EXAMPLE = ROOT / "models" / "encoder.onnx"
+
+OLD_RUNTIME = ort.__version__.startswith("1.23.")
+"""The newest for Python 3.10. It lacks some kernels, and its LayerNormalization is one-pass."""
 
 CORE = """
     m = ReduceMean <axes = [-1]> (x)
@@ -32,6 +36,11 @@ RMS = """
     n = Div (x, s)
     y = Mul (n, g)
 """
+
+
+def skip_on_old_runtime(fault):
+    if OLD_RUNTIME:
+        pytest.skip(f"onnxruntime 1.23 {fault}")
 
 
 def weights(*shape, seed=0):

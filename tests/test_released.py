@@ -35,8 +35,21 @@ from lnfuse_onnx import (
     optional,
 )
 from lnfuse_onnx.cli import main
-from tests.support import CHAIN, RMS, ROOT, assert_same, attributes, feeds, model, ops, run, saved
+from tests.support import (
+    CHAIN,
+    OLD_RUNTIME,
+    RMS,
+    ROOT,
+    assert_same,
+    attributes,
+    feeds,
+    model,
+    ops,
+    run,
+    saved,
+)
 
+TOLERANCE = 1e-2 if OLD_RUNTIME else 1e-3  # a one-pass kernel is 2e-3 off at a large mean
 RELEASED = ROOT / "tests" / "released"
 BFLOAT16 = helper.tensor_dtype_to_np_dtype(TensorProto.BFLOAT16)
 
@@ -100,7 +113,7 @@ def test_every_keyword_is_taken(tmp_path, through_a_file):
         "inputs": feeds(model()),
         "shape": {"x": (2, 5, 8)},
         "seed": 3,
-        "tolerance": 1e-3,
+        "tolerance": TOLERANCE,
         "report": [tmp_path / "report.json"],
         "bench": True,
         "rules": [],
@@ -396,7 +409,9 @@ def test_every_choice_is_taken(flag, source):
 def test_the_flags_that_take_a_value(source, out, tmp_path):
     np.savez(tmp_path / "inputs.npz", **feeds(model()))
     reports = [tmp_path / f"report.{ending}" for ending in ("json", "md", "html")]
-    flags = "--opset 18 --exclude /head/* --shape x=2x5x8 --seed 1 --tolerance 0.001 --report -"
+    flags = (
+        f"--opset 18 --exclude /head/* --shape x=2x5x8 --seed 1 --tolerance {TOLERANCE} --report -"
+    )
     flags = [*flags.split(), "--inputs", tmp_path / "inputs.npz"]
     done = run(source, out, *flags, *(f"--report={path}" for path in reports))
     assert done.exit_code == 0

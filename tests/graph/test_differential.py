@@ -12,7 +12,7 @@ from lnfuse_onnx.graph.inference import infer
 from lnfuse_onnx.graph.model import Model
 from lnfuse_onnx.graph.sizes import Size, substitute
 from tests.graph.operators import MAKERS, NARROW, Draw
-from tests.support import session
+from tests.support import session, skip_on_old_runtime
 
 REFUSED = (
     *(errors.Fail, errors.InvalidArgument, errors.InvalidGraph),
@@ -21,6 +21,10 @@ REFUSED = (
 APPROXIMATE = {"Exp", "Pow", "Reciprocal", "ReduceProd", "ReduceSum", "Sqrt"}
 """Their last bits depend on the runtime's library, or on the order in which it adds."""
 INTRICATE = {"Cast", "Conv", "Einsum", "Reshape", "Resize", "Slice", *onnx_shapes.SPATIAL}
+
+
+BEYOND_OLD_RUNTIME = dict.fromkeys(("DeformConv", "Swish"), "lacks")
+BEYOND_OLD_RUNTIME |= dict.fromkeys(("Div", "MaxUnpool", "Mod"), "crashes on some cases of")
 
 
 def build(op, case, draw):
@@ -122,6 +126,8 @@ def test_every_operator_that_gives_a_length_or_a_value_is_covered():
 
 @pytest.mark.parametrize("op", sorted(MAKERS))
 def test_what_is_inferred_is_what_onnxruntime_computes(op, seeds):
+    if op in BEYOND_OLD_RUNTIME:
+        skip_on_old_runtime(f"{BEYOND_OLD_RUNTIME[op]} {op}")
     default = 120 if op in INTRICATE else 8 if op in onnx_shapes.ELEMENTWISE else 24
     outcomes = []
     for seed in (seed for share in range(4) for seed in seeds(default, share)):

@@ -17,7 +17,18 @@ from lnfuse_onnx.opset.substitutes import SUBSTITUTES
 from lnfuse_onnx.verify.support import newest_opset
 from tests.graph.operators import MAKERS, Draw
 from tests.graph.test_differential import REFUSED, build
-from tests.support import CHAIN, ROOT, assert_same, model, ops, run, saved, session, weights
+from tests.support import (
+    CHAIN,
+    OLD_RUNTIME,
+    ROOT,
+    assert_same,
+    model,
+    ops,
+    run,
+    saved,
+    session,
+    weights,
+)
 
 INTEGERS = "s = Mul (x, nine)\n i = Cast <to = {}> (s)\n {}\n y = Cast <to = 1> (r)"
 HALF = "h = Cast <to = 10> (x)\n {}\n y = Cast <to = 1> (r)"
@@ -283,6 +294,8 @@ def loads(data):
 
 def test_lowering_and_raising_again_keeps_the_results():
     unlike = ("com.microsoft", "Random", "Bernoulli")  # no standard operator, or no two runs alike
+    if OLD_RUNTIME:  # one node has given two results there, with a large output_shape
+        unlike += ("ConvTranspose",)
     kept = refused = 0
     for op in sorted(op for op in MAKERS if not op.startswith(unlike)):
         for seed in range(4):

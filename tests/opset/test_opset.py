@@ -12,7 +12,18 @@ from lnfuse_onnx.opset.adapters import ADAPTERS
 from lnfuse_onnx.opset.change import change_opset
 from lnfuse_onnx.opset.experimental import EXPERIMENTAL
 from lnfuse_onnx.verify.support import newest_opset
-from tests.support import CHAIN, assert_same, attributes, feeds, fused, model, ops, session, weights
+from tests.support import (
+    CHAIN,
+    assert_same,
+    attributes,
+    feeds,
+    fused,
+    model,
+    ops,
+    session,
+    skip_on_old_runtime,
+    weights,
+)
 
 CHANNELS = {"c": weights(4)}
 REDUCTIONS = ["L1", "L2", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare"]
@@ -125,6 +136,8 @@ def test_quantising_int32_stays_valid(opset):
     before = model("y = QuantizeLinear (x, step)", "int32[4] x", "uint8[4] y", step=2.0)
     after = lnfuse_onnx.fuse(before, opset=opset, verify="none").model
     onnx.checker.check_model(after, full_check=True)
+    if opset == 23:
+        skip_on_old_runtime("has no kernel for it")
     assert session(after).run(None, {"x": np.int32([0, 3, 8, 999])})[0].tolist() == [0, 2, 4, 255]
 
 
