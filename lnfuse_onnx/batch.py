@@ -95,10 +95,13 @@ class Batch:
                 if configuration.path:
                     error.args = (f"{model}, with the settings of {configuration.path}: {error}",)
                 raise
-        providers = [name for own in self._own_options.values() for name in own.provider]
-        for provider in dict.fromkeys(providers):
-            if provider not in self.options.provider:  # `preflight` has asked for those
+        users = {name: model for model, own in self._own_options.items() for name in own.provider}
+        for provider, model in users.items():
+            try:
                 support.require(provider)
+            except LnfuseError as error:
+                configuration.blame(error, model)
+                raise
 
     def _report(self, records: list[Report]) -> Report:
         """The record of the run, with the warnings that no one model could give."""
@@ -204,6 +207,8 @@ class Batch:
                         cleanup.pop_all()
                 self.last = Source(done.model, source.weights)
         except LnfuseError as error:
+            if self.configuration:
+                self.configuration.blame(error, path)
             report["error"] = str(error)
             self.errors.append(error)
         return report

@@ -39,7 +39,7 @@ class _Command(click.Command):
 
 @click.command(
     cls=_Command,
-    params=[*flags.OPTIONS.values(), *flags.SETTINGS],
+    params=[*flags.OPTIONS.values(), *flags.NEGATIONS.values(), *flags.SETTINGS],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Exit status: 0 done; 1 --check or --strict objects; 2 bad usage, unusable input, or "
     "the run could not finish; 3 verification failed. On any but 0, OUT is as it was.",
@@ -59,6 +59,7 @@ def main(
       lnfuse --check --strict a.onnx b.onnx        exit 1 if any norm is decomposed
 
     IN and OUT are models or folders. Without OUT, lnfuse only reports.
+    A switch that the settings file turns on is turned off with --no-, as in --no-strict.
     """
     try:
         configuration = _configuration(config, no_config, flags.given(context))
@@ -87,11 +88,7 @@ def _configuration(named: str | None, is_off: bool, given: dict[str, Any]) -> Co
     if is_off and named is not None:
         raise click.UsageError("--config and --no-config are both given. Choose one")
     configuration = Configuration() if is_off else Configuration.load(named)
-    if configuration.shared.get("check"):  # so its `verify` and `report` are meant for checks
-        configuration.shared.setdefault("verify", "none")
-    elif given.get("check"):  # it is quick, and must not replace the reports of a real run
-        given = {"verify": "none", "report": ()} | given
-    configuration.command_line = given
+    configuration.take_command_line(given)
     return configuration
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from . import keys
@@ -18,6 +19,10 @@ _OF_THE_RUN = ("check", "quiet", "report")
 """These cannot differ between the models of one run."""
 
 
+_RUN_THE_MODEL = ("verify", "float16", "bench")
+_FOR_RUNNING = ("provider", "inputs", "shape", "seed", "tolerance")
+
+
 @dataclass
 class Configuration:
     path: Path | None = None
@@ -26,6 +31,7 @@ class Configuration:
     overrides: dict[str, Table] = field(default_factory=dict)
     """By glob, in the file's order."""
     command_line: Table = field(default_factory=dict)
+    _ignored_samples: list[str] = field(default_factory=list)
 
     @classmethod
     def load(cls, named: str | os.PathLike[str] | None) -> Configuration:
@@ -35,6 +41,21 @@ class Configuration:
             return cls()
         overrides = _overrides(table.pop("overrides", {}), path)
         return cls(path, keys.checked(table, str(path), path.parent), overrides)
+
+    def take_command_line(self, given: Table) -> None:
+        """`--check` must be quick, and leaves what the file says of real runs aside."""
+        self.command_line = given
+        if not self.of_the_run("check", False):
+            return
+        if not self.shared.get("check"):  # or the whole file is meant for checks
+            ignored = {"report", *_RUN_THE_MODEL}
+            if all(given.get(key) in (None, False, "none") for key in _RUN_THE_MODEL):
+                ignored.update(_FOR_RUNNING)
+            for layer in (self.shared, *self.overrides.values()):
+                self._ignored_samples += layer.get("inputs", ())
+                for key in ignored:
+                    layer.pop(key, None)
+        self.shared.setdefault("verify", "none")
 
     def of_the_run(self, key: str, default: Any) -> Any:
         return self.command_line.get(key, self.shared.get(key, default))
@@ -50,12 +71,21 @@ class Configuration:
             options = _without_contradictions(options, layer) | layer
         return {key: value for key, value in options.items() if key not in _OF_THE_RUN}
 
+    def blame(self, error: LnfuseError, model: Path | None) -> None:
+        """Where an error names a flag whose value is the file's, add the file and the key."""
+        from_the_file = self.keywords(model).keys() - self.command_line.keys()
+        named = sorted(from_the_file.intersection(re.findall(r"--(\w+)", str(error))))
+        if named and error.exit_status == LnfuseError.exit_status:
+            listed = " and ".join(f"'{key}'" for key in named)
+            error.args = (f"{error} ({self.path} sets {listed})",)
+
     def reports(self) -> list[str]:
         """The report files. `-` is none: it asks the command to print."""
         return [path for path in self.of_the_run("report", ()) if path != "-"]
 
     def samples(self) -> Iterator[str]:
         """Every path of samples that is named, whether or not this run reads it."""
+        yield from self._ignored_samples
         for layer in (self.shared, *self.overrides.values(), self.command_line):
             yield from layer.get("inputs", ())
 
@@ -67,11 +97,14 @@ class Configuration:
 
     def _applies(self, glob: str, model: Path) -> bool:
         assert self.path
+        glob = PureWindowsPath(glob).as_posix()  # with no backslash, leading ./ or trailing /
         if "/" not in glob and matches(model.name, glob):
             return True
-        glob = str(PurePosixPath(glob))  # without a leading ./
-        spellings = (glob, glob.replace("**/", ""))  # **/ also stands for no folder at all
+        spellings = [glob, glob.replace("**/", "")]  # **/ also stands for no folder at all
+        spellings += [f"{folder}/*" for folder in spellings]
         places = _places(model, self.path.parent)
+        if Path(glob).is_absolute():
+            places = [model.absolute().as_posix()]
         return any(matches(place, spelling) for place in places for spelling in spellings)
 
 
@@ -84,6 +117,11 @@ def read_settings(
     overrides that match it apply.
     """
     configuration = Configuration.load(path)
+    if model is not None and configuration.overrides and Path(model).is_dir():
+        raise LnfuseError(
+            f"{model} is a folder, and {configuration.path} has overrides, which give each model "
+            "its own options. Read the settings for each model, and fuse that by itself"
+        )
     keywords = configuration.keywords(None if model is None else Path(model))
     if reports := configuration.reports():
         keywords["report"] = reports

@@ -49,19 +49,19 @@ def _switch(name: str, help: str) -> click.Option:
 
 
 def _repeatable(name: str, help: str, **details: Any) -> click.Option:
-    return click.Option([name], multiple=True, help=help, **details)
+    return click.Option([name], multiple=True, help=f"{help} Repeatable.", **details)
 
 
 def _rule_names(default: bool) -> str:
     names = sorted(rule.name for rule in RULES if rule.default == default)
-    return f"\b\nOne of {', '.join(names)}."
+    return ", ".join(names)
 
 
 GROUPS: dict[str, list[click.Option]] = {
     "Choose what to fuse": [
-        _repeatable("--enable", _rule_names(default=False), metavar="RULE"),
-        _repeatable("--disable", _rule_names(default=True), metavar="RULE"),
-        _repeatable("--exclude", "Leave the sites whose location matches.", metavar="GLOB"),
+        _repeatable("--enable", f"Turn on one of {_rule_names(default=False)}.", metavar="RULE"),
+        _repeatable("--disable", f"Turn off one of {_rule_names(default=True)}.", metavar="RULE"),
+        _repeatable("--exclude", "Leave the norms whose location matches.", metavar="GLOB"),
         _switch("--approximate", "Also fuse what differs only on zero or constant rows."),
     ],
     "Prepare for a back end": [
@@ -84,18 +84,18 @@ GROUPS: dict[str, list[click.Option]] = {
     "Verify the result": [
         Single(
             "--verify",
-            "auto (default): each site, and the model if it can be judged. model: both must pass.",
+            "auto (default): each fused site, and the model if it can be judged. "
+            "model: both must pass.",
             type=click.Choice(["auto", "sites", "model", "none"]),
         ),
         _repeatable(
             "--provider",
-            "Where to verify; cpu by default. Repeatable.",
+            "Where to verify; cpu by default.",
             type=click.Choice(list(BACK_ENDS)),
         ),
         _repeatable(
             "--inputs",
-            "Real samples: .npz, .npy, test_data_set_N, Polygraphy's .json, or a folder. "
-            "Repeatable.",
+            "Real samples: .npz, .npy, test_data_set_N, Polygraphy's .json, or a folder.",
             metavar="PATH",
         ),
         _repeatable(
@@ -107,7 +107,7 @@ GROUPS: dict[str, list[click.Option]] = {
         Single("--seed", "The seed of the made-up inputs.", type=int, metavar="N"),
         Single(
             "--tolerance",
-            "The largest error allowed, as a share of each channel's range.",
+            "The largest error allowed, as a share of each channel's largest magnitude.",
             type=float,
             metavar="T",
         ),
@@ -116,13 +116,13 @@ GROUPS: dict[str, list[click.Option]] = {
         _switch("--check", "Write nothing; exit 1 if any IN has something to fuse."),
         _switch("--strict", "Exit 1, writing nothing, if a norm stays decomposed."),
         _repeatable(
-            "--accept", "--strict lets the sites whose location matches stay.", metavar="GLOB"
+            "--accept", "--strict lets the norms whose location matches stay.", metavar="GLOB"
         ),
     ],
     "Report": [
         _repeatable(
             "--report",
-            "Write a .json, .md or .html report; - is JSON on standard output. Repeatable.",
+            "Write a .json, .md or .html report; - is JSON on standard output.",
             metavar="FILE",
         ),
         _switch("--bench", "Time both models, interleaved."),
@@ -132,6 +132,13 @@ GROUPS: dict[str, list[click.Option]] = {
 
 OPTIONS = {str(option.name): option for group in GROUPS.values() for option in group}
 """By name. Each is also a key of the settings file."""
+
+NEGATIONS = {
+    name: click.Option([f"--no-{name}"], is_flag=True, hidden=True)
+    for name, option in OPTIONS.items()
+    if option.is_flag
+}
+"""For each switch, the flag that turns it off where a settings file has turned it on."""
 
 SETTINGS = [
     Single(
@@ -149,12 +156,18 @@ def given(context: click.Context) -> dict[str, Any]:
     for name in OPTIONS:
         if context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE:
             values[name] = context.params[name]
+    for name, negation in NEGATIONS.items():
+        if context.params[str(negation.name)]:
+            if name in values:
+                raise click.UsageError(f"--{name} and --no-{name} are both given. Choose one")
+            values[name] = False
     return values
 
 
 def write_help(context: click.Context, formatter: click.HelpFormatter) -> None:
     """A section for each task, and one for the rest."""
-    others = [one for one in context.command.get_params(context) if one.name not in OPTIONS]
+    every = [one for one in context.command.get_params(context) if isinstance(one, click.Option)]
+    others = [one for one in every if one.name not in OPTIONS]
     groups: dict[str, Sequence[click.Parameter]] = {**GROUPS, "Settings and help": others}
     for heading, options in groups.items():
         rows = [option.get_help_record(context) for option in options]

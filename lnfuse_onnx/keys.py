@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import os
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import click
 from . import flags
 from .base.errors import LnfuseError
 from .files.settings import Table
+from .report import formats
 from .rules import RULES
 
 _PATHS = ("inputs", "report")
@@ -30,13 +32,20 @@ def checked(table: Table, place: str, folder: Path) -> Table:
     options = {}
     for key, value in table.items():
         if key not in flags.OPTIONS:
-            advice = _nearest(key, [*flags.OPTIONS, "overrides"])
-            raise LnfuseError(f"{place}: there is no key '{key}'. {advice}")
+            raise LnfuseError(f"{place}: there is no key '{key}'. {_advice(key, value)}")
         try:
             options[key] = _value(key, value, folder)
         except click.BadParameter as error:
             raise LnfuseError(f"{place}: '{key}' has a wrong value: {error.message}") from error
     return options
+
+
+def _advice(key: str, value: Any) -> str:
+    if key == "lnfuse":
+        return "Remove the line [lnfuse], or write it as [tool.lnfuse]"
+    if key == "onnx" and isinstance(value, dict):  # TOML has split a glob at its dot
+        return 'Put the glob in quotes, as in [overrides."model.onnx"]'
+    return _nearest(key, [*flags.OPTIONS, "overrides"])
 
 
 def _value(key: str, value: Any, folder: Path) -> Any:
@@ -50,8 +59,21 @@ def _value(key: str, value: Any, folder: Path) -> Any:
     if key == "shape":
         return flags.shapes(items)
     if key in _PATHS:
-        return [item if item == "-" else str(folder / item) for item in items]
+        return [_path(key, item, folder) for item in items]
     return items
+
+
+def _path(key: str, text: str, folder: Path) -> str:
+    """One file serves a whole team, so a path from Windows must work elsewhere too."""
+    if text == "-":
+        return text
+    path = folder / os.path.expanduser(text.replace("\\", "/"))  # noqa: PTH111 (it never raises)
+    if key == "report":
+        try:
+            formats.renderer(path)
+        except LnfuseError as error:
+            raise click.BadParameter(str(error)) from None
+    return str(path)
 
 
 def _shape_as_text(name: str, lengths: Any) -> str:
@@ -65,6 +87,8 @@ def _item(key: str, value: Any) -> Any:
     allowed, description = _toml_types(kind)
     if type(value) not in allowed or value == "":
         raise click.BadParameter(f"{value!r}. Give {description}")
+    if isinstance(value, str) and not value.isprintable():  # TOML reads "a\new" with a newline
+        raise click.BadParameter(f"{value!r}. Write / in the place of a backslash")
     if isinstance(kind, click.Choice) and value not in kind.choices:
         raise click.BadParameter(f"{value!r}. {_nearest(value, kind.choices)}")
     return kind.convert(value, None, None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx
@@ -43,6 +43,8 @@ class Options(RuleOptions, CheckOptions):
             raise LnfuseError(f"the tolerance is {self.tolerance}. Give a finite number from 0 up")
         if self.seed < 0:
             raise LnfuseError(f"the seed is {self.seed}. Give a whole number from 0 up")
+        if not isinstance(self.shape, Mapping):
+            raise LnfuseError("`shape` is no mapping. Give one, as in {'input_ids': (1, 128)}")
         for name, shape in self.shape.items():
             if not isinstance(shape, Sequence) or not all(
                 isinstance(n, int) and n >= 0 for n in shape

@@ -10,8 +10,9 @@ import onnx
 from .base.errors import LnfuseError, StrictError
 from .base.globs import matches
 from .base.protos import clone, functions_of
-from .base.words import counted
+from .base.words import counted, first_of
 from .files.load import Source
+from .files.samples import missing_paths
 from .findings import findings
 from .float16.job import Job
 from .graph.inference import infer
@@ -29,6 +30,9 @@ from .verify.checks import Verification, verify
 Progress = Callable[[str], None]
 Glob = tuple[str, str]
 """A flag, and a glob that was given to it."""
+
+
+_MOST_NAMED = 5
 
 
 class Processed(NamedTuple):
@@ -60,10 +64,10 @@ def process(
     verification = Verification.skipped(
         "nothing was fused" if options.float16 else "nothing changed"
     )
-    left = sum(site.objectionable and not site.accepted for site in sites)
+    left = [site for site in sites if site.objectionable and not site.accepted]
     if options.strict and left:
         verification = Verification.skipped("--strict objects")
-        verification.objection = StrictError(f"--strict: {counted(left, 'norm')} left decomposed")
+        verification.objection = _strict_objection(left)
     elif changed or options.bench:
         verification = verify(
             source, model, sites, adapted, options, progress, one_of_many=one_of_many
@@ -81,7 +85,7 @@ def process(
         "nodes": {"before": model.size, "after": count_nodes(result.graph, functions_of(result))},
         **findings(sites, verification, half),
     }
-    report["warnings"][:0] = driver.warnings()
+    report["warnings"][:0] = [*driver.warnings(), *_unread_inputs(options)]
     report["notes"] = list(driver.notes())
     locations = driver.excluded | {site.location for site in sites}
     return Processed(result, report, verification.objection, _tried_globs(options, locations))
@@ -91,6 +95,24 @@ def _mark_accepted(sites: Sequence[Site], globs: Sequence[str]) -> None:
     for site in sites:
         if site.objectionable:
             site.accepted = any(matches(site.location, glob) for glob in globs)
+
+
+def _strict_objection(left: Sequence[Site]) -> StrictError:
+    """It names the sites, as --quiet prints nothing else."""
+    named = [
+        f"{site.location} ({site.refusal.code})" for site in left[:_MOST_NAMED] if site.refusal
+    ]
+    where = first_of(", ".join(named), 1 + len(left) - len(named))
+    return StrictError(
+        f"--strict: {counted(len(left), 'norm')} left decomposed, at {where}. "
+        "--accept lets a location pass"
+    )
+
+
+def _unread_inputs(options: Options) -> Iterator[str]:
+    """A run that needs its samples has stopped by now if one is missing."""
+    for path in missing_paths(options.inputs):
+        yield f"--inputs {path} does not exist, though this run did not need it"
 
 
 def _tried_globs(options: Options, locations: set[str]) -> dict[Glob, bool]:
@@ -105,7 +127,10 @@ def idle_globs(models: Sequence[dict[Glob, bool]]) -> Iterator[str]:
     """A warning for each glob that has matched nothing in any of the models."""
     for flag, glob in dict.fromkeys(key for tried in models for key in tried):
         if not any(tried.get((flag, glob)) for tried in models):
-            yield f"{flag} '{glob}' matches no site. Compare it with the locations in a report"
+            yield (
+                f"{flag} '{glob}' matches no site where it applies. "
+                "Compare it with the locations in a report"
+            )
 
 
 def _check_opset(own: int, asked: int | None) -> None:

@@ -1,5 +1,6 @@
 """The manual's commands and examples are run, and its lists are compared with the code."""
 
+import json
 import os
 import re
 import shlex
@@ -97,13 +98,23 @@ def test_the_readmes_set_up_commands_on_a_fresh_copy(tmp_path):
     assert shlex.join(test) in page(".ci/run").splitlines()  # which is what runs this test
 
 
-@pytest.mark.parametrize("index", range(len(blocks("docs/python.md", "python"))))
-def test_the_python_examples(index, clone, capsys):
-    example = blocks("docs/python.md", "python")[index]
+@pytest.mark.parametrize(
+    "example",
+    blocks("docs/python.md", "python") + blocks("docs/settings.md", "python"),
+    ids=lambda text: f"{len(text.splitlines())} lines",
+)
+def test_the_python_examples(example, clone, capsys):
     exec(example, {})
     printed = capsys.readouterr().out
     assert printed
     assert all(comment in printed for comment in re.findall("^# (.*)", example, re.MULTILINE))
+
+
+def test_the_reports_page_shows_a_real_site(clone):
+    [arguments] = commands(blocks("docs/reports.md", "sh")[0])
+    run(*arguments)
+    [shown] = blocks("docs/reports.md", "json")
+    assert json.loads(shown) in json.loads((clone / "report.json").read_text())["sites"]
 
 
 def test_every_code_flag_and_rule_is_documented():

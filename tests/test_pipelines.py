@@ -44,6 +44,21 @@ def test_the_action_fuses_checks_and_reports(tmp_path):
     report = (tmp_path / "GITHUB_OUTPUT").read_text().splitlines()[-1].removeprefix("report=")
     assert json.loads(Path(report).read_text())["output"]["path"] == "-out.onnx"
     assert step(RUN, tmp_path, model="missing.onnx") == 2
+    assert step(RUN, tmp_path, model=model, options="--accept '/head/*") == 2
+    (tmp_path / "lnfuse.toml").write_text('strict = true\nopset = 23\naccept = "/haed/*"')
+    assert step(RUN, tmp_path, model=model, output="out.onnx") == 1
+    assert step(RUN, tmp_path, model=model, output="out.onnx", options="--accept '/head/*'") == 0
+
+
+@pytest.mark.parametrize(("extras", "ending"), [("", "action"), ("tvm,qnn", "action[tvm,qnn]")])
+def test_the_action_asks_for_the_extras(extras, ending, tmp_path, monkeypatch):
+    for name, body in (("python3", "true"), ("lnfuse/bin/python", 'echo "$@" > asked')):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    assert step(INSTALL, tmp_path, extras=extras) == 0
+    assert (tmp_path / "asked").read_text().strip().endswith(ending)
 
 
 @pytest.mark.skipif(not os.environ.get("CI"), reason="sets up a new environment; CI=1 runs it")

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from lnfuse_onnx import fuse_file, read_settings
+from lnfuse_onnx import LnfuseError, fuse_file, read_settings
+from lnfuse_onnx.verify import support
 from tests.support import ROOT, model, run, saved
 
 
@@ -46,11 +47,43 @@ def test_which_file_is_read(monkeypatch):
     assert "missing.toml" in run(".", "--config", "missing.toml").stderr
 
 
-@pytest.mark.parametrize("glob", ["b.onnx", "export/b*", "./export/b.onnx", "export/**/b.onnx"])
+@pytest.mark.parametrize(
+    "glob", ["b.onnx", "export/b*", "./export/b.onnx", "export/**/b.onnx", r"export\\b.onnx"]
+)
 def test_later_overrides_win_and_the_command_line_wins_over_all(glob):
     write(f'opset = 18\n[overrides."*"]\nopset = 19\n[overrides."{glob}"]\nopset = 20')
     assert opsets("export")[1] == opsets(Path("export").resolve())[1] == [19, 20]
     assert opsets("export", "--opset", "21")[1] == [21, 21]
+
+
+@pytest.mark.parametrize("glob", ["export", "export/", "{}/export/*.onnx"])
+def test_an_override_may_name_a_folder_or_an_absolute_path(glob, tmp_path):
+    write(f"[overrides.'{glob.format(tmp_path)}']\nopset = 20")
+    assert opsets("export")[1] == [20, 20]
+
+
+def test_any_file_may_use_the_table_of_pyproject_and_none_loses_an_override():
+    write("[tool.lnfuse]\nopset = 18", "ci.toml")
+    assert opsets("export", "--config", "ci.toml")[1] == [18, 18]
+    write('[project]\n[tool.lnfuse]\n[overrides."a.onnx"]\nstrict = true', "pyproject.toml")
+    result = run("export")
+    assert result.exit_code == 2 and '[tool.lnfuse.overrides."GLOB"]' in result.stderr
+
+
+def test_paths_as_people_type_them(tmp_path, monkeypatch):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path / "home"))
+    write(r"report = ['~/r.json', 'reports\r.md']")
+    assert run("export/a.onnx", "--verify", "none").exit_code == 0
+    assert Path("home", "r.json").exists() and Path("reports", "r.md").exists()
+
+
+def test_the_command_line_turns_a_switch_off(out):
+    write("check = true\nquiet = true")
+    result = run("export/a.onnx", out, "--no-check", "--no-quiet")
+    assert result.exit_code == 0 and out.exists() and "site check   passed" in result.stdout
+    result = run("export/a.onnx", "--strict", "--no-strict")
+    assert result.exit_code == 2 and "Choose one" in result.stderr
 
 
 def test_the_command_line_reverses_a_choice_of_rule():
@@ -87,6 +120,16 @@ def test_each_model_has_its_own_target_and_samples_relative_to_the_file(monkeypa
         ('shape = ["x=1", "x=2"]', ["'shape'", "two shapes"]),
         ("opset = 17\nopset = 18\n", ["line 2"]),
         ("check = true", ["'check'"]),
+        ("[lnfuse]\nopset = 18", ["[tool.lnfuse]"]),
+        ("strict = true\n[tool.lnfuse]\nopset = 18", ["'strict' is outside"]),
+        ("[overrides.a.onnx]\nopset = 18", ["in quotes"]),
+        (r'inputs = "samples\encoder.npz"', ["line 1", "with /"]),
+        (r'inputs = "samples\new.npz"', ["'inputs'", "backslash"]),
+        ('report = "out.txt"', ["'report'", ".json"]),
+        ("opset = 99", ["sets 'opset'"]),
+        ("opset = 10", ["sets 'opset'"]),
+        ('inputs = "nowhere.npz"', ["nowhere.npz", "sets 'inputs'"]),
+        ("shape = { nosuch = [1, 3] }", ["'nosuch'", "sets 'shape'"]),
     ],
 )
 def test_a_wrong_file_is_named_with_its_fault(text, words, out):
@@ -120,6 +163,17 @@ def test_check_leaves_the_files_verification_and_reports_to_real_runs():
     assert result.exit_code == 1 and "passed" not in result.stdout and not Path("r.json").exists()
 
 
+def test_check_needs_neither_the_files_back_end_nor_its_samples(monkeypatch):
+    asked = []
+    monkeypatch.setattr(support, "require", asked.append)
+    write('bench = true\n[overrides."a*"]\nprovider = "tvm"\nfloat16 = "convert"\ninputs = "gone"')
+    result = run("--check", "export/a.onnx")
+    assert (result.exit_code, result.stderr, set(asked)) == (1, "", {"cpu"})
+    assert "bench" not in result.stdout and "float16" not in result.stdout
+    result = run("--check", "export/a.onnx", "--verify", "sites")
+    assert result.exit_code == 2 and "gone" in result.stderr and "tvm" in asked
+
+
 def test_a_report_replaces_neither_the_settings_nor_any_samples():
     write('[overrides."other.onnx"]\ninputs = "samples.json"', "settings.json")
     write("[]", "samples.json")
@@ -137,6 +191,14 @@ def test_python_reads_settings_only_when_asked():
     keywords = read_settings("lnfuse.toml", "export/b.onnx")
     assert keywords == {"opset": 18, "shape": {"x": (2, 5, 8)}}
     assert fuse_file("export/b.onnx", verify="none", **keywords).report["opset"]["after"] == 18
+
+
+def test_python_does_not_drop_the_overrides_of_a_folder():
+    write("opset = 18")
+    assert read_settings(model="export") == {"opset": 18}
+    write('[overrides."b.onnx"]\nstrict = true')
+    with pytest.raises(LnfuseError, match="export is a folder"):
+        read_settings(model="export")
 
 
 def test_the_manuals_file_accepts_a_known_site():

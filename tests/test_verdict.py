@@ -48,6 +48,21 @@ def test_quiet_prints_only_what_is_wrong(export, out):
     assert json.loads(run(MIXED, "--quiet", "--report", "-", *FAST).stdout)["sites"]
 
 
+def test_strict_names_what_it_objects_to():
+    assert "/head/norm (epsilon-outside-root)" in run(MIXED, "--strict", "--quiet", *FAST).stderr
+
+
+def test_samples_that_are_missing_and_not_needed_get_a_warning():
+    result = run(MIXED, "--inputs", "nowhere.npz", "--quiet", *FAST)
+    assert result.exit_code == 0 and "nowhere.npz does not exist" in result.stderr
+
+
+def test_several_causes_are_sentences_of_one_line(out):
+    run(MIXED, out, *FAST)
+    [line] = run(out, "--opset", "13").stderr.splitlines()
+    assert line.count("cannot be lowered") == 2 and "no such norm. Add --expand" in line
+
+
 def test_an_accepted_site_keeps_its_code():
     def left(*flags):
         result = run(MIXED, "--strict", "--report", "-", *FAST, *flags)

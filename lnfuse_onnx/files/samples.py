@@ -72,6 +72,11 @@ def sample_files(inputs: Inputs) -> Iterator[Path]:
             yield Path(entry)
 
 
+def missing_paths(inputs: Inputs) -> list[Path]:
+    paths = [Path(entry) for entry in _entries(inputs) if not isinstance(entry, Mapping)]
+    return [path for path in paths if not os.path.exists(path)]  # noqa: PTH110 (it never raises)
+
+
 def _entries(inputs: Inputs) -> list[Given]:
     if inputs is None:
         return []

@@ -41,14 +41,21 @@ def read(path: Path) -> Table:
 
 
 def _table(path: Path) -> Table | None:
-    """None for a pyproject.toml that says nothing of lnfuse."""
+    """None for a pyproject.toml that says nothing of lnfuse. Any file may use its table."""
     document = _document(path)
-    if path.name != _SHARED:
-        return document
     tools = document.get("tool")
     table = tools.get("lnfuse") if isinstance(tools, dict) else None
-    if table is not None and not isinstance(table, dict):
+    if table is None:
+        return None if path.name == _SHARED else document
+    if not isinstance(table, dict):
         raise LnfuseError(f"{path}: tool.lnfuse is no table. Write its keys under [tool.lnfuse]")
+    others = document.keys() - {"tool"}
+    for key in sorted(others):
+        if key == "overrides" or path.name == _OWN:  # it is meant for lnfuse, and would be lost
+            raise LnfuseError(
+                f"{path}: '{key}' is outside [tool.lnfuse]. Move it there; an override is then "
+                '[tool.lnfuse.overrides."GLOB"]'
+            )
     return table
 
 
@@ -63,5 +70,6 @@ def _document(path: Path) -> Table:
         raise LnfuseError(f"{path} is not UTF-8 text, as TOML must be. Save it as UTF-8") from error
     except tomllib.TOMLDecodeError as error:
         raise LnfuseError(
-            f"{path} is not valid TOML: {error}. Mend that, and save it as UTF-8"
+            f"{path} is not valid TOML: {error}. Mend that; TOML is UTF-8 text, in which a path "
+            "is written with / and a switch is true or false"
         ) from error

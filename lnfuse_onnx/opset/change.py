@@ -92,14 +92,14 @@ def _cause(node: Node, error: Exception) -> str:
 
 
 def _explanation(refusals: Refusals, opset: int, lowering: bool) -> str:
-    """One line for each operator and cause, which names all of its nodes."""
+    """One sentence for each operator and cause, which names all of its nodes."""
     groups: dict[tuple[str, int | None, str], list[str]] = defaultdict(list)
     for node, cause in refusals:
         groups[node.proto.op_type, node.opset, cause].append(_name(node))
-    lines = []
+    sentences = []
     for (op, start, cause), names in groups.items():
         verb = "lowered" if start and start > opset else "raised"
-        lines.append(
+        sentences.append(
             f"{op} {', '.join(names)} cannot be {verb} from opset {start} to {opset}: {cause}."
         )
     others = sum(node.op not in NORMS for node, _ in refusals)
@@ -110,8 +110,8 @@ def _explanation(refusals: Refusals, opset: int, lowering: bool) -> str:
         which = "the other nodes" if remedies else "those nodes"
         remedies.append("replace that node" if len(refusals) == 1 else f"replace {which}")
     direction = "higher" if lowering else "lower"
-    lines.append(f"{', and '.join(remedies).capitalize()}, or choose a {direction} --opset")
-    return (" " if len(groups) == 1 else "\n  ").join(lines)
+    sentences.append(f"{', and '.join(remedies).capitalize()}, or choose a {direction} --opset")
+    return " ".join(sentences)
 
 
 def _name(node: Node) -> str:
