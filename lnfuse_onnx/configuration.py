@@ -17,10 +17,8 @@ from .files.settings import Table
 
 _OF_THE_RUN = ("check", "quiet", "report")
 """These cannot differ between the models of one run."""
-
-
-_RUN_THE_MODEL = ("verify", "float16", "bench")
-_FOR_RUNNING = ("provider", "inputs", "shape", "seed", "tolerance")
+_RUNNING_NOTHING = {"verify": "none", "float16": None, "bench": False}
+"""The options that can have a model run, each with the value that does not."""
 
 
 @dataclass
@@ -31,7 +29,6 @@ class Configuration:
     overrides: dict[str, Table] = field(default_factory=dict)
     """By glob, in the file's order."""
     command_line: Table = field(default_factory=dict)
-    _ignored_samples: list[str] = field(default_factory=list)
 
     @classmethod
     def load(cls, named: str | os.PathLike[str] | None) -> Configuration:
@@ -43,19 +40,14 @@ class Configuration:
         return cls(path, keys.checked(table, str(path), path.parent), overrides)
 
     def take_command_line(self, given: Table) -> None:
-        """`--check` must be quick, and leaves what the file says of real runs aside."""
+        """`--check` must be quick, and must not replace the reports of a real run."""
+        if self.shared.get("check") and given.get("check", True):  # the file is meant for checks
+            self.shared.setdefault("verify", "none")
+        elif given.get("check"):
+            given = _RUNNING_NOTHING | {"report": ()} | given
+            if all(given[key] == value for key, value in _RUNNING_NOTHING.items()):
+                given = {"provider": (), "inputs": ()} | given
         self.command_line = given
-        if not self.of_the_run("check", False):
-            return
-        if not self.shared.get("check"):  # or the whole file is meant for checks
-            ignored = {"report", *_RUN_THE_MODEL}
-            if all(given.get(key) in (None, False, "none") for key in _RUN_THE_MODEL):
-                ignored.update(_FOR_RUNNING)
-            for layer in (self.shared, *self.overrides.values()):
-                self._ignored_samples += layer.get("inputs", ())
-                for key in ignored:
-                    layer.pop(key, None)
-        self.shared.setdefault("verify", "none")
 
     def of_the_run(self, key: str, default: Any) -> Any:
         return self.command_line.get(key, self.shared.get(key, default))
@@ -85,7 +77,6 @@ class Configuration:
 
     def samples(self) -> Iterator[str]:
         """Every path of samples that is named, whether or not this run reads it."""
-        yield from self._ignored_samples
         for layer in (self.shared, *self.overrides.values(), self.command_line):
             yield from layer.get("inputs", ())
 

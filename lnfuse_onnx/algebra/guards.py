@@ -24,11 +24,8 @@ if TYPE_CHECKING:
 
 _MVN_EPSILON = 1e-9
 """What ONNX's definition of MeanVarianceNormalization adds to the deviation."""
-
-
 _NO_LIMIT = 3e38
 """Exporters write a Clip with no upper limit as one to about the largest float32."""
-
 _TINY_FLOOR = 3e-5
 """The largest floor that is a guard. It changes a row of spread 3e-3 by 5e-5 of itself."""
 
