@@ -123,7 +123,7 @@ def test_each_model_has_its_own_target_and_samples_relative_to_the_file(monkeypa
         ("[lnfuse]\nopset = 18", ["[tool.lnfuse]"]),
         ("strict = true\n[tool.lnfuse]\nopset = 18", ["'strict' is outside"]),
         ("[overrides.a.onnx]\nopset = 18", ["in quotes"]),
-        (r'inputs = "samples\encoder.npz"', ["line 1", "with /"]),
+        (r'inputs = "samples\data.npz"', ["line 1", "with /"]),
         (r'inputs = "samples\new.npz"', ["'inputs'", "backslash"]),
         ('report = "out.txt"', ["'report'", ".json"]),
         ("opset = 99", ["sets 'opset'"]),

@@ -104,8 +104,7 @@ def test_a_length_that_arises_in_a_function_is_another_at_each_call():
 @pytest.mark.parametrize("narrow", ["float[2,1] b", "float[2,3,1] b"])
 @pytest.mark.parametrize("nested", [False, True])
 def test_a_call_of_length_one_has_not_the_length_of_the_scale(narrow, nested):
-    if narrow == "float[2,1] b":
-        skip_on_old_runtime("refuses to normalise one element")
+    skip_on_old_runtime("refuses to normalise one element")
     functions = function("Norm (u, g) => (y)", f"{EPSILON} x = Neg (u)\n {NORM} y = Mul (n, g)")
     functions += function("Outer (x, g) => (y)", "y = local.Norm (x, g)")
     name = "Outer" if nested else "Norm"

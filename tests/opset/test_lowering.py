@@ -294,8 +294,8 @@ def loads(data):
 
 def test_lowering_and_raising_again_keeps_the_results():
     unlike = ("com.microsoft", "Random", "Bernoulli")  # no standard operator, or no two runs alike
-    if OLD_RUNTIME:  # one node has given two results there, with a large output_shape
-        unlike += ("ConvTranspose",)
+    if OLD_RUNTIME:  # a case of the first gives unsteady results there, and the second crashes it
+        unlike += ("ConvTranspose", "MaxUnpool")
     kept = refused = 0
     for op in sorted(op for op in MAKERS if not op.startswith(unlike)):
         for seed in range(4):

@@ -101,6 +101,8 @@ def test_normalize_with_a_floor_of_zero_is_exact():
 
 @pytest.mark.parametrize(("body", "constants"), [(LP, {}), (NORMALIZE, {"floor": 1e-12})])
 def test_plain_l2_normalisation_is_no_site(body, constants):
+    if body == LP:
+        skip_on_old_runtime("has no LpNormalization of opset 23")
     before = model(body, root=20.0, **constants)
     assert lnfuse_onnx.fuse(before, opset=23, approximate=True).report["sites"] == []
 
