@@ -16,7 +16,7 @@ from lnfuse_onnx.opset.descents import DESCENTS
 from lnfuse_onnx.opset.substitutes import SUBSTITUTES
 from lnfuse_onnx.verify.support import newest_opset
 from tests.graph.operators import MAKERS, Draw
-from tests.graph.test_differential import REFUSED, build
+from tests.graph.test_differential import BEYOND_OLD_RUNTIME, REFUSED, build
 from tests.support import (
     CHAIN,
     OLD_RUNTIME,
@@ -294,8 +294,8 @@ def loads(data):
 
 def test_lowering_and_raising_again_keeps_the_results():
     unlike = ("com.microsoft", "Random", "Bernoulli")  # no standard operator, or no two runs alike
-    if OLD_RUNTIME:  # a case of the first gives unsteady results there, and the second crashes it
-        unlike += ("ConvTranspose", "MaxUnpool")
+    if OLD_RUNTIME:  # a ConvTranspose with a large output_shape gives unsteady results there
+        unlike += ("ConvTranspose", *BEYOND_OLD_RUNTIME)
     kept = refused = 0
     for op in sorted(op for op in MAKERS if not op.startswith(unlike)):
         for seed in range(4):
