@@ -16,10 +16,9 @@ from lnfuse_onnx.opset.descents import DESCENTS
 from lnfuse_onnx.opset.substitutes import SUBSTITUTES
 from lnfuse_onnx.verify.support import newest_opset
 from tests.graph.operators import MAKERS, Draw
-from tests.graph.test_differential import BEYOND_OLD_RUNTIME, REFUSED, build
+from tests.graph.test_differential import REFUSED, build
 from tests.support import (
     CHAIN,
-    OLD_RUNTIME,
     ROOT,
     assert_same,
     model,
@@ -27,6 +26,7 @@ from tests.support import (
     run,
     saved,
     session,
+    skip_on_old_runtime,
     weights,
 )
 
@@ -294,8 +294,9 @@ def loads(data):
 
 def test_lowering_and_raising_again_keeps_the_results():
     unlike = ("com.microsoft", "Random", "Bernoulli")  # no standard operator, or no two runs alike
-    if OLD_RUNTIME:  # a ConvTranspose with a large output_shape gives unsteady results there
-        unlike += ("ConvTranspose", *BEYOND_OLD_RUNTIME)
+    skip_on_old_runtime(
+        "crashes on some of these cases, and takes ReduceL2 of no axes for Identity"
+    )
     kept = refused = 0
     for op in sorted(op for op in MAKERS if not op.startswith(unlike)):
         for seed in range(4):
