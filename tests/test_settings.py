@@ -65,6 +65,9 @@ def test_an_override_may_name_a_folder_or_an_absolute_path(glob, tmp_path):
 def test_any_file_may_use_the_table_of_pyproject_and_none_loses_an_override():
     write("[tool.lnfuse]\nopset = 18", "ci.toml")
     assert opsets("export", "--config", "ci.toml")[1] == [18, 18]
+    write("strict = true\n[tool.lnfuse]\nopset = 18", "ci.toml")
+    result = run("export", "--config", "ci.toml")
+    assert result.exit_code == 2 and "'strict' is outside" in result.stderr
     write('[project]\n[tool.lnfuse]\n[overrides."a.onnx"]\nstrict = true', "pyproject.toml")
     result = run("export")
     assert result.exit_code == 2 and '[tool.lnfuse.overrides."GLOB"]' in result.stderr

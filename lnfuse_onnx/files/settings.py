@@ -51,7 +51,7 @@ def _table(path: Path) -> Table | None:
         raise LnfuseError(f"{path}: tool.lnfuse is no table. Write its keys under [tool.lnfuse]")
     others = document.keys() - {"tool"}
     for key in sorted(others):
-        if key == "overrides" or path.name == _OWN:  # it is meant for lnfuse, and would be lost
+        if key == "overrides" or path.name != _SHARED:  # it is meant for lnfuse, and would be lost
             raise LnfuseError(
                 f"{path}: '{key}' is outside [tool.lnfuse]. Move it there; an override is then "
                 '[tool.lnfuse.overrides."GLOB"]'
