@@ -9,10 +9,10 @@ from .base.errors import LnfuseError, StrictError, VerificationError
 
 if TYPE_CHECKING:
     from .api import Result, explain, find, fuse, fuse_file
-    from .configuration import read_settings
     from .match.matcher import Match
     from .match.pattern import const, either, only, op, optional
-    from .rules.custom import Rule
+    from .passes.fuse.rules.custom import Rule
+    from .settings.configuration import read_settings
 
 __version__ = "0.1.0"
 
@@ -38,10 +38,10 @@ __all__ = [
 
 _HOMES = {
     ".api": ("Result", "explain", "find", "fuse", "fuse_file"),
-    ".configuration": ("read_settings",),
+    ".settings.configuration": ("read_settings",),
     ".match.matcher": ("Match",),
     ".match.pattern": ("const", "either", "only", "op", "optional"),
-    ".rules.custom": ("Rule",),
+    ".passes.fuse.rules.custom": ("Rule",),
 }
 
 

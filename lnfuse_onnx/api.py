@@ -15,15 +15,15 @@ from .base.errors import LnfuseError, naming
 from .base.protos import STANDARD, clone, runnable_ir, tensors
 from .files.load import Source
 from .files.weights import Weights
-from .graph.inference import infer
 from .graph.model import Model
 from .graph.node import Node
+from .infer.inference import infer
 from .match.matcher import Attempt, Match, Matcher
 from .match.pattern import Pattern
 from .options import Options
 from .pipeline import idle_globs, process
+from .report.files import new_record, write_reports
 from .report.record import Report
-from .reporting import new_record, write_reports
 
 
 class Result:

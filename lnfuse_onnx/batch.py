@@ -11,18 +11,18 @@ from pathlib import Path
 import onnx
 
 from .base.errors import LnfuseError, naming
-from .configuration import Configuration
+from .execute import support
 from .files import folder, reports
 from .files.load import Source, is_model, load
 from .files.loaded import LoadedFile, Stamp, changed
-from .files.samples import sample_files
 from .files.save import save
 from .files.staging import Staging, check_replaceable
+from .inputs.files import sample_files
 from .options import Options
 from .pipeline import Glob, Processed, Progress, idle_globs, process
+from .report.files import check_report_paths, new_record, preamble, stage_reports, write_reports
 from .report.record import Report
-from .reporting import check_report_paths, new_record, preamble, stage_reports, write_reports
-from .verify import support
+from .settings.configuration import Configuration
 
 
 class Batch:

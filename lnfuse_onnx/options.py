@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import onnx
 
 from .base.errors import LnfuseError
-from .emit.catalogue import TARGETS
-from .rules import RULES
-from .rules.custom import Rule
-from .rules.options import RuleOptions
-from .runtimes.protocol import BACK_ENDS
+from .execute.protocol import BACK_ENDS
+from .passes.fuse.rules import RULES
+from .passes.fuse.rules.custom import Rule
+from .passes.fuse.rules.options import RuleOptions
+from .targets.catalogue import TARGETS
 from .verify.options import CheckOptions
 
 

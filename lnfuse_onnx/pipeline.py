@@ -11,21 +11,21 @@ from .base.errors import LnfuseError, StrictError
 from .base.globs import matches
 from .base.protos import clone, functions_of
 from .base.words import counted, first_of
+from .execute import support
+from .execute.session import version
 from .files.load import Source
-from .files.samples import missing_paths
-from .findings import findings
-from .float16.job import Job
-from .graph.inference import infer
 from .graph.model import Model, count_nodes
 from .graph.site import Site
-from .opset.change import change_opset
-from .opset.lowering import LOWEST
+from .infer.inference import infer
+from .inputs.files import missing_paths
 from .options import Options
+from .passes.float16.job import Job
+from .passes.fuse.rules.driver import Driver
+from .passes.opset.change import change_opset
+from .passes.opset.lowering import LOWEST
+from .report.findings import findings
 from .report.record import Report
-from .rules.driver import Driver
-from .runtimes.session import version
-from .verify import support
-from .verify.checks import Verification, verify
+from .verify.verifier import Verification, verify
 
 Progress = Callable[[str], None]
 Glob = tuple[str, str]

@@ -16,14 +16,14 @@ from synthetic import Net
 import lnfuse_onnx
 from lnfuse_onnx.base import protos
 from lnfuse_onnx.base.dtypes import FLOAT, FLOAT16
+from lnfuse_onnx.compare.distance import overall_error
+from lnfuse_onnx.execute import placement, support
+from lnfuse_onnx.execute.protocol import TRAITS, Feeds, Settings, Unrunnable
+from lnfuse_onnx.execute.session import Session
 from lnfuse_onnx.files.weights import Weights
 from lnfuse_onnx.graph.model import Model
-from lnfuse_onnx.runtimes.protocol import TRAITS, Feeds, Settings, Unrunnable
-from lnfuse_onnx.runtimes.session import Session
-from lnfuse_onnx.verify import placement, support
-from lnfuse_onnx.verify.distance import overall_error
-from lnfuse_onnx.verify.elsewhere import WORKING
-from lnfuse_onnx.verify.feeds import InputMaker
+from lnfuse_onnx.inputs.made_up import InputMaker
+from lnfuse_onnx.verify.site.elsewhere import WORKING
 
 SECONDS, TIMED_PAIRS = 30, 21
 TIMED = {  # the data's shape, the scale's, the axis, and the spelling

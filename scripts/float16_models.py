@@ -21,8 +21,8 @@ import onnx
 from float16_samples import images, speech, text
 
 import lnfuse_onnx
-from lnfuse_onnx.runtimes.protocol import Settings
-from lnfuse_onnx.runtimes.session import Session
+from lnfuse_onnx.execute.protocol import Settings
+from lnfuse_onnx.execute.session import Session
 
 LEAST_COSINE, LEAST_SHARE, LARGEST_SIZE = 0.999, 0.9, 0.6
 SECONDS = 1800  # a software driver is slow

@@ -1,9 +1,8 @@
 import pytest
 
 from lnfuse_onnx import LnfuseError
-from lnfuse_onnx.runtimes import worker
-from lnfuse_onnx.runtimes.protocol import BACK_ENDS
-from lnfuse_onnx.verify import support
+from lnfuse_onnx.execute import support, worker
+from lnfuse_onnx.execute.protocol import BACK_ENDS
 from tests.support import model, saved
 
 
@@ -57,13 +56,13 @@ def webgpu(installed):
 
 @pytest.fixture
 def fake(tmp_path, monkeypatch):
-    """Put the back end of `tests/runtimes/fakes.py` behind a provider's name."""
+    """Put the back end of `tests/execute/fakes.py` behind a provider's name."""
     orders = tmp_path / "orders"
     monkeypatch.setenv("LNFUSE_FAKE", str(orders))
 
     def order(text, provider="cpu"):
         orders.write_text(text)
-        monkeypatch.setitem(BACK_ENDS, provider, "tests.runtimes.fakes")
+        monkeypatch.setitem(BACK_ENDS, provider, "tests.execute.fakes")
 
     worker.stop()
     yield order

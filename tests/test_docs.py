@@ -15,7 +15,7 @@ import pytest
 
 from lnfuse_onnx.base.codes import REMEDIES
 from lnfuse_onnx.cli import main
-from lnfuse_onnx.rules import RULES
+from lnfuse_onnx.passes.fuse.rules import RULES
 from tests.support import ROOT, run
 
 

@@ -65,7 +65,7 @@ def late():
         "lnfuse_onnx.files.load",
         "lnfuse_onnx.report",
         "lnfuse_onnx.graph.sibling",
-        "lnfuse_onnx.verify.checks.Verification",
+        "lnfuse_onnx.verify.verifier.Verification",
         "onnxruntime",
     }
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from lnfuse_onnx import LnfuseError, fuse_file, read_settings
-from lnfuse_onnx.verify import support
+from lnfuse_onnx.execute import support
 from tests.support import ROOT, model, run, saved
 
 

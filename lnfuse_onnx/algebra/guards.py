@@ -9,7 +9,7 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from ..graph.node import Node
-from ..graph.shapes import reduced_axes
+from ..infer.shapes import reduced_axes
 from . import arithmetic, movement
 from . import layout as layouts
 from . import polynomial as poly

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from ..graph import folding
 from ..graph.node import Node
-from ..graph.products import PRODUCTS
+from ..infer.products import PRODUCTS
 from . import arithmetic, guards, movement, reductions
 from .reductions import reduces
 from .value import Value, Values

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ..base.dtypes import FLOAT
-from ..graph import products
 from ..graph.errors import Unreadable, Varies
 from ..graph.node import Node
-from ..graph.shapes import reduced_axes
 from ..graph.sizes import unrounded
+from ..infer import products
+from ..infer.shapes import reduced_axes
 from . import arithmetic
 from . import layout as layouts
 from . import polynomial as poly

@@ -10,8 +10,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from ..base.protos import STANDARD, function_key
+from ..infer.inference import results, tensor_fact
 from .graph import Graph
-from .inference import results, tensor_fact
 from .model import Model
 from .node import Node
 from .sizes import symbols

@@ -7,8 +7,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from ..runtimes.protocol import TRAITS, Feeds
-from ..runtimes.session import Session
+from ..execute.protocol import TRAITS, Feeds
+from ..execute.session import Session
 from .pair import Pair
 
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 3, 7, 200

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ..files.samples import Inputs
+from ..inputs.files import Inputs
 
 
 @dataclass

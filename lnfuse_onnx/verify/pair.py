@@ -7,11 +7,11 @@ from functools import cached_property
 import onnx
 
 from ..base.limits import RESULT_PATIENCE
+from ..execute.emulate import has_float16
+from ..execute.runner import Runnable
 from ..files.weights import Weights
 from ..graph.model import Model
 from .options import CheckOptions
-from .runnable import Runnable
-from .widen import has_float16
 
 
 class Pair:

@@ -5,8 +5,8 @@ import math
 import numpy as np
 import pytest
 
-from lnfuse_onnx.recognise.formula import Pointwise, find_formula
-from lnfuse_onnx.recognise.terms import erf, exp, log, tanh
+from lnfuse_onnx.passes.fuse.recognise.formula import Pointwise, find_formula
+from lnfuse_onnx.passes.fuse.recognise.terms import erf, exp, log, tanh
 from tests.algebra.support import indexed
 from tests.support import model
 

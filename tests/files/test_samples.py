@@ -14,10 +14,10 @@ from onnx import numpy_helper
 
 import lnfuse_onnx
 from lnfuse_onnx import LnfuseError
-from lnfuse_onnx.files.samples import find_samples
 from lnfuse_onnx.files.weights import Weights
 from lnfuse_onnx.graph.model import Model
-from lnfuse_onnx.verify.feeds import InputMaker
+from lnfuse_onnx.inputs.files import find_samples
+from lnfuse_onnx.inputs.made_up import InputMaker
 from tests.support import model
 
 A, B = np.arange(6, dtype=np.float32).reshape(2, 3), np.array([7, 8])

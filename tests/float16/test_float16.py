@@ -7,7 +7,7 @@ from onnx import TensorProto
 
 import lnfuse_onnx
 from lnfuse_onnx import LnfuseError, VerificationError
-from lnfuse_onnx.float16 import verdict as judging
+from lnfuse_onnx.passes.float16 import verdict as judging
 from tests.support import (
     CHAIN,
     CORE,

@@ -10,7 +10,7 @@ import numpy as np
 from onnx import TensorProto as T
 from onnx import numpy_helper
 
-from lnfuse_onnx.graph.onnx_shapes import ELEMENTWISE
+from lnfuse_onnx.infer.onnx_shapes import ELEMENTWISE
 
 EDGES = [0.0, -0.0, 0.1, 0.5, -0.5, 1, 1.5, 2.5, -3.7, 7, 8, 127.9, 200, 500, 2049, 7e4, 1e-8, 3e9]
 TYPES = [T.FLOAT, T.DOUBLE, T.FLOAT16, T.BFLOAT16, T.INT64, T.INT32, T.INT8, T.UINT8, T.BOOL]

@@ -7,10 +7,11 @@ from onnx import helper, numpy_helper
 from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
 from lnfuse_onnx.files.weights import Weights
-from lnfuse_onnx.graph import folding, onnx_shapes, shapes
-from lnfuse_onnx.graph.inference import infer
+from lnfuse_onnx.graph import folding
 from lnfuse_onnx.graph.model import Model
 from lnfuse_onnx.graph.sizes import Size, substitute
+from lnfuse_onnx.infer import onnx_shapes, shapes
+from lnfuse_onnx.infer.inference import infer
 from tests.graph.operators import MAKERS, NARROW, Draw
 from tests.support import session, skip_on_old_runtime
 

@@ -5,9 +5,9 @@ import onnx
 import pytest
 
 from lnfuse_onnx.files.weights import Weights
-from lnfuse_onnx.graph.inference import infer
 from lnfuse_onnx.graph.model import Model
 from lnfuse_onnx.graph.sizes import Size, refine, substitute, unknown, unrounded
+from lnfuse_onnx.infer.inference import infer
 from tests.support import model, session, weights
 
 SHAPES = """

@@ -8,8 +8,9 @@ import pytest
 
 import lnfuse_onnx
 from lnfuse_onnx.files.weights import Weights
-from lnfuse_onnx.graph import folding, inference
+from lnfuse_onnx.graph import folding
 from lnfuse_onnx.graph.model import Model
+from lnfuse_onnx.infer import inference
 from tests.support import CORE, assert_same, feeds, model, skip_on_old_runtime, weights
 
 LOCAL = ', "local": 1'

@@ -7,14 +7,14 @@ import onnx
 import pytest
 
 import lnfuse_onnx
+from lnfuse_onnx.execute.support import newest_opset
 from lnfuse_onnx.files.weights import Weights
-from lnfuse_onnx.graph.inference import infer
 from lnfuse_onnx.graph.model import Model
 from lnfuse_onnx.graph.schemas import schema_of
-from lnfuse_onnx.opset.change import change_opset
-from lnfuse_onnx.opset.descents import DESCENTS
-from lnfuse_onnx.opset.substitutes import SUBSTITUTES
-from lnfuse_onnx.verify.support import newest_opset
+from lnfuse_onnx.infer.inference import infer
+from lnfuse_onnx.passes.opset.change import change_opset
+from lnfuse_onnx.passes.opset.descents import DESCENTS
+from lnfuse_onnx.passes.opset.substitutes import SUBSTITUTES
 from tests.graph.operators import MAKERS, Draw
 from tests.graph.test_differential import REFUSED, build
 from tests.support import (

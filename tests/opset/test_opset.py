@@ -5,13 +5,13 @@ import onnx
 import pytest
 
 import lnfuse_onnx
+from lnfuse_onnx.execute.support import newest_opset
 from lnfuse_onnx.files.weights import Weights
 from lnfuse_onnx.graph.model import Model
-from lnfuse_onnx.opset import raising as raising
-from lnfuse_onnx.opset.adapters import ADAPTERS
-from lnfuse_onnx.opset.change import change_opset
-from lnfuse_onnx.opset.experimental import EXPERIMENTAL
-from lnfuse_onnx.verify.support import newest_opset
+from lnfuse_onnx.passes.opset import raising as raising
+from lnfuse_onnx.passes.opset.adapters import ADAPTERS
+from lnfuse_onnx.passes.opset.change import change_opset
+from lnfuse_onnx.passes.opset.experimental import EXPERIMENTAL
 from tests.support import (
     CHAIN,
     assert_same,

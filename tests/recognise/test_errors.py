@@ -3,7 +3,7 @@
 import pytest
 
 import lnfuse_onnx
-from lnfuse_onnx.recognise import affine, core, fused, rearranging
+from lnfuse_onnx.passes.fuse.recognise import affine, core, fused, rearranging
 from tests.support import CHAIN, CORE, listing, model, ops, run, saved, weights
 
 FUSED = "y = InstanceNormalization (x, g, b)"

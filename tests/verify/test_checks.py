@@ -4,7 +4,8 @@ import pytest
 
 import lnfuse_onnx
 from lnfuse_onnx import LnfuseError, VerificationError
-from lnfuse_onnx.verify import distance, runnable
+from lnfuse_onnx.compare import distance
+from lnfuse_onnx.execute import runner
 from tests.support import CHAIN, CORE, model, run, saved, weights
 
 

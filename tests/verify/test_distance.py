@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from lnfuse_onnx.verify.distance import plain_errors, pooled_error
+from lnfuse_onnx.compare.distance import plain_errors, pooled_error
 
 
 @pytest.mark.parametrize("shape", [(13, 12), (3, 5, 16), (2, 3, 4, 5)])

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from lnfuse_onnx.emit import sketch
-from lnfuse_onnx.opset.adapters import ADAPTERS
+from lnfuse_onnx.passes.fuse.emit import sketch
+from lnfuse_onnx.passes.opset.adapters import ADAPTERS
 from tests.support import CHAIN, attributes, model, run, saved, weights
 
 CUBE = ("float[8,8,8] x", "float[8,8,8] y")

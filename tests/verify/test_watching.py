@@ -8,15 +8,15 @@ import pytest
 import lnfuse_onnx
 from lnfuse_onnx import VerificationError, pipeline
 from lnfuse_onnx.base.protos import clone
+from lnfuse_onnx.execute.protocol import Settings
+from lnfuse_onnx.execute.session import Session
 from lnfuse_onnx.files.weights import Weights
-from lnfuse_onnx.float16.gauges import gauged
-from lnfuse_onnx.graph.inference import infer
 from lnfuse_onnx.graph.model import Model
-from lnfuse_onnx.rules.driver import Driver
-from lnfuse_onnx.rules.options import RuleOptions
-from lnfuse_onnx.runtimes.protocol import Settings
-from lnfuse_onnx.runtimes.session import Session
-from lnfuse_onnx.verify.watch import Watch
+from lnfuse_onnx.infer.inference import infer
+from lnfuse_onnx.passes.float16.instrument import gauged
+from lnfuse_onnx.passes.fuse.rules.driver import Driver
+from lnfuse_onnx.passes.fuse.rules.options import RuleOptions
+from lnfuse_onnx.verify.probes import Watch
 from tests.support import CHAIN, CORE, model, run, saved
 
 NORM = "eps = Constant <value_float = 1e-5> ()\n two = Constant <value_float = 2.0> ()\n" + CORE

@@ -1,0 +1,5 @@
+"""The command: its flags, and what it prints."""
+
+from .command import main
+
+__all__ = ["main"]

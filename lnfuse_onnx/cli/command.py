@@ -1,0 +1,152 @@
+"""The command. It parses, calls the pipeline and prints; onnx is imported only once it must be."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from .. import __version__
+from ..base import signals
+from ..base.errors import LnfuseError
+from ..execute import worker
+from ..report import record
+from ..report.record import Report
+from ..settings.configuration import Configuration
+from . import flags
+from .console import Printer, complain, open_closed_streams, progress
+
+
+class _Command(click.Command):
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        flags.write_help(ctx, formatter)
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        """Run as the whole of a process. A caller that lives on, like CliRunner, uses `main`."""
+        signals.install(signals.current_stop())
+        open_closed_streams()
+        try:
+            return self.main(*arguments, **options)
+        finally:
+            signals.install(signal.SIG_IGN)  # Python drops any other handler as it shuts down
+
+
+@click.command(
+    cls=_Command,
+    params=[*flags.OPTIONS.values(), *flags.NEGATIONS.values(), *flags.SETTINGS],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog="Exit status: 0 done; 1 --check or --strict objects; 2 bad usage, unusable input, or "
+    "the run could not finish; 3 verification failed. On any but 0, OUT is as it was.",
+)
+@click.argument("paths", metavar="IN [OUT]", nargs=-1, required=True)
+@click.version_option(__version__, message="lnfuse %(version)s")
+@click.pass_context
+def main(
+    context: click.Context, /, paths: tuple[str, ...], config: str | None, no_config: bool, **_: Any
+) -> None:
+    """Fuse the decomposed normalisations in an ONNX model, and verify the result.
+
+    \b
+    Examples:
+      lnfuse model.onnx fused.onnx                 fuse, verify and write
+      lnfuse export/ fused/ --target tensorrt      prepare a folder for a back end
+      lnfuse --check --strict a.onnx b.onnx        exit 1 if any norm is decomposed
+
+    IN and OUT are models or folders. Without OUT, lnfuse only reports.
+    A switch that the settings file turns on is turned off with --no-, as in --no-strict.
+    """
+    try:
+        configuration = _configuration(config, no_config, flags.given(context))
+    except LnfuseError as error:
+        complain(error)
+        sys.exit(error.exit_status)
+    check, quiet = (configuration.of_the_run(key, False) for key in ("check", "quiet"))
+    if check and len(paths) == 2 and "check" not in configuration.command_line:
+        raise click.UsageError(
+            f"{configuration.path} sets 'check', which writes no OUT. Give --check to check both "
+            "paths, or remove the key"
+        )
+    sources, destination = _sources_and_destination(paths, check)
+    reports = configuration.of_the_run("report", ())
+    stop = signals.current_stop()
+    with signals.handled(stop):
+        printer = Printer(as_json="-" in reports, quiet=quiet, check=check)
+        status, found, errors = _run(sources, destination, configuration, printer, stop)
+        status = max(status, printer.after(found, errors))
+    if check and found and record.with_fusions(found):
+        status = status or 1
+    sys.exit(status)
+
+
+def _configuration(named: str | None, is_off: bool, given: dict[str, Any]) -> Configuration:
+    if is_off and named is not None:
+        raise click.UsageError("--config and --no-config are both given. Choose one")
+    configuration = Configuration() if is_off else Configuration.load(named)
+    configuration.take_command_line(given)
+    return configuration
+
+
+def _sources_and_destination(paths: tuple[str, ...], check: bool) -> tuple[list[Path], Path | None]:
+    if not check and len(paths) > 2:
+        raise click.UsageError("give IN and at most one OUT; only --check takes more paths")
+    if "" in paths:
+        raise click.UsageError("a path is empty")
+    if check or len(paths) == 1:
+        return [Path(path) for path in paths], None
+    source, destination = paths
+    if destination.endswith(("/", os.sep)) and Path(source).suffix.lower() == ".onnx":
+        raise click.UsageError("IN is a model and OUT is a folder. Name a file")
+    return [Path(source)], Path(destination)
+
+
+def _run(
+    sources: list[Path],
+    destination: Path | None,
+    configuration: Configuration,
+    printer: Printer,
+    stop: signals.Stop,
+) -> tuple[int, Report | None, list[str]]:
+    def announce(report: Report) -> None:
+        progress("")
+        printer.json(report)
+        stop.last_chance()
+
+    try:
+        with _working():
+            worker.current()  # it starts while we import onnx
+            from ..batch import Batch
+            from ..options import Options
+
+            options = Options(report=configuration.reports())
+            hashes = printer.as_json or bool(options.report)
+            batch = Batch(sources, destination, options, progress, hashes, configuration)
+            try:
+                stop.allow()  # no sooner: an exception inside a library's import can crash it
+                return 0, batch.run(announce), []
+            finally:
+                stop.forbid()
+    except LnfuseError as error:
+        models = record.models(error.report) if error.report else []
+        errors = [model["error"] for model in models if "error" in model]
+        return error.exit_status, error.report, errors or [str(error)]
+    except KeyboardInterrupt:
+        return LnfuseError.exit_status, None, ["interrupted"]
+
+
+@contextlib.contextmanager
+def _working() -> Iterator[None]:
+    """Collect garbage less often meanwhile, and clear the line of progress afterwards."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000)  # a large graph is millions of objects, and few are garbage
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+        progress("")

@@ -1,0 +1,94 @@
+"""What the command prints, and what it does when a stream is closed, full or no terminal."""
+
+from __future__ import annotations
+
+import errno
+import os
+import shutil
+import sys
+from pathlib import Path
+from typing import TextIO
+
+from ..base.errors import LnfuseError
+from ..report import formats, terminal, wording
+from ..report.record import Report
+from ..report.wording import printable
+
+
+class Printer:
+    """JSON is a result, so it goes out while its failure can still leave OUT as it was.
+
+    The summary and the errors only tell of what has happened, and cannot change the exit status.
+    """
+
+    def __init__(self, as_json: bool, quiet: bool, check: bool) -> None:
+        self.as_json, self.quiet, self.check = as_json, quiet, check
+        self._printed = False
+
+    def json(self, report: Report) -> None:
+        """Print the report, if it was asked for and is not out yet."""
+        if not self.as_json or self._printed:
+            return
+        self._printed = True
+        error = _say(formats.as_json(report), sys.stdout)
+        if error and error.errno not in (errno.EPIPE, errno.EBADF):  # a reader is free to leave
+            raise LnfuseError(
+                f"cannot write the report to standard output: {error.strerror}. Check where it "
+                "leads, and the free space"
+            )
+
+    def after(self, report: Report | None, errors: list[str]) -> int:
+        """Print what is left to say. Gives a status if the JSON of a failed run is lost."""
+        status = 0
+        if report and self.as_json:
+            try:
+                self.json(report)
+            except LnfuseError as lost:
+                status, errors = lost.exit_status, [*errors, str(lost)]
+        has_summary = not (self.as_json or self.quiet)
+        if report and has_summary:
+            _say(terminal.render(report, _colours(sys.stdout)), sys.stdout)
+        if report and self.quiet:
+            errors = [*terminal.complaints(report, self.check), *errors]
+        for error in errors:
+            complain(error)
+        if report and has_summary and "models" in report:
+            _say(f"{wording.total(report, self.check)}\n", sys.stdout)
+        return status
+
+
+def complain(message: object) -> None:
+    _say(f"lnfuse: {printable(message)}\n", sys.stderr)
+
+
+def progress(message: str) -> None:
+    """Show a message in the place of the last one, on a terminal. An empty one clears the line."""
+    if sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
+        width = shutil.get_terminal_size().columns - 1
+        _say(f"\r{printable(message)[:width]:<{width}}\r", sys.stderr)
+
+
+def _say(text: str, stream: TextIO) -> OSError | None:
+    """Write the text, and give the error if that fails."""
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    try:
+        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
+    except OSError as error:
+        with Path(os.devnull).open("wb") as nowhere:  # or Python fails on the rest as it exits
+            os.dup2(nowhere.fileno(), stream.fileno())
+        return error
+    return None
+
+
+def _colours(stream: TextIO) -> bool:
+    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def open_closed_streams() -> None:
+    """Or the next file that is opened takes a stream's number, and libraries print into it."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            stream = Path(os.devnull).open(mode)  # noqa: SIM115 (it lasts as long as the process)
+            os.set_inheritable(stream.fileno(), True)
+            setattr(sys, name, stream)

@@ -1,0 +1,107 @@
+"""Measure how far the results of a site are from its reference, which may have a wider type."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..base.dtypes import (
+    FLOAT,
+    FLOAT16,
+    FLOATS,
+    LEAST_NORMAL,
+    Array,
+    numpy_type,
+)
+from ..execute.protocol import Unrunnable
+from ..inputs.site_values import ORDINARY, Case
+from ..verify.site.precision import OWN, Precision
+from ..verify.site.runner import Results
+from .distance import are_alike, describe, plain_errors, pooled_error
+
+
+class Run(NamedTuple):
+    case: Case
+    reference: Results
+    result: Results | Unrunnable
+
+
+class Yardstick:
+    """For results of `output_types`, from nodes whose least precise type is `dtype`."""
+
+    def __init__(self, output_types: Sequence[int], dtype: int, is_widened: bool) -> None:
+        self._output_types = [each or FLOAT for each in output_types]
+        self._is_widened = is_widened
+        """Whether the reference was run in other types than the site's own."""
+        self._floor = LEAST_NORMAL[FLOAT16 if dtype == FLOAT16 else FLOAT]
+        """No channel counts as smaller."""
+
+    def error(self, run: Run, precision: Precision = OWN) -> float:
+        """`precision` is that in which the result was computed."""
+        if isinstance(run.result, Unrunnable):
+            return math.inf
+        return pooled_error(*self._comparable(run, precision), self._floor)
+
+    def errors(self, runs: Sequence[Run]) -> Iterator[float]:
+        """The error of each run. Those of one sizing are measured together where they can be."""
+        for _, group in itertools.groupby(runs, lambda run: run.case.sizing.shapes):
+            alike = list(group)
+            for run, found in zip(alike, self._plain_errors(alike).tolist(), strict=True):
+                yield self.error(run) if math.isnan(found) else found
+
+    def described(self, run: Run, found: float, limit: float) -> str:
+        return describe(*self._comparable(run, OWN), found, limit)
+
+    def _plain_errors(self, runs: list[Run]) -> Array:
+        """NaN for a run that is not plain: one with a mismatch, an overflow or a dead channel."""
+        not_plain = np.full(len(runs), np.nan)
+        results, references, counts = [], [], []
+        for run in runs:
+            if isinstance(run.result, Unrunnable):
+                return not_plain
+            results += run.result
+            references += run.reference
+            counts.append(len(run.reference))
+        errors = np.zeros(len(runs))
+        for index, dtype in enumerate(self._output_types):
+            got = [outputs[index] for outputs in results]
+            wanted = [outputs[index] for outputs in references]
+            if not are_alike([*got, *wanted]) or not wanted[0].ndim or not wanted[0].size:
+                return not_plain
+            own_type = numpy_type(OWN.of(dtype)) if self._is_widened else wanted[0].dtype
+            if any(array.dtype != own_type for array in got):
+                return not_plain
+            errors = np.maximum(errors, plain_errors(got, wanted, counts, self._floor))
+        return errors
+
+    def _comparable(self, run: Run, precision: Precision) -> tuple[Results, Results]:
+        """The result and the reference in one type, unless the result has a wrong one."""
+        assert not isinstance(run.result, Unrunnable)
+        if not self._is_widened:
+            return run.result, run.reference
+        types = [precision.of(dtype) for dtype in self._output_types]
+        results, references = [], []
+        for got, wanted in zip(run.result, run.reference, strict=True):
+            pairs = [_in_one_type(*each, run.case) for each in zip(got, wanted, types, strict=True)]
+            results.append([pair[0] for pair in pairs])
+            references.append([pair[1] for pair in pairs])
+        return results, references
+
+
+def _in_one_type(got: Any, wanted: Any, dtype: int, case: Case) -> tuple[Array, Array]:
+    if dtype not in FLOATS or not isinstance(wanted, np.ndarray) or wanted.dtype.kind != "f":
+        return got, wanted
+    with np.errstate(over="ignore"):
+        stored = wanted.astype(numpy_type(dtype))
+    if not isinstance(got, np.ndarray) or (got.dtype, got.shape) != (stored.dtype, stored.shape):
+        return got, stored
+    got = got.astype(wanted.dtype)
+    if np.isfinite(stored).all():
+        return got, wanted
+    if case.regime != ORDINARY:  # stress may leave the original's domain, as with 0/0
+        got = np.where(np.isfinite(wanted), got, wanted)
+    return got, np.where(np.isinf(stored), stored, wanted)

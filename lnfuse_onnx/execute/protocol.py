@@ -1,0 +1,104 @@
+"""What the parent and the worker say to each other, and what a back end must offer."""
+
+from __future__ import annotations
+
+import platform
+from typing import Any, NamedTuple, Protocol
+
+_FLOAT16 = 10
+"""ONNX's number for the type. Importing onnx for it would slow the start of every worker."""
+
+
+class Traits(NamedTuple):
+    """What the parent must know of a back end, which it never imports."""
+
+    title: str
+    """What messages call it."""
+    in_onnxruntime: bool = False
+    """Whether it is one of onnxruntime's providers, and so has its optimiser."""
+    shows_placement: bool = False
+    """Whether it has a device, and says which nodes ran there."""
+    compiles: bool = False
+    """Whether it needs fixed shapes and stored constants. It then loads a model as it runs it."""
+    computes_in: int | None = None
+    """The type that it computes in, if that is narrower than a model's own."""
+
+
+QNN_IS_EMULATED = platform.machine().lower() in ("x86_64", "amd64")
+
+TRAITS = {
+    "cpu": Traits("cpu", in_onnxruntime=True),
+    "cuda": Traits("cuda", in_onnxruntime=True, shows_placement=True),
+    "webgpu": Traits("webgpu", in_onnxruntime=True, shows_placement=True),
+    "qnn": Traits(
+        "qnn's emulator" if QNN_IS_EMULATED else "qnn",
+        in_onnxruntime=True,
+        shows_placement=True,
+        compiles=True,
+        computes_in=_FLOAT16,
+    ),
+    "openvino": Traits("openvino", compiles=True),
+    "opencv": Traits("opencv", compiles=True),
+    "pnnx": Traits("pnnx", compiles=True),
+    "tvm": Traits("tvm", compiles=True),
+}
+
+BACK_ENDS = {name: f"{__package__}.providers.{name}" for name in TRAITS}
+"""The module behind each `--provider`. It has `load(model: bytes, settings) -> Loaded`."""
+
+GREETING = b"lnfuse worker ready\n"
+"""What the worker writes before its first reply."""
+
+Feeds = dict[str, Any]
+"""A value for each of a model's inputs."""
+
+
+class Settings(NamedTuple):
+    folder: str | None = None
+    """Where the model's external data lies."""
+    optimise: bool = False
+    """The optimiser is off unless asked for, as it would fuse the reference too."""
+    small: bool = False
+    """Whether the model is too small to be worth threads or a memory pool."""
+    load_only: bool = False
+    """Whether the model will not run, so that its weights need not be read."""
+    traced: bool = False
+    """Whether `steps` will be asked for."""
+    stored: tuple[str, ...] = ()
+    """Inputs that are constants in truth. A back end that compiles stores what they are fed."""
+    scratch: str = ""
+    """A folder that exists while a traced or compiled model loads. The session sets it."""
+
+
+class Step(NamedTuple):
+    """A node that ran."""
+
+    name: str
+    op: str
+    on_device: bool
+    """False if the back end handed it to the CPU."""
+    dtype: str
+    shape: tuple[int, ...]
+    """The type and the shape of its first result."""
+
+
+class Loaded(Protocol):
+    """A model that a back end has loaded. Whatever it raises counts as a refusal."""
+
+    def run(self, feeds: Feeds) -> list[Any]: ...
+
+    def steps(self, named: str) -> list[Step]:
+        """The distinct steps of the last run whose names hold this text. It can be asked once."""
+
+
+class Unrunnable(Exception):
+    """A back end does not load or run a model: it refuses, crashes or hangs."""
+
+    @property
+    def for_memory(self) -> bool:
+        signs = ("Failed to allocate", "bad_alloc", "out of memory", "MemoryError")
+        return any(sign in str(self) for sign in signs)
+
+
+class TooSlow(Unrunnable):
+    """The worker was stopped, as a model may loop for ever."""

@@ -1,0 +1,1 @@
+"""One file for each provider. Only the worker process imports them."""

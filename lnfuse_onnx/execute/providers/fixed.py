@@ -1,0 +1,138 @@
+"""What the back ends that compile a model share: each is given fixed shapes and stored constants.
+
+The shapes are those of the feeds, so a model is compiled when it is first run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+from onnx.external_data_helper import ExternalDataInfo, uses_external_data
+
+from ...base import protos
+from ...base.dtypes import Array
+from ...base.errors import LnfuseError, first_line
+from ..protocol import Feeds, Settings, Step, Unrunnable
+from . import cpu
+
+_IR_WITH_CONSTANTS = 4
+"""Before it, every initializer had to be an input too."""
+
+
+class Program(NamedTuple):
+    """A compiled model."""
+
+    run: Callable[[Feeds], Sequence[Any]]
+    """Takes a value for each of the fixed model's inputs, in their order."""
+    steps: Callable[[str], list[Step]] | None = None
+    """None if the back end does not show where its nodes ran."""
+
+
+Compiler = Callable[[onnx.ModelProto, Settings], Program]
+"""The settings have an empty scratch folder, and the model holds all its weights."""
+
+
+def not_installed(name: str, error: Exception, hint: str = "") -> LnfuseError:
+    return LnfuseError(
+        f"--provider {name} is not available: {first_line(error)}. In a clone of lnfuse, run "
+        f'`pip install ".[{name}]"`{hint}'
+    )
+
+
+class FixedModel:
+    """Holds the program for the latest shapes and constants, or the refusal of them."""
+
+    def __init__(self, model: bytes, settings: Settings, compiler: Compiler) -> None:
+        self._model, self._settings, self._compiler = model, settings, compiler
+        self._key: object = None
+        self._program: Program | Unrunnable = Unrunnable("it has not run")
+        self._inputs: list[str] = []
+        self._outputs: list[tuple[np.dtype[Any], tuple[int, ...]]] = []
+
+    def run(self, feeds: Feeds) -> list[Any]:
+        _require_tensors(list(feeds.values()))
+        shapes = {name: value.shape for name, value in feeds.items()}
+        key = (shapes, [feeds[name].tobytes() for name in self._settings.stored])
+        if key != self._key:
+            self._key = key
+            try:
+                self._program = self._compile(feeds)
+            except Exception as error:  # the back ends' errors share no other base
+                self._program = Unrunnable(first_line(error))
+        if isinstance(self._program, Unrunnable):
+            raise self._program
+        inputs = {name: np.asarray(feeds[name], order="C") for name in self._inputs}
+        results = zip(self._program.run(inputs), self._outputs, strict=True)
+        return [_as_declared(np.asarray(result), *declared) for result, declared in results]
+
+    def steps(self, named: str) -> list[Step]:
+        assert isinstance(self._program, Program) and self._program.steps
+        return self._program.steps(named)
+
+    def _compile(self, feeds: Feeds) -> Program:
+        on_cpu = Settings(self._settings.folder, small=self._settings.small)
+        results = cpu.load(self._model, on_cpu).run(feeds)  # for their types and shapes alone
+        _require_tensors(results)
+        self._outputs = [(result.dtype, result.shape) for result in results]
+
+        model = onnx.load_from_string(self._model)
+        _read_weights(model, self._settings.folder)
+        _fix_inputs(model, feeds, self._settings.stored)
+        for output, result in zip(model.graph.output, results, strict=True):
+            output.CopyFrom(_declaration(output.name, result))
+        del model.graph.value_info[:]  # it may name the lengths that were open
+        self._inputs = [value.name for value in model.graph.input]
+        scratch = mkdtemp(dir=self._settings.scratch)
+        return self._compiler(model, self._settings._replace(folder=None, scratch=scratch))
+
+
+def _require_tensors(values: list[Any]) -> None:
+    if not all(isinstance(value, np.ndarray) for value in values):
+        raise Unrunnable("the back end takes and gives only tensors")
+
+
+def _read_weights(model: onnx.ModelProto, folder: str | None) -> None:
+    """onnx's own loader refuses links, which is what a cache of downloads consists of."""
+    for tensor in filter(uses_external_data, protos.tensors(model)):
+        place = ExternalDataInfo(tensor)
+        with Path(folder or "", place.location).open("rb") as file:
+            file.seek(place.offset or 0)
+            tensor.raw_data = file.read(place.length)
+        tensor.ClearField("data_location")
+        tensor.ClearField("external_data")
+
+
+def _fix_inputs(model: onnx.ModelProto, feeds: Feeds, stored: Sequence[str]) -> None:
+    """Leave only the inputs that are fed and read, since back ends drop the others in silence."""
+    graph = model.graph
+    read = {name for node in protos.nodes(model) for name in node.input}
+    read |= {output.name for output in graph.output}
+    for index in reversed(range(len(graph.initializer))):
+        if graph.initializer[index].name in feeds:  # a default that is overridden
+            del graph.initializer[index]
+    fed = [value.name for value in graph.input if value.name in feeds.keys() & read]
+    del graph.input[:]
+    for name in fed:
+        if name in stored:
+            graph.initializer.append(numpy_helper.from_array(feeds[name], name))
+        else:
+            graph.input.append(_declaration(name, feeds[name]))
+    model.ir_version = max(model.ir_version, _IR_WITH_CONSTANTS)
+
+
+def _declaration(name: str, value: Array) -> onnx.ValueInfoProto:
+    dtype = helper.np_dtype_to_tensor_dtype(value.dtype)
+    return helper.make_tensor_value_info(name, dtype, value.shape)
+
+
+def _as_declared(result: Array, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+    """Back ends have types of their own, and add or drop axes of length 1. Neither is an error."""
+    if result.squeeze().shape == tuple(length for length in shape if length != 1):
+        result = result.reshape(shape)
+    return result.astype(dtype)

@@ -1,0 +1,36 @@
+"""OpenVINO on the CPU. The worker's environment turns off the telemetry of its import."""
+
+from __future__ import annotations
+
+import onnx
+
+from ..protocol import Feeds, Settings, Unrunnable
+from .fixed import FixedModel, Program, not_installed
+
+try:
+    import openvino
+except ImportError as error:
+    raise not_installed("openvino", error) from None
+
+_CORE = openvino.Core()
+
+
+def load(model: bytes, settings: Settings) -> FixedModel:
+    return FixedModel(model, settings, _compile)
+
+
+def _compile(model: onnx.ModelProto, settings: Settings) -> Program:
+    precision = {"INFERENCE_PRECISION_HINT": "f32"}  # the default is bfloat16 on some CPUs
+    try:
+        compiled = _CORE.compile_model(
+            _CORE.read_model(model.SerializeToString()), "CPU", precision
+        )
+    except Exception as error:  # its first lines only say where in its source it was raised
+        causes = [line for line in str(error).splitlines() if line and "src/" not in line]
+        raise Unrunnable(" ".join(causes[:3])) from None
+    request = compiled.create_infer_request()
+
+    def run(feeds: Feeds) -> tuple[object, ...]:
+        return tuple(request.infer(list(feeds.values())).to_tuple())
+
+    return Program(run)

@@ -1,0 +1,111 @@
+"""What the providers of onnxruntime share, with its silent fall-backs turned off."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any
+
+from ...base.errors import LnfuseError, first_line
+from ..protocol import Feeds, Settings, Step, Unrunnable
+
+try:
+    import onnxruntime as onnxruntime
+
+    VERSION: str = onnxruntime.__version__
+except (ImportError, AttributeError) as error:
+    raise LnfuseError(
+        f"onnxruntime does not import ({first_line(error)}). Uninstall both onnxruntime and "
+        "onnxruntime-gpu, then install one of them"
+    ) from None
+
+_FATAL_ONLY = 4
+onnxruntime.set_default_logger_severity(_FATAL_ONLY)
+
+# A profile has one event on each line. It is no valid JSON if a node's name has a quote in it.
+_EVENT = re.compile(r'"ts" :(\d+),"ph" : "X","name" :"(.*?)(_kernel_time)?","args"')
+_OP = re.compile(r'"op_name" : "([^"]*)"')
+_RESULT = re.compile(r'"output_type_shape" : \[\{"(\w+)":\[([\d,]*)\]')
+
+_plugins: set[str] = set()
+
+
+def session_options(settings: Settings) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    options.enable_cpu_mem_arena = not settings.small
+    options.intra_op_num_threads = 1 if settings.small else 0
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if not settings.optimise:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if settings.load_only:
+        options.add_session_config_entry("session.disable_prepacking", "1")
+    if settings.folder:
+        key = "session.model_external_initializers_file_folder_path"
+        options.add_session_config_entry(key, settings.folder)
+    if settings.traced:
+        options.enable_profiling = True
+        options.profile_file_prefix = str(Path(settings.scratch, "profile"))
+    return options
+
+
+def register_plugin(provider: str, library: str) -> None:
+    """Make a provider that has a package of its own known to onnxruntime. Do it only once."""
+    onnxruntime.register_execution_provider_library(provider, library)
+    _plugins.add(provider)
+
+
+def devices(provider: str) -> list[Any]:
+    return [device for device in onnxruntime.get_ep_devices() if device.ep_name == provider]
+
+
+class OrtModel:
+    """A model in one of onnxruntime's providers, which is built in or a registered plugin."""
+
+    def __init__(self, model: bytes, options: Any, provider: str, **provider_options: str) -> None:
+        self.provider = provider
+        built_in = None
+        if provider in _plugins:
+            options.add_provider_for_devices(devices(provider)[:1], provider_options)
+        else:
+            built_in = [(provider, provider_options)]
+        try:
+            self.session = onnxruntime.InferenceSession(
+                model, options, providers=built_in, enable_fallback=False
+            )
+        except Exception as error:
+            raise _refusal(error) from error
+        self.session.disable_fallback()
+        if options.enable_profiling:  # open on both sides, the file outlasts its folder
+            [path] = Path(options.profile_file_prefix).parent.iterdir()
+            self._profile = path.open(encoding="utf-8", errors="replace")
+
+    def run(self, feeds: Feeds) -> list[Any]:
+        try:
+            return list(self.session.run(None, feeds))
+        except Exception as error:
+            raise _refusal(error) from None
+
+    def steps(self, named: str) -> list[Step]:
+        """Read from the profile, which shows the nodes of subgraphs and functions too."""
+        self.session.end_profiling()
+        last_seen: dict[Step, int] = {}
+        last_run = 0
+        with self._profile as lines:
+            for event in filter(None, map(_EVENT.search, lines)):
+                start, name, is_node = int(event[1]), event[2], event[3]
+                if is_node and named in name:
+                    last_seen[self._step(name, event.string)] = start
+                elif name == "model_run" and not is_node:
+                    last_run = start
+        return [step for step, start in last_seen.items() if start >= last_run]
+
+    def _step(self, name: str, line: str) -> Step:
+        op, result = _OP.search(line), _RESULT.search(line)
+        dtype, dims = result.groups() if result else ("", "")
+        shape = tuple(map(int, re.findall(r"\d+", dims)))
+        return Step(name, op[1] if op else "", f'"{self.provider}"' in line, dtype, shape)
+
+
+def _refusal(error: Exception) -> Unrunnable:
+    return Unrunnable(re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", first_line(error)))

@@ -1,0 +1,1 @@
+"""Infer facts: the types, shapes and constant values that hold for every input."""

@@ -1,0 +1,100 @@
+"""Lengths that are equal because a Reshape keeps the number of elements.
+
+Where `[n] → [m, 1]` runs at all, n is m. That holds in the scope of the Reshape and in those inside
+it, so only a length that arises in that scope is renamed. No fact of an outer scope changes.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cached_property
+
+from ..graph import elements
+from ..graph.facts import renamed, symbols_of
+from ..graph.graph import Graph
+from ..graph.node import Node
+from ..graph.sizes import Dim, Size, is_integral, product, quotient, serial, symbols, unknown
+
+
+class Counts:
+    """What the Reshapes show in one pass through a graph. It is made before the first node."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        [self._start] = symbols([unknown()])
+        """Every later symbol has arisen in this graph."""
+        self._unindexed: list[Node] = []
+        self._holders: dict[str, set[tuple[Graph, str]]] = defaultdict(set)
+        """For each symbol, the tensors whose facts have it."""
+
+    def note(self, node: Node) -> None:
+        """Take in a node whose results have just been given their facts."""
+        self._unindexed.append(node)
+        if node.op != "Reshape":
+            return
+        before = self._graph.fact(node.input(0)).shape
+        after = self._graph.fact(node.outputs[0]).shape
+        if before is None or after is None:
+            return
+        counts = product(before), product(after)
+        # [n, k] → [m, k] shows nothing, as k may be 0.
+        if 0 in counts or set(symbols(before)) & set(symbols(after)):
+            return
+        solution = self._solved(*counts) or self._solved(*reversed(counts))
+        if solution and node in self._live:
+            self._rename(*solution)
+
+    def _solved(self, count: Dim, other: Dim) -> tuple[str, Dim] | None:
+        """The one symbol of `count`, and what it is in terms of the older ones of `other`."""
+        if not isinstance(count, Size):
+            return None
+        symbol, length = quotient(count, count.factor).symbol, quotient(other, count.factor)
+        if symbol is None or not is_integral(length) or self._is_trailing(symbol):
+            return None
+        if serial(symbol) < max(map(serial, [self._start, *symbols([length])])):
+            return None
+        return symbol, length
+
+    def _is_trailing(self, symbol: str) -> bool:
+        """Whether it is a length of a tensor of unknown rank, which no fact of that tensor has."""
+        scope: Graph | None = self._graph
+        while scope:
+            if unknown(symbol) in scope.lengths.values():
+                return True
+            scope = scope.parent
+        return False
+
+    @cached_property
+    def _live(self) -> set[Node]:
+        """The nodes that an output needs. A runtime may drop the others."""
+        needed, live = set(self._graph.outputs), set()
+        for node in reversed(self._graph.nodes):
+            if not needed.isdisjoint(node.outputs):
+                live.add(node)
+                needed.update(node.reads())
+        return live
+
+    def _rename(self, symbol: str, length: Dim) -> None:
+        self._index(self._unindexed)
+        self._unindexed = []
+        holders = self._holders.pop(symbol, set())
+        for graph, name in holders:
+            fact = renamed(graph.facts[name], {symbol: length})
+            if fact.value is not None:
+                fact = fact._replace(value=elements.settled(fact.value, fact.dtype))
+            graph.facts[name] = fact
+        for other in symbols([length]):
+            self._holders[other] |= holders
+
+    def _index(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            self._index_tensors(node.graph, node.outputs)
+            for body in node.bodies.values():
+                self._index_tensors(body, body.inputs)
+                self._index(body.nodes)
+
+    def _index_tensors(self, graph: Graph, names: Iterable[str]) -> None:
+        for name in filter(graph.facts.__contains__, names):
+            for symbol in symbols_of([graph.facts[name]]):
+                self._holders[symbol].add((graph, name))

@@ -1,0 +1,232 @@
+"""Carry facts through a model, node by node, and through each call of its functions."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import onnx
+
+from ..base.dtypes import BOOL, FLOATS, TYPES
+from ..base.limits import MAX_RANK
+from ..graph import folding
+from ..graph.errors import Unreadable
+from ..graph.facts import SMALL, UNKNOWN, Fact, common, declared, renamed, signature, symbols_of
+from ..graph.graph import Graph
+from ..graph.model import Model
+from ..graph.node import Node
+from ..graph.schemas import schema_of
+from ..graph.sizes import Dim, Shape, is_length, unknown
+from . import calls, shapes, values
+from .control import ControlFlow, input_types
+from .counts import Counts
+from .ones import Ones
+from .onnx_shapes import by_onnx
+
+_KEEPS_TYPE = shapes.ARITHMETIC | shapes.REDUCTIONS | shapes.UNARY | folding.RESHAPES
+_KEEPS_TYPE |= {"Pow", "Transpose", "Expand", "GlobalAveragePool"}
+_WITH_VALUES = (FLOATS | set(range(BOOL + 1))) - {onnx.TensorProto.STRING}
+"""The types whose small tensors are read: the floats, bool, and the integers that precede it."""
+_MOST_PASSES = 256
+"""Unlike calls of one function that are followed with their values. As many again go without."""
+
+
+def infer(model: Model) -> None:
+    """Fill in every graph's facts. Stored shapes are used only if none of them proves stale."""
+    trusting = _Inference(model, use_stored=True)
+    trusting.run()
+    if trusting.stale:
+        _Inference(model, use_stored=False).run()
+
+
+def tensor_fact(model: Model, tensor: onnx.TensorProto) -> Fact:
+    """The fact of an initializer, or of a Constant's tensor."""
+    dtype, shape = tensor.data_type, tuple(tensor.dims)
+    if dtype not in TYPES:
+        return UNKNOWN
+    if not _is_usable(shape):
+        return Fact(dtype)
+    if dtype in _WITH_VALUES and math.prod(shape) <= SMALL:
+        return Fact(dtype, shape, model.weights.read(tensor))
+    return Fact(dtype, shape)
+
+
+def results(node: Node, opset: int) -> list[Fact]:
+    """The facts of a node with no subgraph or function body. Later results may be left out."""
+    if node.fresh and not node.fits(opset):  # a user's rule may have made it
+        return []
+    inputs = [node.graph.fact(name) if name else UNKNOWN for name in node.inputs]
+    try:
+        return _results(node, inputs, opset)
+    except Unreadable:
+        return [Fact(inputs[0].dtype)] if node.op in _KEEPS_TYPE else []
+
+
+def _results(node: Node, inputs: list[Fact], opset: int) -> list[Fact]:
+    if node.op == "Constant":
+        tensor = folding.literal(node)
+        return [] if tensor is None else [tensor_fact(node.graph.model, tensor)]
+    if measured := values.measurement(node, inputs):
+        return [measured]
+    if node.op not in shapes.SHAPE_FUNCTIONS:
+        return by_onnx(node, inputs, opset)
+    result = shapes.SHAPE_FUNCTIONS[node.op](node, inputs)
+    if result.dtype not in TYPES:
+        return []
+    if not _is_usable(result.shape or ()):
+        return [Fact(result.dtype)]
+    try:
+        return [values.with_elements(node, result)]
+    except Unreadable:
+        return [result]
+
+
+def _is_usable(shape: Shape) -> bool:
+    return len(shape) <= MAX_RANK and all(map(is_length, shape))
+
+
+class _Pass(NamedTuple):
+    """One pass through a function's body."""
+
+    given: list[str]
+    """The symbols in its arguments."""
+    results: list[Fact]
+
+
+class _Inference:
+    """One walk through the whole model."""
+
+    def __init__(self, model: Model, use_stored: bool) -> None:
+        self.model = model
+        self.use_stored = use_stored
+        self.stale = False
+        """Whether a stored shape has contradicted an inferred one."""
+        self.control = ControlFlow(self.graph)
+        self.ones = Ones()
+        self.passes: dict[Graph, dict[Hashable, _Pass]] = defaultdict(dict)
+        """For each function, one pass for each kind of call."""
+
+    def run(self) -> None:
+        model = self.model
+        self.graph(model.main, signature(model.proto.graph.input))
+        for graph in model.training:
+            self.graph(graph, input_types(graph))
+        # Each function is left with what holds at all of its calls. Its callers go first, as
+        # going through them overwrites that.
+        for body, callers in calls.callers_first(model):
+            merged: dict[Shape, Dim] = {}
+            columns = zip(*(calls.arguments(node, body) for node in callers), strict=True)
+            body.calls = calls.distinct(bound for node in callers for bound in calls.bindings(node))
+            body.call_count = sum(node.graph.root.call_count for node in callers)
+            self.graph(body, [common(column, merged) for column in columns])
+        model.sometimes_one = self.ones.symbols()
+
+    def graph(self, graph: Graph, inputs: Sequence[Fact]) -> list[Fact]:
+        """Replace a graph's facts by those that follow from `inputs`, and give its outputs'."""
+        facts = graph.facts = dict(zip(graph.inputs, inputs, strict=False))
+        graph.lengths = {}
+        for name, tensor in graph.initializers.items():
+            facts[name] = tensor_fact(self.model, tensor)
+        stored, counts = _stored_types(graph), Counts(graph)
+        for node in graph.nodes:
+            found = self.node(node)
+            for index, name in enumerate(node.outputs):
+                fact = found[index] if index < len(found) else UNKNOWN
+                if name in stored:
+                    fact = self.reconcile(node, fact, declared(stored[name]))
+                if name:
+                    facts[name] = fact
+            if node.op in shapes.ARITHMETIC and found and found[0].dtype:
+                _share_type(graph, node.inputs, found[0].dtype)
+            counts.note(node)
+        self.ones.note(graph)
+        return [graph.fact(name) for name in graph.outputs]
+
+    def reconcile(self, node: Node, fact: Fact, stored: Fact) -> Fact:
+        """Fill the gaps in a fact from value_info, and notice where the two disagree."""
+        fact = fact._replace(dtype=fact.dtype or stored.dtype)
+        if not self.use_stored or not stored.shape:  # writers put [] for "unknown" too
+            return fact
+        if fact.shape is not None:
+            self.stale |= _contradict(fact.shape, stored.shape)
+        elif _only_the_file_knows(node):
+            # A stored shape is that of one trace, so its lengths are never used.
+            return fact._replace(shape=tuple(unknown() for _ in stored.shape))
+        return fact
+
+    def node(self, node: Node) -> list[Fact]:
+        function = calls.callee(node)
+        if not node.bodies and not function:
+            return results(node, node.graph.opset)
+        with suppress(Unreadable):
+            if (found := self.control.results(node)) is not None:
+                return found
+        for body in node.bodies.values():
+            self.graph(body, input_types(body))
+        if not function:
+            return []
+        arguments = calls.arguments(node, function)
+        variants = calls.distinct(calls.bindings(node))
+        outcomes = [self.call(function, arguments, attributes) for attributes in variants]
+        if len(outcomes) == 1:
+            return outcomes[0]
+        return [common(column) for column in zip(*outcomes, strict=True)]
+
+    def call(self, body: Graph, arguments: list[Fact], attributes: calls.Attributes) -> list[Fact]:
+        """A function's results. Its body is gone through once for all calls that are alike."""
+        passes = self.passes[body]
+        kind = calls.likeness(arguments, attributes)
+        if kind not in passes and len(passes) >= _MOST_PASSES:
+            arguments = [Fact(fact.dtype, fact.shape) for fact in arguments]
+            kind = calls.likeness(arguments, attributes)
+        given = symbols_of(arguments)
+        if kind not in passes:
+            if len(passes) >= 2 * _MOST_PASSES:
+                return [UNKNOWN] * len(body.outputs)
+            body.calls = [attributes]
+            passes[kind] = _Pass(given, self.graph(body, arguments))
+        first = passes[kind]
+        # A length that arises inside the function is another one at each call.
+        names = {symbol: unknown() for symbol in symbols_of(first.results)}
+        names.update(zip(first.given, map(unknown, given), strict=True))
+        return [renamed(fact, names) for fact in first.results]
+
+
+def _stored_types(graph: Graph) -> dict[str, onnx.TypeProto]:
+    if graph.root is not graph.model.main:  # what a function stores may be of one call alone
+        return {}
+    assert isinstance(graph.proto, onnx.GraphProto)
+    return {value.name: value.type for value in (*graph.proto.value_info, *graph.proto.output)}
+
+
+def _contradict(shape: Shape, other: Shape) -> bool:
+    if len(shape) != len(other):
+        return True
+    pairs = zip(shape, other, strict=True)
+    return any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs)
+
+
+def _only_the_file_knows(node: Node) -> bool:
+    """Whether this is an operator with no definition here, on inputs whose ranks never vary.
+
+    If any other node's result has no rank, that may be because the rank depends on the data.
+    """
+    graph = node.graph
+    if node.function or node.bodies or node.malformed or schema_of(node.op, graph.opset):
+        return False
+    return all(graph.fact(name).shape is not None for name in filter(None, node.inputs))
+
+
+def _share_type(graph: Graph, names: Sequence[str], dtype: int) -> None:
+    """Operands of one Add have one type, which tells that of a custom operator's result."""
+    pending = list(names)
+    while pending:
+        name = pending.pop()
+        fact = graph.facts.get(name)
+        if fact is not None and not fact.dtype:
+            graph.facts[name] = fact._replace(dtype=dtype)
+            if (node := graph.producers.get(name)) and node.op in _KEEPS_TYPE:
+                pending += node.inputs if node.op in shapes.ARITHMETIC else node.inputs[:1]

@@ -1,0 +1,67 @@
+"""Find the run-time lengths that are known to be 1 at some call, iteration or branch.
+
+Such an axis broadcasts against a scale, so it must not be assumed to have the scale's length.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from ..graph.folding import CASTS
+from ..graph.graph import Graph
+from ..graph.node import Node
+from ..graph.sizes import symbols
+from .calls import callee
+from .shapes import ARITHMETIC, UNARY
+
+_KEEPS_AXES = ARITHMETIC | UNARY | CASTS
+
+
+class Ones:
+    """The negative axes of each tensor that have had length 1 in some pass through its graph."""
+
+    def __init__(self) -> None:
+        self._axes: dict[tuple[Graph, str], set[int]] = defaultdict(set)
+
+    def note(self, graph: Graph) -> None:
+        """Take in the facts of a pass that has just ended."""
+        if graph is not graph.model.main:
+            for name in graph.facts:
+                self._inherit(graph, [name], graph, [name])
+        for node in graph.nodes:
+            self._pass_on(node)
+
+    def symbols(self) -> set[str]:
+        """The symbols that those axes have, once the facts are final."""
+        found: set[str] = set()
+        for (graph, name), axes in self._axes.items():
+            shape = graph.fact(name).shape
+            for axis in axes:
+                if shape is None:
+                    found.update(symbols([graph.trailing(name, axis)]))
+                elif -axis <= len(shape):
+                    found.update(symbols([shape[axis]]))
+        return found
+
+    def _pass_on(self, node: Node) -> None:
+        graph = node.graph
+        if body := callee(node):
+            self._inherit(graph, node.outputs, body, body.outputs)
+        for body in node.bodies.values():  # from the end, as a Loop's body gives a condition first
+            self._inherit(graph, reversed(node.outputs), body, reversed(body.outputs))
+        if node.op == "Loop":
+            self._inherit(graph, node.outputs, graph, node.inputs[2:])
+        if node.op in _KEEPS_AXES and graph.fact(node.input(0)).shape is None:
+            self._inherit(graph, node.outputs, graph, node.inputs[:1])
+
+    def _inherit(
+        self, graph: Graph, names: Iterable[str], origin: Graph, sources: Iterable[str]
+    ) -> None:
+        """Give each of `names` the axes that are, or have been, 1 in its source in `origin`."""
+        for name, source in zip(names, sources, strict=False):
+            shape = origin.fact(source).shape or ()
+            axes = {axis for axis, dim in enumerate(shape, -len(shape)) if dim == 1}
+            axes.update(self._axes.get((origin.scope_of(source) or origin, source), ()))
+            if name and axes:
+                self._axes[graph, name] |= axes

@@ -1,0 +1,172 @@
+"""The results of the operators that have no function in `shapes`, as far as onnx can be believed.
+
+onnx's inference and onnxruntime disagree on some lengths. Where onnx gives up halfway, its
+rank is wrong too. Any other operator than those named here therefore gives its type alone.
+`tests/graph/test_differential.py` runs each of these in both.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache
+
+import onnx
+from onnx import helper, numpy_helper
+
+from ..graph.facts import UNKNOWN, Fact, declared
+from ..graph.node import Node, same_length
+from ..graph.schemas import schema_of
+from ..graph.sizes import Dim, Shape, Size, unknown
+
+ELEMENTWISE = frozenset(
+    {"Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Celu", "Cos", "Cosh", "Dropout"}
+    | {"Elu", "Floor", "Gelu", "HardSigmoid", "HardSwish", "Hardmax", "IsInf", "IsNaN", "LeakyRelu"}
+    | {"LogSoftmax", "LpNormalization", "Mish", "Round", "Selu", "Shrink", "Sign", "Sin", "Sinh"}
+    | {"Softplus", "Softsign", "Tan", "ThresholdedRelu", "RandomNormalLike", "RandomUniformLike"}
+)
+EXACT = ELEMENTWISE | frozenset(
+    {"And", "Or", "Xor", "Not", "PRelu", "CumSum", "Trilu", "LRN", "ArgMax", "ArgMin", "TopK"}
+    | {"RMSNormalization", "RotaryEmbedding"}
+    | {"Gemm", "MatMul", "MatMulInteger", "QLinearMatMul", "Attention", "GRU", "LSTM", "RNN"}
+    | {"QuantizeLinear", "DynamicQuantizeLinear", "Conv", "ConvInteger", "QLinearConv"}
+    | {"GlobalAveragePool", "GlobalMaxPool", "GridSample", "RoiAlign", "DepthToSpace"}
+    | {"SpaceToDepth", "GatherElements", "GatherND", "ScatterElements", "ScatterND", "OneHot"}
+    | {"Pad", "Split", "NonZero", "Bernoulli", "EyeLike", "GlobalLpPool", "RandomNormal"}
+    | {"BitShift", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor", "RandomUniform"}
+    | {"DeformConv", "ReverseSequence", "Scatter", "Swish"}
+)
+"""The operators for which every length that onnx gives is right."""
+
+RANKED = frozenset({"Col2Im", "Compress", "DFT", "NonMaxSuppression", "STFT", "Unique"})
+"""The operators for which only the rank is taken from onnx."""
+
+SAME_RANK = frozenset(
+    {"AveragePool", "ConvTranspose", "GlobalAveragePool", "LpPool", "MaxPool", "Pad", "Split"}
+    | {"CenterCropPad", "MaxUnpool"}
+)
+"""The operators whose results have the rank of their first input, whatever onnx gives."""
+
+_REFUSALS = (
+    *(onnx.shape_inference.InferenceError, onnx.checker.ValidationError),
+    *(IndexError, OverflowError, RuntimeError, ValueError),  # those of C++'s own library
+)
+"""What onnx's inference raises for a node that it cannot make sense of."""
+
+
+def _windows_agree(node: Node, source: Shape, result: Shape, axis: int) -> bool:
+    """Whether a pool's windows fit a spatial axis in a way that all count alike."""
+    spatial, index = len(source) - 2, axis - 2
+    length, count = source[axis], result[axis]
+    if not (isinstance(length, int) and isinstance(count, int)):
+        return False
+    kernels = node.attribute("kernel_shape")
+    dilations = node.attribute("dilations", [1] * spatial)
+    strides = node.attribute("strides", [1] * spatial)
+    pads = node.attribute("pads", [0] * 2 * spatial)
+    starts, ends = pads[:spatial], pads[spatial:]
+    same_length("attributes of a pool", source[2:], kernels, dilations, strides, starts, ends)
+    rounds_up = node.attribute("ceil_mode", 0)
+    padding = node.attribute("auto_pad", b"NOTSET")
+    if padding.startswith(b"SAME"):
+        return dilations[index] == 1 and not rounds_up
+    if padding == b"VALID" and (rounds_up or any(pads)):
+        return False
+    window = (kernels[index] - 1) * dilations[index] + 1
+    last_start = (count - 1) * strides[index] - starts[index]
+    return bool(window <= starts[index] + length + ends[index] and last_start < length)
+
+
+def _pads_are_given(node: Node, source: Shape, result: Shape, axis: int) -> bool:
+    automatic = node.attribute("auto_pad", b"NOTSET") != b"NOTSET"
+    return not automatic and node.attribute("output_shape") is None
+
+
+SPATIAL: dict[str, Callable[[Node, Shape, Shape, int], bool]] = {
+    "AveragePool": _windows_agree,
+    "ConvTranspose": _pads_are_given,
+    "LpPool": _windows_agree,
+    "MaxPool": _windows_agree,
+}
+"""The operators whose batch and channels onnx gets right, and when it gets another axis right."""
+
+
+def by_onnx(node: Node, inputs: list[Fact], opset: int) -> list[Fact]:
+    """The types and ranks that onnx infers, with those lengths that can be believed."""
+    if node.op in ("Conv", "ConvTranspose") and inputs[1].shape:
+        # The data has the type and the rank of the weights.
+        data, weights, *rest = inputs
+        shape = data.shape or tuple(unknown() for _ in inputs[1].shape)
+        inputs = [Fact(weights.dtype, shape), weights, *rest]
+    source = inputs[0].shape if inputs else None
+    claims = _ask_onnx(node, inputs, opset)
+    return [Fact(claim.dtype, _believed(node, source, claim.shape)) for claim in claims]
+
+
+def _believed(node: Node, source: Shape | None, claim: Shape | None) -> Shape | None:
+    """As much of the shape that onnx claims as is right. `source` is that of the first input."""
+    if claim is not None and node.op in EXACT:
+        return claim
+    if claim is not None and node.op in RANKED:
+        return tuple(unknown() for _ in claim)
+    if not source or node.op not in SAME_RANK:
+        return None
+    dims: list[Dim] = [unknown() for _ in source]
+    if node.op not in SPATIAL or claim is None or len(claim) < 2:
+        return tuple(dims)
+    dims[:2] = claim[:2]
+    if len(claim) == len(source):
+        for axis in range(2, len(source)):
+            if SPATIAL[node.op](node, source, claim, axis):
+                dims[axis] = claim[axis]
+    return tuple(dims)
+
+
+def _ask_onnx(node: Node, inputs: list[Fact], opset: int) -> list[Fact]:
+    """What onnx claims of each result. Run-time lengths go there and back as named axes."""
+    nothing = [UNKNOWN] * len(node.outputs)
+    given = dict(zip(node.inputs, inputs, strict=True))
+    given.pop("", None)
+    schema = schema_of(node.op, opset)
+    if not schema or not all(fact.dtype for fact in given.values()):
+        return nothing
+    names: dict[Size, str] = {}
+    types = {"": onnx.TypeProto()}
+    data = {}
+    for name, fact in given.items():
+        types[name] = _as_type(fact, names)
+        if fact.constant is not None:
+            data[name] = numpy_helper.from_array(fact.constant)
+    proto, imports = _resolved(node), [helper.make_opsetid("", opset)]
+    try:
+        found = onnx.shape_inference.infer_node_outputs(
+            schema, proto, types, data, opset_imports=imports
+        )
+    except _REFUSALS:
+        return nothing  # an error that the model already has never blocks a run
+    sizes = {name: size for size, name in names.items()}
+    return [declared(found.get(name, onnx.TypeProto()), sizes) for name in node.outputs]
+
+
+def _as_type(fact: Fact, names: dict[Size, str]) -> onnx.TypeProto:
+    """Each run-time length gets a name, which is added to `names`."""
+    if fact.shape is None:
+        return helper.make_tensor_type_proto(fact.dtype, None)
+    dims = [
+        names.setdefault(dim, f"size {len(names)}") if isinstance(dim, Size) else dim
+        for dim in fact.shape
+    ]
+    return _tensor_type(fact.dtype, tuple(dims))
+
+
+@lru_cache(maxsize=256)
+def _tensor_type(dtype: int, dims: tuple[int | str, ...]) -> onnx.TypeProto:
+    """It is shared, and must not be changed."""
+    return helper.make_tensor_type_proto(dtype, dims)
+
+
+def _resolved(node: Node) -> onnx.NodeProto:
+    """The node with the attributes that it takes from its function, if all calls agree on them."""
+    passed_in = [attribute.name for attribute in node.proto.attribute if attribute.ref_attr_name]
+    for name in passed_in:
+        node.attribute(name)  # raises Varies unless they agree
+    return node.at_first_call() if passed_in else node.proto

@@ -1,0 +1,96 @@
+"""Tell a MatMul, Gemm or Conv that only sums one axis from one that is a layer.
+
+Its weights are one number throughout. They give the sum once, or at every place along that axis.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..graph import folding
+from ..graph.errors import Unreadable
+from ..graph.graph import Graph
+from ..graph.node import Node
+from ..graph.sizes import Shape, static
+
+PRODUCTS = frozenset({"MatMul", "Gemm", "Conv"})
+
+_KEEPS_ELEMENTS = folding.CASTS | folding.RESHAPES | {"Identity", "Transpose"}
+
+
+class Summation(NamedTuple):
+    axis: int
+    """The negative axis of the first operand that is summed."""
+    copies: int | None
+    """That axis's length in the result, which is 1 or as it was; None if the axis is dropped."""
+
+
+def summation(node: Node) -> Summation | None:
+    """What a product sums, if its weights turn out to be one number. None of them is read."""
+    shape = static(node.graph.fact(node.input(1)).shape)
+    if not shape:
+        return None
+    try:
+        return _of_conv(node, shape) if node.op == "Conv" else _of_matrix(node, shape)
+    except Unreadable:
+        return None
+
+
+def is_sum(node: Node) -> bool:
+    """Whether a product is a sum. A matrix is read only where a norm would have a statistic."""
+    found = summation(node)
+    if found is None:
+        return False
+    graph, weights = node.graph, node.inputs[1]
+    if graph.fact(weights).uniform is not None:
+        return True
+    if found.copies not in (1, None) and not _stands_as_a_statistic(node):
+        return False
+    array = folding.constant(graph, weights)
+    return array is not None and array.size > 0 and bool((array == array.flat[0]).all())
+
+
+def _of_matrix(node: Node, shape: tuple[int, ...]) -> Summation | None:
+    if len(shape) == 1:
+        return Summation(-1, None)
+    if len(shape) != 2 or node.attribute("transA"):
+        return None
+    addends, copies = shape[::-1] if node.attribute("transB") else shape
+    return Summation(-1, copies) if copies in (1, addends) else None
+
+
+def _of_conv(conv: Node, shape: tuple[int, ...]) -> Summation | None:
+    if len(shape) < 3:
+        return None
+    copies, addends, *kernel = shape
+    steps: Shape = (*kernel, *conv.attribute("strides", ()), conv.attribute("group", 1))
+    if set(steps) != {1} or any(conv.attribute("pads", ())) or copies not in (1, addends):
+        return None
+    return Summation(1 - len(shape), copies)
+
+
+def _stands_as_a_statistic(node: Node) -> bool:
+    """Whether it takes a square, or what is squared beside it, or its result is subtracted."""
+    graph, data = node.graph, node.inputs[0]
+    source = graph.producer(data)
+    while source and source.op in _KEEPS_ELEMENTS:
+        data = source.input(0)
+        source = graph.producer(data)
+    if source and _squares(source):
+        return True
+    return any(map(_squares, graph.readers(data))) or _is_subtracted(graph, node.outputs[0])
+
+
+def _squares(node: Node) -> bool:
+    return node.op == "Pow" or (node.op == "Mul" and len(set(node.inputs)) == 1)
+
+
+def _is_subtracted(graph: Graph, name: str) -> bool:
+    names = [name]
+    for tensor in names:  # grows as it is walked
+        for reader in graph.readers(tensor):
+            if reader.op == "Neg" or (reader.op == "Sub" and reader.input(1) == tensor):
+                return True
+            if reader.op in _KEEPS_ELEMENTS and reader.graph is graph and reader.input(0) == tensor:
+                names += reader.outputs
+    return False

@@ -1,0 +1,486 @@
+"""The type and shape of one node's results.
+
+onnx's own inference loses run-time lengths at a Reshape and everything at an unknown rank, so the
+operators that norms are made of have functions here. Every other goes to `onnx_shapes`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+
+from onnx import helper
+
+from ..base.dtypes import BOOL, FLOAT, INT64, rounded
+from ..base.limits import MAX_RANK
+from ..graph.errors import Malformed, Unreadable
+from ..graph.facts import UNKNOWN, Fact
+from ..graph.folding import filler, integers, slices
+from ..graph.node import Node, axis_index, permutation, same_length
+from ..graph.sizes import Dim, Shape, Size, product, quotient, static, unknown
+
+ShapeFunction = Callable[[Node, list[Fact]], Fact]
+"""From a node and the facts of its inputs, the type and shape of its first result."""
+
+Partial = list[Dim | None]
+"""A shape in the making, with None for each length of which nothing is known."""
+
+ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div", "Sum", "Mean", "Max", "Min", "Mod"})
+COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
+REDUCTIONS = frozenset(
+    f"Reduce{kind}" for kind in ("Mean", "Sum", "SumSquare", "L1", "L2", "Max", "Min", "Prod")
+)
+UNARY = frozenset(
+    {"Abs", "Clip", "Erf", "Erfc", "Exp", "Identity", "Log", "Neg", "Reciprocal", "Relu", "Sigmoid"}
+    | {
+        "Sqrt",
+        "Tanh",
+        "Softmax",
+        "InstanceNormalization",
+        "GroupNormalization",
+        "BatchNormalization",
+    }
+)
+# Operators that onnx may have no schema for, whose first result has the first input's shape.
+_SAME_SHAPE = frozenset(
+    f"com.microsoft::{name}"
+    for name in (
+        *("BiasGelu", "FastGelu", "Gelu", "QuickGelu", "RotaryEmbedding"),
+        *("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"),
+    )
+)
+
+
+def broadcast(shapes: Sequence[Shape | None]) -> Shape | None:
+    """The shape of an elementwise result; None if the rank of any operand is unknown."""
+    known = [shape for shape in shapes if shape is not None]
+    if len(known) < len(shapes):
+        return None
+    longest = max(known, key=len)
+    if all(shape == longest[len(longest) - len(shape) :] for shape in known):
+        return longest
+    result = []
+    for axis in range(-len(longest), 0):
+        column = {shape[axis] for shape in known if len(shape) >= -axis}
+        result.append(_broadcast_axis(column - {1}))
+    return tuple(result)
+
+
+def _broadcast_axis(lengths: set[Dim]) -> Dim:
+    """The length that these give together. None of them is known to be 1."""
+    if fixed := [length for length in lengths if isinstance(length, int)]:
+        return max(fixed)
+    if len(lengths) > 1:
+        return unknown()  # any of them may be 1 at run time
+    return lengths.pop() if lengths else 1
+
+
+def reduced_axes(node: Node, rank: int) -> list[int]:
+    """The axes of a reduction, as it gives them."""
+    if axes := integers(node, "axes", 1):
+        return axes
+    return [] if node.attribute("noop_with_empty_axes") else list(range(rank))
+
+
+def _elements(operand: Fact) -> Partial | None:
+    """The elements of an input that holds a shape; None if not even their number is known."""
+    if operand.value is None:
+        count = operand.shape[0] if operand.shape else None
+        return [None] * count if isinstance(count, int) and count <= MAX_RANK else None
+    items: Partial = []
+    for item in operand.value.ravel().tolist():
+        if not isinstance(item, int | Size | None):
+            raise Malformed(f"a shape holds {item}, which is no integer")
+        may_be_minus_one = isinstance(item, Size) and item.factor < 0
+        items.append(None if may_be_minus_one else item)
+    return items
+
+
+def _completed(partial: Partial) -> Shape:
+    """The shape with a new run-time length for each one that is missing."""
+    return tuple(unknown() if length is None else length for length in partial)
+
+
+def _like_first(node: Node, inputs: list[Fact]) -> Fact:
+    return Fact(inputs[0].dtype, inputs[0].shape)
+
+
+def _typed_like_second(node: Node, inputs: list[Fact]) -> Fact:
+    return Fact(inputs[1].dtype, inputs[0].shape)
+
+
+def _any_type(inputs: list[Fact]) -> int:
+    """The type of inputs that must all have one, if it is known for any of them."""
+    return max(fact.dtype for fact in inputs)
+
+
+def _elementwise(node: Node, inputs: list[Fact]) -> Fact:
+    if node.op in COMPARISONS:
+        dtype = BOOL
+    elif node.op == "Pow":
+        dtype = inputs[0].dtype
+    else:
+        dtype = _any_type(inputs[1:] if node.op == "Where" else inputs)
+    return Fact(dtype, broadcast([fact.shape for fact in inputs]))
+
+
+def _cast(node: Node, inputs: list[Fact]) -> Fact:
+    to = node.attribute("to")  # a name before opset 6
+    return Fact(to, inputs[0].shape) if isinstance(to, int) else UNKNOWN
+
+
+def _dequantize(node: Node, inputs: list[Fact]) -> Fact:
+    return Fact(node.attribute("output_dtype") or inputs[1].dtype, inputs[0].shape)
+
+
+def _quantize(node: Node, inputs: list[Fact]) -> Fact:
+    """The result has the type of the zero point."""
+    return Fact(inputs[2].dtype, inputs[0].shape) if len(inputs) > 2 else UNKNOWN
+
+
+def _reduce(node: Node, inputs: list[Fact]) -> Fact:
+    dtype, shape = inputs[0].dtype, inputs[0].shape
+    if shape is None:
+        return Fact(dtype)
+    keeps_rank = node.attribute("keepdims", 1) == 1
+    if keeps_rank and node.input(1) and inputs[1].constant is None:
+        return Fact(dtype, tuple(unknown() for _ in shape))
+    axes = {axis_index(axis, len(shape)) for axis in reduced_axes(node, len(shape))}
+    if keeps_rank:
+        return Fact(dtype, tuple(1 if axis in axes else dim for axis, dim in enumerate(shape)))
+    return Fact(dtype, _without(shape, axes))
+
+
+def _without(shape: Shape, axes: set[int]) -> Shape:
+    return tuple(dim for axis, dim in enumerate(shape) if axis not in axes)
+
+
+def _reshape(node: Node, inputs: list[Fact]) -> Fact:
+    dtype, shape = inputs[0].dtype, inputs[0].shape
+    target = _elements(inputs[1]) if node.input(1) else None  # an attribute before opset 5
+    if target is None:
+        return Fact(dtype)
+    zero_copies = not node.attribute("allowzero")
+    for axis, length in enumerate(target):
+        if length == -1:
+            target[axis] = None
+        elif length == 0 and zero_copies:
+            target[axis] = shape[axis_index(axis, len(shape))] if shape else None
+    # A Reshape keeps the number of elements, which gives one missing length.
+    others = product(length for length in target if length is not None)
+    if target.count(None) == 1 and shape is not None and others != 0:
+        missing = quotient(product(shape), others)
+        if isinstance(missing, int | Size):
+            target[target.index(None)] = missing
+    return Fact(dtype, _completed(target))
+
+
+def _flatten(node: Node, inputs: list[Fact]) -> Fact:
+    dtype, shape = inputs[0].dtype, inputs[0].shape
+    axis = node.attribute("axis", 1)
+    if shape is None:
+        return Fact(dtype, (unknown(), unknown()))
+    return Fact(dtype, (product(shape[:axis]), product(shape[axis:])))
+
+
+def _squeeze(node: Node, inputs: list[Fact]) -> Fact:
+    dtype, shape = inputs[0].dtype, inputs[0].shape
+    axes = integers(node, "axes", 1)
+    if shape is None:
+        return Fact(dtype)
+    if axes:
+        return Fact(dtype, _without(shape, {axis_index(axis, len(shape)) for axis in axes}))
+    if static(shape) is None:  # a run-time length may be 1
+        return Fact(dtype)
+    if axes == [] and 1 in shape:  # onnx reads an empty list as no axis, onnxruntime as all
+        return Fact(dtype)
+    return Fact(dtype, tuple(dim for dim in shape if dim != 1))
+
+
+def _unsqueeze(node: Node, inputs: list[Fact]) -> Fact:
+    dtype, shape = inputs[0].dtype, inputs[0].shape
+    axes = integers(node, "axes", 1) or []
+    if shape is None:
+        return Fact(dtype)
+    dims, rank = list(shape), len(shape) + len(axes)
+    for place in sorted(axis_index(axis, rank) for axis in axes):
+        dims.insert(place, 1)
+    return Fact(dtype, tuple(dims))
+
+
+def _transpose(node: Node, inputs: list[Fact]) -> Fact:
+    dtype, shape = inputs[0].dtype, inputs[0].shape
+    if shape is not None:
+        return Fact(dtype, tuple(shape[axis] for axis in permutation(node, len(shape))))
+    perm = node.attribute("perm")
+    return Fact(dtype, tuple(unknown() for _ in perm) if perm else None)
+
+
+def _expand(node: Node, inputs: list[Fact]) -> Fact:
+    target = _elements(inputs[1])
+    if target is None:
+        return Fact(inputs[0].dtype)
+    return Fact(inputs[0].dtype, broadcast([inputs[0].shape, _completed(target)]))
+
+
+def _tile(node: Node, inputs: list[Fact]) -> Fact:
+    dtype, shape = inputs[0].dtype, inputs[0].shape
+    if shape is None:
+        return Fact(dtype)
+    repeats = _elements(inputs[1]) or [None] * len(shape)
+    same_length("shape and the repeats", shape, repeats)
+    pairs = zip(shape, repeats, strict=True)
+    return Fact(dtype, _completed([None if times is None else dim * times for dim, times in pairs]))
+
+
+def _constant_of_shape(node: Node, inputs: list[Fact]) -> Fact:
+    dtype = helper.np_dtype_to_tensor_dtype(filler(node).dtype)
+    target = _elements(inputs[0])
+    return Fact(dtype, None if target is None else _completed(target))
+
+
+def _concat(node: Node, inputs: list[Fact]) -> Fact:
+    dtype = _any_type(inputs)
+    shapes = [fact.shape for fact in inputs if fact.shape is not None]
+    if not shapes:
+        return Fact(dtype)
+    same_length("shapes of the inputs", *shapes)
+    columns = list(zip(*shapes, strict=True))
+    # The inputs agree on every other axis, and a number says more than a symbol.
+    dims: Partial = [min(column, key=lambda dim: isinstance(dim, Size)) for column in columns]
+    axis = axis_index(node.attribute("axis", 1), len(dims))
+    dims[axis] = _total(columns[axis]) if len(shapes) == len(inputs) else None
+    return Fact(dtype, _completed(dims))
+
+
+def _total(lengths: Sequence[Dim]) -> Dim | None:
+    """Their sum, unless that is no Size, as n + 1 is not."""
+    total: Dim | None = 0
+    for length in lengths:
+        if total is None:
+            return None
+        total = total + length
+    return total
+
+
+def _slice(node: Node, inputs: list[Fact]) -> Fact:
+    dtype, shape = inputs[0].dtype, inputs[0].shape
+    if shape is None:
+        return Fact(dtype)
+    dims: Partial = list(shape)
+    try:
+        cuts = slices(node, len(shape))
+    except Unreadable:
+        for axis in _axes_maybe_cut(node, inputs, len(shape)):
+            dims[axis] = None
+        for axis, length in _forward_cuts(node, inputs, shape).items():
+            dims[axis] = length
+    else:
+        for axis, cut in cuts.items():
+            length = shape[axis]
+            dims[axis] = len(range(length)[cut]) if isinstance(length, int) else None
+    return Fact(dtype, _completed(dims))
+
+
+def _forward_cuts(node: Node, inputs: list[Fact], shape: Shape) -> dict[int, Dim]:
+    """The lengths that are known after a Slice by steps of 1, of which some bounds are dynamic."""
+    if len(inputs) < 3 or (node.input(4) and inputs[4].uniform != 1):
+        return {}
+    starts, ends = inputs[1].value, inputs[2].value
+    if starts is None or ends is None or (node.input(3) and inputs[3].constant is None):
+        return {}
+    axes = integers(node, "axes", 3) or range(starts.size)
+    bounds = starts.ravel().tolist(), ends.ravel().tolist()
+    same_length("starts, ends and axes", *bounds, axes)
+    lengths: dict[int, Dim] = {}
+    for named, start, end in zip(axes, *bounds, strict=True):
+        axis = axis_index(named, len(shape))
+        length = shape[axis]
+        if start == 0 and end == length:
+            lengths[axis] = length
+        elif isinstance(length, int) and isinstance(start, int) and isinstance(end, int):
+            lengths[axis] = len(range(length)[start:end])
+    return lengths
+
+
+def _axes_maybe_cut(node: Node, inputs: list[Fact], rank: int) -> list[int]:
+    """The axes that a Slice names in a constant input, or else all."""
+    are_constant = bool(node.input(3)) and inputs[3].constant is not None
+    named = integers(node, "axes", 3) if are_constant else None
+    return [axis_index(axis, rank) for axis in named or range(rank)]
+
+
+def _gather(node: Node, inputs: list[Fact]) -> Fact:
+    data, indices = inputs
+    if data.shape is None or indices.shape is None:
+        return Fact(data.dtype)
+    axis = axis_index(node.attribute("axis", 0), len(data.shape))
+    return Fact(data.dtype, (*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :]))
+
+
+def _range(node: Node, inputs: list[Fact]) -> Fact:
+    start, limit, step = (fact.uniform for fact in inputs)
+    count: Dim
+    if all(isinstance(bound, int) for bound in (start, limit, step)):
+        if step == 0:
+            raise Malformed(f"{node} has a step of 0")
+        count = max(0, math.ceil(Fraction(limit - start, step)))
+    elif start == 0 and step == 1 and isinstance(limit, Size) and limit.symbol:
+        count = limit
+    else:
+        count = unknown()
+    return Fact(inputs[0].dtype, (count,))
+
+
+def _resize(node: Node, inputs: list[Fact]) -> Fact:
+    """Resize and Upsample."""
+    dtype, shape = inputs[0].dtype, inputs[0].shape
+    if shape is None:
+        return Fact(dtype)
+    named = node.attribute("axes") if node.op == "Resize" else None
+    axes = [axis_index(axis, len(shape)) for axis in named or range(len(shape))]
+    has_sizes = bool(node.input(3)) and inputs[3].shape != (0,)
+    if not has_sizes:
+        resized = _scaled(node, inputs, [shape[axis] for axis in axes])
+    elif node.attribute("keep_aspect_ratio_policy", b"stretch") == b"stretch":
+        resized = _elements(inputs[3])
+    else:
+        resized = None
+    resized = resized or [None] * len(axes)
+    same_length("axes and the sizes", axes, resized)
+    dims: Partial = list(shape)
+    for axis, length in zip(axes, resized, strict=True):
+        dims[axis] = length
+    return Fact(dtype, _completed(dims))
+
+
+def _scaled(node: Node, inputs: list[Fact], dims: list[Dim]) -> Partial | None:
+    """The lengths after a Resize by scales, if those are constant."""
+    if len(inputs) > 1:
+        # The scales are the second input, or the third from opset 11 on.
+        given = inputs[min(2, len(inputs) - 1)].constant
+        scales = None if given is None else given.astype(float).ravel().tolist()
+    else:
+        scales = node.attribute("scales") if node.op == "Upsample" else None
+    crops = node.attribute("coordinate_transformation_mode") == b"tf_crop_and_resize"
+    if scales is None or crops:
+        return None
+    same_length("axes and the scales", dims, scales)
+    return [_scaled_length(dim, scale) for dim, scale in zip(dims, scales, strict=True)]
+
+
+def _scaled_length(length: Dim, scale: float) -> Dim | None:
+    """None unless float32 and exact arithmetic agree on it."""
+    if isinstance(length, Size):
+        return length * int(scale) if scale.is_integer() else None
+    in_float32 = float(rounded(rounded(float(length), FLOAT) * scale, FLOAT))
+    if not math.isfinite(in_float32):
+        raise Malformed(f"no axis can be resized by {scale}")
+    exact = math.floor(length * scale)
+    return exact if exact == int(in_float32) else None
+
+
+def _einsum(node: Node, inputs: list[Fact]) -> Fact:
+    """Each label's length is the broadcast of its operands', as is what `...` stands for."""
+    dtype = _any_type(inputs)
+    equation = node.attribute("equation").decode(errors="replace")
+    # From here on the ellipsis is one label, ".", which stands for any number of axes.
+    left, arrow, result = equation.replace(" ", "").replace("...", ".").partition("->")
+    if not arrow:
+        if left != left.lower():  # runtimes sort capitals differently
+            return Fact(dtype)
+        result = _implicit_result(left)
+    terms = left.split(",")
+    same_length("terms and the inputs", terms, inputs)
+    spans: dict[str, list[Shape | None]] = {}
+    for term, fact in zip(terms, inputs, strict=True):
+        for label, span in _labelled(term, fact.shape):
+            spans.setdefault(label, []).append(span)
+    dims: list[Dim] = []
+    for label in result:
+        if label not in spans:
+            raise Malformed(f"no input of {node} has the label '{label}'")
+        if (span := broadcast(spans[label])) is None:
+            return Fact(dtype)
+        dims += span
+    return Fact(dtype, tuple(dims))
+
+
+def _implicit_result(terms: str) -> str:
+    """With no arrow, the result has the ellipsis and then the letters that come once, sorted."""
+    once = [label for label, count in Counter(terms).items() if count == 1 and label.isalpha()]
+    return ("." if "." in terms else "") + "".join(sorted(once))
+
+
+def _labelled(term: str, shape: Shape | None) -> list[tuple[str, Shape | None]]:
+    """The axes that each label of an Einsum's operand stands for."""
+    if shape is None:
+        return [(label, None if label == "." else (unknown(),)) for label in term]
+    spans: list[tuple[str, Shape | None]] = []
+    start = 0
+    for label in term:
+        width = len(shape) - len(term) + 1 if label == "." else 1
+        spans.append((label, shape[start : start + width]))
+        start += width
+    return spans
+
+
+def _quantised_product(node: Node, inputs: list[Fact]) -> Fact:
+    """One of onnxruntime's products with a quantised matrix, which changes the last axis alone."""
+    source, matrix = inputs[0].shape, inputs[1].shape
+    length: Dim | None
+    if node.op == "com.microsoft::MatMulNBits":
+        dtype, length = inputs[0].dtype, node.attribute("N")
+    else:
+        dtype = FLOAT if node.op == "com.microsoft::DynamicQuantizeMatMul" else inputs[2].dtype
+        length = matrix[1] if matrix and len(matrix) == 2 else None
+    return Fact(dtype, (*source[:-1], length) if source and length else None)
+
+
+def _attention(node: Node, inputs: list[Fact]) -> Fact:
+    """onnxruntime's attention operators give a row for each query."""
+    dtype, shape = inputs[0].dtype, inputs[0].shape
+    return Fact(dtype, (*shape[:2], unknown()) if shape and len(shape) == 3 else None)
+
+
+def _layer_norm(node: Node, inputs: list[Fact]) -> Fact:
+    return Fact(inputs[1].dtype or inputs[0].dtype, inputs[0].shape)
+
+
+SHAPE_FUNCTIONS: dict[str, ShapeFunction] = {
+    **dict.fromkeys((*ARITHMETIC, *COMPARISONS, "Pow", "Where"), _elementwise),
+    **dict.fromkeys((*REDUCTIONS, "ReduceLogSum", "ReduceLogSumExp"), _reduce),
+    **dict.fromkeys((*UNARY, *_SAME_SHAPE), _like_first),
+    "Cast": _cast,
+    "CastLike": _typed_like_second,
+    "Concat": _concat,
+    "ConstantOfShape": _constant_of_shape,
+    "DequantizeLinear": _dequantize,
+    "Einsum": _einsum,
+    "Expand": _expand,
+    "Flatten": _flatten,
+    "Gather": _gather,
+    "LayerNormalization": _layer_norm,
+    "MeanVarianceNormalization": _like_first,
+    "Range": _range,
+    "Reshape": _reshape,
+    "Resize": _resize,
+    "SimplifiedLayerNormalization": _layer_norm,
+    "Size": lambda node, inputs: Fact(INT64, ()),
+    "Slice": _slice,
+    "Squeeze": _squeeze,
+    "Tile": _tile,
+    "Transpose": _transpose,
+    "Unsqueeze": _unsqueeze,
+    "Upsample": _resize,
+    "com.microsoft::Attention": _attention,
+    "com.microsoft::GroupQueryAttention": _attention,
+    "com.microsoft::MultiHeadAttention": _attention,
+    "com.microsoft::DequantizeLinear": _typed_like_second,
+    "com.microsoft::QuantizeLinear": _quantize,
+    "com.microsoft::DynamicQuantizeMatMul": _quantised_product,
+    "com.microsoft::MatMulIntegerToFloat": _quantised_product,
+    "com.microsoft::MatMulNBits": _quantised_product,
+}

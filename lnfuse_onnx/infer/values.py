@@ -1,0 +1,119 @@
+"""What is known of the elements of one node's result.
+
+A small tensor has its `value`: each of its elements. A tensor of any size may have a `fill`: the
+one number or length that all of its elements are, as after a ConstantOfShape.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ..base.dtypes import FLOATS, INT64, Array
+from ..graph import elements, folding
+from ..graph.facts import SMALL, Fact
+from ..graph.node import Node, axis_index
+from ..graph.sizes import product, static, unknown
+from .shapes import reduced_axes
+
+_KEEPS_FILL = frozenset({"Expand", "Transpose"})
+_LOSES_FILL = frozenset({"Concat", "Gather", "Range", "ReduceProd", "Slice"})
+
+
+def measurement(node: Node, inputs: list[Fact]) -> Fact | None:
+    """The result of a node that gives lengths of a tensor; None for any other node."""
+    if node.op == "Size" and inputs[0].shape is not None:
+        return _holding(product(inputs[0].shape))
+    if node.op == "Shape":
+        return _shape(node, inputs[0])
+    if node.op == "Gather":
+        return _last_lengths(node, *inputs)
+    return None
+
+
+def _shape(node: Node, data: Fact) -> Fact:
+    start, end = node.attribute("start", 0), node.attribute("end")
+    if data.shape is not None:
+        return _holding(data.shape[start:end])
+    if start == -1 and end is None:
+        return _holding([node.graph.trailing(node.inputs[0], -1)])
+    return Fact(INT64, (unknown(),))
+
+
+def _last_lengths(gather: Node, data: Fact, indices: Fact) -> Fact | None:
+    """`Shape(x)[-1]` and the like are known lengths, even where the rank of x is unknown."""
+    axes = indices.constant
+    if data.value is not None or axes is None or not (axes < 0).all():
+        return None
+    source = gather.graph.producer(gather.inputs[0])
+    if source is None or source.op != "Shape" or source.proto.attribute:
+        return None
+    lengths = [gather.graph.trailing(source.inputs[0], axis) for axis in axes.flat]
+    return _holding(np.array(lengths, object).reshape(axes.shape))
+
+
+def _holding(lengths: Any) -> Fact:
+    array = np.array(lengths, object)
+    return Fact(INT64, array.shape, elements.settled(array, INT64))
+
+
+def with_elements(node: Node, result: Fact) -> Fact:
+    """Add the value or else the fill to a result of which the type and shape are known."""
+    if node.op == "ReduceSum":
+        return result._replace(fill=_sum_of_fill(node, result.dtype))
+    if node.op not in folding.FOLDED:
+        return result
+    operands = [node.graph.fact(name) for name in folding.operands(node)]
+    if (shape := _small_shape(result)) is not None:
+        joins_lengths = node.op == "Concat" and result.dtype not in FLOATS
+        if (arrays := _values(operands, blanks=joins_lengths)) is not None:
+            return result._replace(value=folding.fold(node, arrays, result.dtype, shape))
+    return result._replace(fill=_fill(node, operands, result.dtype))
+
+
+def _small_shape(fact: Fact) -> tuple[int, ...] | None:
+    shape = static(fact.shape)
+    return shape if shape is not None and math.prod(shape) <= SMALL else None
+
+
+def _values(operands: list[Fact], blanks: bool) -> list[Array] | None:
+    """The value of every operand. With `blanks`, an unknown one is an array of None.
+
+    That keeps the known parts of a shape that is joined from known and unknown ones.
+    """
+    arrays = []
+    for operand in operands:
+        if operand.value is not None:
+            arrays.append(operand.value)
+        elif blanks and (shape := _small_shape(operand)) is not None:
+            arrays.append(elements.by_numpy(np.full, shape, None))
+        else:
+            return None
+    return arrays
+
+
+def _fill(node: Node, operands: list[Fact], dtype: int) -> Any:
+    """The fill of a node's result, if each of its operands is uniform."""
+    if node.op in _LOSES_FILL:
+        return None
+    fills = [operand.uniform for operand in operands]
+    if None in fills:
+        return None
+    if node.op in _KEEPS_FILL:
+        return fills[0]
+    scalar = folding.fold(node, [np.array(fill) for fill in fills], dtype, ())
+    return None if scalar is None else scalar.item()
+
+
+def _sum_of_fill(node: Node, dtype: int) -> Any:
+    """Exporters count the elements of a row by summing a tensor of ones."""
+    data = node.graph.fact(node.inputs[0])
+    if data.shape is None or (fill := data.uniform) is None:
+        return None
+    rank = len(data.shape)
+    axes = {axis_index(axis, rank) for axis in reduced_axes(node, rank)}
+    count = product(data.shape[axis] for axis in axes)
+    total = elements.settled(np.array(elements.multiply(count, fill), object), dtype)
+    return None if total is None else total.item()

@@ -1,0 +1,112 @@
+"""Which inputs decide the branches that a model takes, and other values for them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from ..base.dtypes import Array
+from ..base.protos import function_key
+from ..execute.protocol import Feeds
+from ..graph.graph import Graph
+from ..graph.model import Model
+from ..graph.node import Node
+from .made_up import InputMaker
+
+_MOST_LANDMARKS = 4
+_CONDITIONS = {"If": slice(0, 1), "Loop": slice(0, 2)}
+
+Change = Callable[[Array], Array]
+
+
+class Steering:
+    """Walks back from each condition of an If or a Loop to the model's inputs."""
+
+    def __init__(self, model: Model, maker: InputMaker) -> None:
+        self._model, self._maker = model, maker
+        self._inputs: dict[str, None] = {}
+        self._landmarks: dict[float, None] = {}
+        """The constants on the way, such as what a length is compared with."""
+        self.by_shape = False
+        """Whether a condition reads a length."""
+        self._callers: dict[Graph, list[Node]] = {}
+        self._owners: dict[Graph, Node] = {}
+        pending = []
+        for node in (node for graph in model.graphs for node in graph.nodes):
+            if function := node.function:
+                self._callers.setdefault(model.bodies[function_key(function)], []).append(node)
+            self._owners |= dict.fromkeys(node.bodies.values(), node)
+            if node.op in _CONDITIONS:
+                pending += [(node.graph, name) for name in node.inputs[_CONDITIONS[node.op]]]
+        self._walk(pending)
+
+    def variations(self, seed: int) -> Iterator[Iterator[Feeds]]:
+        """For each way to change those inputs, the fewest first, the sizes to try it at."""
+        landmarks = list(self._landmarks)[:_MOST_LANDMARKS]
+        base = next(self._maker.attempts(seed), {}) | self._maker.defaults(self._inputs)
+        names = [name for name in self._inputs if self._maker.may_vary(name, base)]
+        names.sort(key=lambda name: base[name].size)
+        lengths = [int(mark) + step for mark in landmarks if 0 <= mark < 4096 for step in (0, 1)]
+
+        def attempts(changes: dict[str, Change]) -> Iterator[Feeds]:
+            for inputs in self._maker.attempts(seed, lengths if self.by_shape else []):
+                for name, change in changes.items():
+                    values = (base | inputs)[name]
+                    inputs[name] = np.asarray(change(values)).astype(values.dtype)
+                yield inputs
+
+        for count in range(0 if self.by_shape else 1, len(names) + 1):
+            for chosen in itertools.combinations(names, count):
+                options = (_changes(base[name], landmarks) for name in chosen)
+                for changes in itertools.product(*options):
+                    yield attempts(dict(zip(chosen, changes, strict=True)))
+
+    def _walk(self, pending: list[tuple[Graph, str]]) -> None:
+        seen = set()
+        for graph, name in pending:  # grows as it is walked, so the nearest come first
+            scope = graph.scope_of(name)
+            if scope is not None and (scope, name) not in seen:
+                seen.add((scope, name))
+                pending += self._sources(scope, name)
+
+    def _sources(self, scope: Graph, name: str) -> list[tuple[Graph, str]]:
+        fact, node = scope.fact(name), scope.producers.get(name)
+        if fact.constant is not None:
+            if isinstance(fact.uniform, int | float) and math.isfinite(fact.uniform):
+                self._landmarks[float(fact.uniform)] = None
+            return []
+        if node and node.op in ("Shape", "Size"):
+            self.by_shape = True
+            return []
+        if node:
+            return [(scope, operand) for operand in node.reads()]
+        if name not in scope.inputs:
+            return []
+        if scope is self._model.main:
+            self._inputs[name] = None
+        if owner := self._owners.get(scope):
+            return [(owner.graph, operand) for operand in owner.inputs]
+        index = scope.inputs.index(name)
+        return [(call.graph, call.input(index)) for call in self._callers.get(scope, [])]
+
+
+def _changes(values: Array, landmarks: list[float]) -> list[Change]:
+    """Values on each side of each landmark. Data keeps its spread, which its norms need."""
+    if values.dtype.kind == "b":
+        return [np.logical_not]
+    marks = dict.fromkeys([*landmarks, 0.0])
+    if values.dtype.kind in "iu" or values.size == 1:
+        levels = dict.fromkeys(mark + step for mark in marks for step in (0, 1, -1, 2))
+        return [_filled(level) for level in levels]
+    return [_beyond(mark, side) for mark in marks for side in (1, -1)]
+
+
+def _filled(level: float) -> Change:
+    return lambda values: np.full(values.shape, level)
+
+
+def _beyond(mark: float, side: int) -> Change:
+    return lambda values: mark + side * np.abs(values)

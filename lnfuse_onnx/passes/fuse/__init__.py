@@ -1,0 +1,1 @@
+"""The pass that replaces decomposed norms: recognise them, apply the rules, emit the operators."""

@@ -1,0 +1,157 @@
+"""The equal forms of one norm, and the choice of the first that a target accepts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, combinations
+from typing import NamedTuple
+
+from ....base.dtypes import FLOAT, FLOAT16
+from ....graph.node import Node
+from ....graph.site import Declined
+from ....graph.sizes import product
+from ....targets.target import INSTANCE_NORM, Change, Objection, Operator, Target
+from ....targets.uses import Use, is_branch
+from ..recognise.operand import ROOMY
+from .plan import Plan, in_order
+from .views import View, view
+
+_TEXTBOOK = ["ReduceMean", "Sub", "Pow", "ReduceMean", "Add", "Sqrt", "Div", "Mul", "Add"]
+
+
+class Form(NamedTuple):
+    """One way to write a norm."""
+
+    plan: Plan
+    operator: Operator
+    dtype: int
+    changes: tuple[Change, ...] = ()
+
+    @property
+    def axes(self) -> int:
+        """How many axes the operator's scale and bias have."""
+        return 1 if Change.FLATTENED in self.changes else len(self.plan.along)
+
+    @property
+    def view(self) -> View | None:
+        return view(self.plan, self.changes)
+
+    @property
+    def rank(self) -> int | None:
+        """That of the operator's input."""
+        if self.plan.norm.open:
+            return None
+        return self.view.rank if self.view else self.plan.norm.rank
+
+
+def choose(
+    plan: Plan, operators: Sequence[Operator], dtype: int, target: Target, old: Sequence[Node]
+) -> Form:
+    """The form with the fewest changes that the target accepts in the place of the nodes `old`.
+
+    One whose weights are stored comes before one that makes them at run time.
+    If there is none, raises Declined with the target's objection to the plainest.
+    """
+    if FLOAT16 in plan.norm.types:
+        target = target.at_any_speed()
+    plain = Form(plan, target.preferred(operators), dtype)
+    if plan.channels and plan.norm.rank < 3:  # the operator needs a spatial axis
+        plain = plain._replace(changes=(Change.RAISED,))
+    for form in chain(_with_stored_weights(plain), _variants(plain)):
+        is_allowed = set(form.changes) <= target.changes
+        can_be_written = form.view is None or form.view.there is not None
+        if is_allowed and can_be_written and _objection(form, target, old) is None:
+            return form
+    objection = _objection(plain, target, old)
+    if objection is None:
+        raise Declined("target-unsupported", "its input has rank 2", "a spatial axis")
+    raise Declined("target-unsupported", objection.text, objection.needed)
+
+
+def _with_stored_weights(plain: Form) -> Iterator[Form]:
+    """In place of a LayerNormalization whose constant weights would be spread at run time.
+
+    An InstanceNormalization needs one weight for each channel, however long the rows are.
+    """
+    plan, norm = plain.plan, plain.plan.norm
+    if plain.operator.op_type != "LayerNormalization" or norm.open or not plan.spreads_constants:
+        return
+    channels = product(norm.length(axis) for axis in plan.order[1 : -len(plan.along)])
+    if not isinstance(channels, int) or channels > ROOMY:
+        channels = 1
+    by_rows = plain._replace(plan=replace(plan, groups=channels))
+    changes = [Change.AS_INSTANCE]
+    if plain.dtype == FLOAT16:  # it has no stash_type
+        changes.append(Change.IN_FLOAT32)
+    yield _changed(by_rows, changes)
+    yield _changed(by_rows, [*changes, Change.RAISED])
+
+
+def _variants(plain: Form) -> Iterator[Form]:
+    """The form itself, and then with more and more changes."""
+    possible = list(_possible_changes(plain))
+    for count in range(len(possible) + 1):
+        for changes in combinations(possible, count):
+            yield _changed(plain, changes)
+
+
+def _possible_changes(form: Form) -> Iterator[Change]:
+    plan, norm = form.plan, form.plan.norm
+    if len(plan.along) > 1 and not norm.open:
+        yield Change.FLATTENED
+    if not norm.open:
+        yield Change.RAISED
+        yield Change.LOWERED
+    yield Change.AFFINE_OUTSIDE
+    if form.dtype == FLOAT16:
+        yield Change.IN_FLOAT32
+    is_instance_already = norm.fused is not None and norm.fused.op == INSTANCE_NORM.op_type
+    if plan.groups and not is_instance_already:
+        yield Change.AS_INSTANCE
+    if form.operator.op_type == "LayerNormalization":
+        yield Change.CENTRED_FIRST
+        yield Change.WITH_MEAN
+
+
+def _changed(plain: Form, changes: Sequence[Change]) -> Form:
+    plan, operator, dtype, earlier = plain
+    if Change.AS_INSTANCE in changes:
+        operator = INSTANCE_NORM
+    if Change.AS_INSTANCE in changes or Change.AFFINE_OUTSIDE in changes:
+        plan = replace(plan, takes_affine=False)
+    if Change.IN_FLOAT32 in changes:
+        dtype = FLOAT
+    return Form(plan, operator, dtype, (*earlier, *changes))
+
+
+def _objection(form: Form, target: Target, old: Sequence[Node]) -> Objection | None:
+    plan, norm = form.plan, form.plan.norm
+    objection = target.objection_to_new(form.operator, _use(form, old))
+    if objection is None and not (in_order(plan.order) and in_order(norm.perm)):
+        return target.objection(Use("Transpose", form.dtype, norm.rank))
+    return objection
+
+
+def _use(form: Form, old: Sequence[Node]) -> Use:
+    plan, norm = form.plan, form.plan.norm
+    old_ops = [node.op for node in old]
+    has_pair = not in_order(plan.order) and plan.order != norm.perm
+    is_textbook = old_ops == _TEXTBOOK and norm.axes == (-1,) and plan.stores_affine
+    # A new first axis of length 1 is the batch.
+    has_new_batch = Change.RAISED in form.changes and not plan.channels
+    return Use(
+        form.operator.name,
+        form.dtype,
+        form.rank,
+        axes=form.axes,
+        groups=plan.groups,
+        stored_affine=plan.stores_affine or Change.AS_INSTANCE in form.changes,
+        neutral_affine=plan.scale.is_all(1) and plan.bias.is_all(0),
+        moves_batch=plan.order[0] != 0 and not has_new_batch,
+        between_transposes=has_pair and old_ops.count("Transpose") < 2,
+        in_branch=is_branch(norm.graph),
+        results=2 if Change.WITH_MEAN in form.changes else 1,
+        textbook=is_textbook or norm.fused is not None,
+        centred_input=Change.CENTRED_FIRST in form.changes,
+    )

@@ -1,0 +1,173 @@
+"""The frame of a fused norm: the Casts, Transposes and operands around its operator."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+from onnx import numpy_helper
+
+from ....base.dtypes import FLOAT16, Array, numpy_type
+from ....graph.site import Declined
+from ....graph.sizes import Shape, static
+from ....targets.target import Change, Target
+from ..recognise.operand import Operand
+from .forms import Form
+from .plan import in_order
+from .sketch import Sketch
+
+_LEAST_FLOAT16 = 2.0**-24
+
+
+class Frame:
+    """A rule adds `operator` on `input`, `scale()` and `bias()`, and gives that to `finish`."""
+
+    def __init__(self, form: Form, sketch: Sketch, target: Target) -> None:
+        self.plan, self.operator, self.dtype, self.changes = form
+        self.sketch, self.target = sketch, target
+        self.norm = self.plan.norm
+        self.epsilon = self._epsilon()
+        self.axis = -form.axes
+        self._arranged = self._transposed(self._source(), self.plan.order)
+        self._view = form.view
+        self.input = self._arranged
+        """The source, in the operator's type and layout."""
+        if self._view:
+            self.input = self._reshaped(self.input, self._view.there)
+        if Change.CENTRED_FIRST in self.changes:
+            self.input = self._centred(self.input)
+
+    def scale(self) -> str:
+        return self._affine(self.plan.scale, "scale")
+
+    def bias(self) -> str:
+        return self._affine(self.plan.bias, "bias")
+
+    def finish(self, result: str) -> str:
+        """From the operator's result to the norm's: the rest of the affine, its layout and type."""
+        plan, norm = self.plan, self.norm
+        if Change.WITH_MEAN in self.changes:
+            self.sketch.more_results(norm.graph.model.new_name(f"{self.sketch.prefix}/mean"))
+        if self._view:
+            result = self._reshaped(result, self._view.back)
+        back = [plan.order.index(axis) for axis in range(len(plan.order))]
+        if plan.holds_affine:
+            result = self._transposed(result, [back[axis] for axis in norm.perm])
+        else:
+            result = self._transposed(result, back)
+            if not plan.scale_inside:
+                result = self.sketch.op("Mul", result, self._tensor(norm.scale, norm.scale.shape))
+            if not plan.bias_inside:
+                result = self.sketch.op("Add", result, self._tensor(norm.bias, norm.bias.shape))
+            result = self._transposed(result, norm.perm)
+        output_type = norm.types[1]
+        if output_type != self.dtype:
+            result = self.sketch.op("Cast", result, to=output_type)
+        return result
+
+    def _source(self) -> str:
+        """What is normalised, in the operator's type."""
+        norm, total = self.norm, self.norm.source
+        for addend in norm.addends:
+            total = self.sketch.op("Add", total, addend)
+        if norm.total:
+            self.sketch.rename(total, norm.total)
+        return self._cast(total, norm.types[0])
+
+    def _reshaped(self, name: str, lengths: Sequence[int] | None) -> str:
+        """With no lengths, it gets the shape that the source had before its own Reshape."""
+        if lengths is None:
+            return self.sketch.op("Reshape", name, self.sketch.op("Shape", self._arranged))
+        return self.sketch.op("Reshape", name, self.sketch.constant(lengths, np.int64, "shape"))
+
+    def _centred(self, name: str) -> str:
+        sketch, axes = self.sketch, list(range(self.axis, 0))
+        sketch.written_for = max(sketch.graph.opset, self.operator.opset)
+        if sketch.written_for < 18:
+            mean = sketch.op("ReduceMean", name, axes=axes)
+        else:
+            mean = sketch.op("ReduceMean", name, sketch.constant(axes, np.int64, "axes"))
+        return sketch.op("Sub", name, mean)
+
+    def _epsilon(self) -> float:
+        """Conversion to float16 turns an epsilon below 3e-8 into 0, and what it was is lost."""
+        if self.norm.epsilon or FLOAT16 not in self.norm.types:
+            return float(self.norm.epsilon)
+        if not self.sketch.may_approximate:
+            self.sketch.warning = (
+                "its epsilon is 0, as after a conversion to float16, so a constant row gives NaN. "
+                f"--approximate makes it {_LEAST_FLOAT16:.0e}, the least that float16 holds"
+            )
+            return 0.0
+        self.sketch.differs = (
+            f"epsilon is {_LEAST_FLOAT16:.0e} in place of 0: a constant row is no longer NaN, and "
+            "a row whose variance is below 3e-05 comes out over 0.1% smaller"
+        )
+        return _LEAST_FLOAT16
+
+    def _affine(self, operand: Operand, role: str) -> str:
+        """A scale or bias of exactly the operator's shape. Some kernels misread any other."""
+        if Change.AS_INSTANCE in self.changes:  # the affine is outside
+            return self._constant(np.full(self.plan.groups, operand.array), "", role)
+        dims = operand.shape or ()
+        own_shape = tuple(dims[axis] if axis >= -len(dims) else 1 for axis in self.plan.along)
+        is_flat = Change.FLATTENED in self.changes
+        if not self.plan.stores(operand):
+            name = self._computed_affine(operand, own_shape)
+            return self._reshaped(name, [-1]) if is_flat else name
+        assert operand.array is not None
+        shape = static(self.plan.affine_shape) or ()
+        array = operand.array.reshape(static(own_shape))
+        if array.shape != shape:
+            array = np.broadcast_to(array, shape)
+        name = self._constant(array.reshape(-1) if is_flat else array, operand.name, role)
+        if self.target.needs_initializers and not self.sketch.is_initializer(name):
+            found = f"its {role} is no stored weight, as a function has none"
+            raise Declined("target-unsupported", found, f"one, for {self.target.name}")
+        return name
+
+    def _computed_affine(self, operand: Operand, own_shape: Shape) -> str:
+        if operand.array is not None and operand.array.size == 1:
+            self.sketch.needs(9)
+            value = numpy_helper.from_array(operand.array.reshape(1).astype(numpy_type(self.dtype)))
+            return self.sketch.op("ConstantOfShape", self._affine_shape, value=value)
+        name = self._tensor(operand, own_shape)
+        if own_shape == self.plan.affine_shape:
+            return name
+        self.sketch.needs(8)
+        return self.sketch.op("Expand", name, self._affine_shape)
+
+    @cached_property
+    def _affine_shape(self) -> str:
+        if fixed := static(self.plan.affine_shape):
+            return self.sketch.constant(fixed, np.int64, "shape")
+        self.sketch.needs(15)
+        return self.sketch.op("Shape", self._arranged, start=-len(self.plan.along))
+
+    def _constant(self, array: Array, own: str, role: str) -> str:
+        """The model's tensor `own` where that is just right, and otherwise a new one."""
+        fits = bool(own) and self.norm.graph.fact(own)[:2] == (self.dtype, array.shape)
+        if fits and (not self.target.needs_initializers or self.sketch.is_initializer(own)):
+            return own
+        return self.sketch.constant(array, numpy_type(self.dtype), role)
+
+    def _tensor(self, operand: Operand, shape: Shape | None) -> str:
+        """An operand in the norm's type, and in `shape`, which has the same elements."""
+        if operand.array is not None:
+            return self._constant(operand.array.reshape(static(shape)), operand.name, "constant")
+        if operand.parts:
+            parts = [self._tensor(part, part.shape) for part in operand.parts]
+            name, current = self.sketch.op(operand.op, *parts), operand.shape
+        else:
+            name = self._cast(operand.name, operand.dtype)
+            current = self.norm.graph.fact(operand.name).shape
+        if shape is None or shape == current:
+            return name
+        return self._reshaped(name, [dim if isinstance(dim, int) else -1 for dim in shape])
+
+    def _cast(self, name: str, dtype: int) -> str:
+        return name if dtype == self.dtype else self.sketch.op("Cast", name, to=self.dtype)
+
+    def _transposed(self, name: str, perm: Sequence[int]) -> str:
+        return name if in_order(perm) else self.sketch.op("Transpose", name, perm=perm)

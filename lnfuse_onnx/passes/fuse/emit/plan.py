@@ -1,0 +1,149 @@
+"""A plan: how one extent of a norm is laid out for an operator."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+from ....graph.sizes import Shape, product, static
+from ..recognise.norm import Norm
+from ..recognise.operand import ONE, ROOMY, ZERO, Operand
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    norm: Norm
+    order: tuple[int, ...]
+    """The permutation that gives the source the operator's layout."""
+    along: tuple[int, ...]
+    """The axes of the source that the operator's scale and bias span."""
+    groups: int = 0
+    """The number of groups, for an operator that has them."""
+    channels: bool = False
+    """Whether the operator's affine is per channel, and not along the axes that it normalises."""
+    takes_affine: bool = True
+    """Whether the operator is given what fits of the scale and the bias."""
+
+    @cached_property
+    def affine_shape(self) -> Shape:
+        return tuple(self.norm.length(axis) for axis in self.along)
+
+    @cached_property
+    def scale_inside(self) -> bool:
+        if not self.takes_affine:
+            return self.norm.scale is ONE
+        return self._fits(self.norm.scale)
+
+    @cached_property
+    def bias_inside(self) -> bool:
+        if self.norm.bias is ZERO:
+            return True
+        has_room = self.takes_affine and self.norm.centred and self.scale_inside
+        return has_room and self._fits(self.norm.bias)
+
+    @property
+    def scale(self) -> Operand:
+        """The operator's own scale."""
+        return self.norm.scale if self.scale_inside else ONE
+
+    @property
+    def bias(self) -> Operand:
+        return self.norm.bias if self.bias_inside else ZERO
+
+    def stores(self, operand: Operand) -> bool:
+        """Whether the operator can be given this scale or bias as a constant."""
+        shape = static(self.affine_shape)
+        if operand.array is None or not shape:
+            return False
+        return bool(product(shape) <= max(ROOMY, operand.array.size))
+
+    @property
+    def stores_affine(self) -> bool:
+        return self.stores(self.scale) and (self.bias is ZERO or self.stores(self.bias))
+
+    @property
+    def spreads_constants(self) -> bool:
+        """Whether its scale and bias are constant, and would get their shape only at run time."""
+        is_constant = self.scale.array is not None and self.bias.array is not None
+        return is_constant and not self.stores_affine
+
+    @property
+    def holds_affine(self) -> bool:
+        """Whether the operator takes both the scale and the bias."""
+        return self.scale_inside and self.bias_inside
+
+    @property
+    def gain(self) -> int:
+        """The nodes taken in around the core, less the Casts and Transposes that it needs."""
+        norm, dtype = self.norm, self.norm.dtype
+        transposes = [not in_order(self.order), self.order != norm.perm]
+        casts = [end != dtype for end in norm.types]
+        return norm.absorbed - sum(transposes) - sum(casts)
+
+    def _fits(self, operand: Operand) -> bool:
+        """Whether it can be given exactly the operator's shape, with no widening of the result."""
+        shape, norm = operand.shape, self.norm
+        if shape is None or len(shape) > norm.rank or not set(operand.axes) <= set(self.along):
+            return False
+        for axis in operand.axes:
+            # One of unknown length on a normalised axis has that axis's length, or 1.
+            stretches = axis in norm.axes and not isinstance(shape[axis], int)
+            if shape[axis] != norm.length(axis) and not stretches:
+                return False
+        if not operand.axes or product(shape) == product(self.affine_shape):
+            return operand.reshapes_to(self.along)
+        if static(shape) is None:
+            return len(self.along) == 1
+        return static(self.affine_shape) is not None and product(self.affine_shape) <= ROOMY
+
+
+def in_order(axes: Sequence[int]) -> bool:
+    return list(axes) == sorted(axes)
+
+
+def over_last_axes(norm: Norm) -> Plan | None:
+    """For an operator that normalises every axis from one to the last."""
+    if norm.split or not norm.axes:
+        return None
+    is_one = tuple(length == 1 for length in norm.shape)
+    return Plan(norm, *_normalised_last(norm.axes, norm.perm, is_one))
+
+
+@lru_cache(maxsize=256)
+def _normalised_last(
+    normalised: tuple[int, ...], perm: tuple[int, ...], is_one: tuple[bool, ...]
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """A plan's `order` and `along`. `is_one` says of each axis whether its length is 1."""
+    rank = len(is_one)
+    moved_to_the_end = sorted(range(rank), key=lambda axis: axis - rank in normalised)
+    for order in (tuple(range(rank)), perm, tuple(moved_to_the_end)):  # the last one fits
+        axes = [axis - rank for axis in order]
+        along = axes[min(map(axes.index, normalised)) :]
+        if in_order(along) and all(axis in normalised or is_one[axis] for axis in along):
+            break
+    return order, tuple(along)
+
+
+def per_channel(norm: Norm, channel: int, groups: int = 0) -> Plan | None:
+    """For an operator over [batch, channel, …] that normalises everything after those two."""
+    batch = -norm.rank
+    if norm.open or not norm.centred or not isinstance(norm.shape[channel], int):
+        return None
+    spatial = [axis for axis in range(batch + 1, 0) if axis != channel]
+    if not (spatial or groups) or batch == channel or batch in norm.axes:
+        return None
+    if not all(axis in norm.axes or norm.shape[axis] == 1 for axis in spatial):
+        return None
+    order = tuple(axis + norm.rank for axis in (batch, channel, *spatial))
+    return Plan(norm, order, (channel,), groups, channels=True)
+
+
+def best(plans: Iterable[Plan | None]) -> Plan | None:
+    """The one that leaves the fewest nodes, and of those the one that disturbs the least.
+
+    Where no operator holds the whole affine, the first leaves what does not fit outside.
+    """
+    found = [plan for plan in plans if plan]
+    holding = [plan for plan in found if plan.holds_affine]
+    return max(holding, key=lambda plan: plan.gain, default=found[0] if found else None)

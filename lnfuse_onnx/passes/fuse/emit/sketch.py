@@ -1,0 +1,122 @@
+"""A replacement is built as a small graphsurgeon graph, and then spliced into the user's model.
+
+The user's own nodes never pass through graphsurgeon, whose round trip drops parts of them. A sketch
+knows their tensors by name alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+from onnx import numpy_helper
+from onnx_graphsurgeon.exporters.onnx_exporter import OnnxExporter
+from onnx_graphsurgeon.ir.tensor import LazyValues
+
+from ....graph.build import splice
+from ....graph.graph import Graph
+from ....graph.node import Node
+from ....targets.target import Operator
+
+
+class Sketch:
+    """Nothing changes in the model until `splice`. Users' rules get a sketch as `build`."""
+
+    def __init__(self, graph: Graph, prefix: str, may_approximate: bool = False) -> None:
+        self.graph = graph
+        self.prefix = prefix
+        self.may_approximate = may_approximate
+        self.differs: str | None = None
+        """Where and by how much an approximate replacement differs from the original."""
+        self.warning: str | None = None
+        self.drawn = gs.Graph(name=prefix)
+        self.operator: Operator | None = None
+        """The fused operator that the other new nodes serve."""
+        self.title = ""
+        """What reports call the replacement, if not by its last node."""
+        self.asked_opset: int | None = None
+        """That of `--opset`."""
+        self.opset = 0
+        """The lowest opset that the new nodes need."""
+        self.written_for: int | None = None
+        """The opset that they are written for; None if they mean the same in all later ones."""
+        self._tensors: dict[str, gs.Tensor] = {}
+        self._functions: list[onnx.FunctionProto] = []
+
+    def op(self, op_type: str, *inputs: str, domain: str = "", **attributes: Any) -> str:
+        """Add a node, and give the name of its result."""
+        name = self.graph.model.new_name(f"{self.prefix}/{op_type}")
+        result = self.graph.model.new_name(f"{name}_output")
+        given = {key: attributes[key] for key in sorted(attributes) if attributes[key] is not None}
+        operands = [self._tensor(operand) for operand in inputs]
+        node = gs.Node(op_type, name, given, operands, [self._tensor(result)], domain or None)
+        self.drawn.nodes.append(node)
+        return result
+
+    def fused(self, operator: Operator, *inputs: str, **attributes: Any) -> str:
+        """Add the node that the site is named after."""
+        self.operator, self.title = operator, operator.name
+        self.needs(operator.opset)
+        return self.op(operator.op_type, *inputs, domain=operator.domain, **attributes)
+
+    def more_results(self, *names: str) -> None:
+        """Give the last node further results. An empty name leaves one out."""
+        self.drawn.nodes[-1].outputs.extend([self._tensor(name) for name in names])
+
+    def constant(self, value: Any, dtype: Any = None, role: str = "constant") -> str:
+        """Add a constant, and give its name."""
+        tensor = numpy_helper.from_array(np.asarray(value, dtype))
+        if not isinstance(self.graph.proto, onnx.GraphProto):  # a function has no initializers
+            return self.op("Constant", value=tensor)
+        name = self.graph.model.new_name(f"{self.prefix}/{role}")
+        # Values that graphsurgeon has not read are exported as they are, whatever their type.
+        self._tensors[name] = gs.Constant(name, LazyValues(tensor))
+        return name
+
+    def function(self, function: onnx.FunctionProto) -> None:
+        """Have the model carry a local function that the new nodes call."""
+        self._functions.append(function)
+
+    def needs(self, opset: int) -> None:
+        self.opset = max(self.opset, opset)
+
+    def is_initializer(self, name: str) -> bool:
+        if scope := self.graph.scope_of(name):
+            return name in scope.initializers
+        return isinstance(self._tensors.get(name), gs.Constant)
+
+    def reads(self, name: str) -> bool:
+        return name in self._tensors and bool(self._tensors[name].outputs)
+
+    def finish(self, result: str, name: str) -> None:
+        """Give `result` the name of the tensor that it stands for."""
+        if not self._tensor(result).inputs:  # no new node makes it
+            result = self.op("Identity", result)
+        self.rename(result, name)
+        self.drawn.outputs.append(self._tensors[result])
+
+    def rename(self, result: str, name: str) -> None:
+        self._tensors[result].name = name
+
+    def splice(self, old: Sequence[Node]) -> list[Node]:
+        """Put the new nodes in the place of `old`, and give them."""
+        nodes = [OnnxExporter.export_node(node) for node in self.drawn.nodes]
+        constants = []
+        for tensor in self.drawn.tensors().values():
+            if isinstance(tensor, gs.Constant):
+                constants.append(OnnxExporter.export_tensor_proto(tensor))
+        opset = self.written_for or max(self.opset, self.graph.opset)
+        added = splice(self.graph, old, nodes, constants, opset, self._functions)
+        for node in added:
+            node.opset = self.written_for
+        return added
+
+    def _tensor(self, name: str) -> gs.Tensor:
+        if not name:
+            return gs.Variable.empty()
+        if name not in self._tensors:
+            self._tensors[name] = gs.Variable(name)
+        return self._tensors[name]

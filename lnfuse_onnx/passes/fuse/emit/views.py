@@ -1,0 +1,70 @@
+"""The pair of Reshapes around an operator that takes the norm's source in another shape."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from ....graph.sizes import Shape, product, quotient
+from ....targets.target import Change
+from .plan import Plan
+
+_COPY, _REST = 0, -1
+"""In a Reshape's target: the input's length on this axis, and the length that is left over."""
+
+
+class View(NamedTuple):
+    """The targets of the two Reshapes. Each is None where no constant can say it."""
+
+    rank: int
+    """That of the operator's input."""
+    there: list[int] | None
+    back: list[int] | None
+
+
+def view(plan: Plan, changes: Collection[Change]) -> View | None:
+    """None if the changes leave the shape alone."""
+    if not changes:
+        return None
+    arranged = tuple(plan.norm.length(axis) for axis in plan.order)
+    seen = arranged
+    if Change.FLATTENED in changes:
+        seen = (*arranged[: -len(plan.along)], product(plan.affine_shape))
+    if Change.AS_INSTANCE in changes:
+        seen = _as_instance(arranged, plan)
+    if Change.LOWERED in changes:
+        seen = _lowered(seen, plan, Change.FLATTENED in changes)
+    if Change.RAISED in changes:
+        has_channels = plan.channels or Change.AS_INSTANCE in changes
+        seen = (*seen, 1) if has_channels else (1, *seen)
+    if seen == arranged:
+        return None
+    return View(len(seen), _target(arranged, seen), _target(seen, arranged))
+
+
+def _as_instance(shape: Shape, plan: Plan) -> Shape:
+    if plan.channels:
+        return (shape[0], plan.groups, quotient(product(shape[1:]), plan.groups))
+    rows = shape[: -len(plan.along)]
+    if rows[1:] == (plan.groups,):
+        return shape
+    return (quotient(product(rows), plan.groups), plan.groups, product(plan.affine_shape))
+
+
+def _lowered(shape: Shape, plan: Plan, is_flat: bool) -> Shape:
+    if plan.channels:
+        return (*shape[:2], product(shape[2:]))
+    first = -1 if is_flat else -len(plan.along)
+    return (product(shape[:first]), *shape[first:])
+
+
+def _target(old: Shape, new: Shape) -> list[int] | None:
+    lengths = []
+    for axis, length in enumerate(new):
+        if isinstance(length, int) and length > 0:
+            lengths.append(length)
+        elif old[axis : axis + 1] == (length,):
+            lengths.append(_COPY)
+        else:
+            lengths.append(_REST)
+    return lengths if lengths.count(_REST) <= 1 else None

@@ -1,0 +1,135 @@
+"""The steps that fold arithmetic on a norm's output into its scale and bias."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from ....algebra import domain
+from ....base.dtypes import FLOAT, Array, holding, rounded
+from ....match.matcher import Match
+from ....match.pattern import op
+from .norm import Norm
+from .operand import ONE, ZERO, Operand, combine, joint_shape
+from .reading import read
+from .step import OUTPUT, Step
+
+
+def _scaled(norm: Norm, match: Match) -> Norm | None:
+    """(n · scale + bias) · a = n · (scale · a) + bias · a, and likewise for a division."""
+    operator = match.nodes[0].op
+    operand = _operand(norm, match["operand"])
+    if operand is None:
+        return None
+    scale = norm.scale
+    # Stored ones give way to a scale that is known only at run time, unless they shape the result.
+    shapes_result = bool(scale.axes) or len(scale.shape or ()) > norm.rank
+    if operand.array is None and scale.is_all(1) and not shapes_result:
+        scale = ONE
+    scale, bias = combine(operator, scale, operand), combine(operator, norm.bias, operand)
+    grown = _with_affine(norm, scale, bias, operand)
+    if grown is None or _returns_to_range(norm, grown):
+        return None
+    return grown
+
+
+def _shifted(norm: Norm, match: Match) -> Norm | None:
+    """(n · scale + bias) + a = n · scale + (bias + a), and likewise for a subtraction."""
+    return _with_addend(norm, "Sub" if match.nodes[0].op == "Sub" else "Add", match["operand"])
+
+
+def _negated(norm: Norm, match: Match) -> Norm | None:
+    """−(n · scale + bias) = n · −scale − bias"""
+    minus_one = Operand.of(-1.0)
+    scale, bias = combine("Mul", norm.scale, minus_one), combine("Mul", norm.bias, minus_one)
+    return _with_affine(norm, scale, bias, minus_one)
+
+
+def _subtracted_from(norm: Norm, match: Match) -> Norm | None:
+    """a − y = −y + a"""
+    negated = _negated(norm, match)
+    return None if negated is None else _with_addend(negated, "Add", match["operand"])
+
+
+AFTER = (
+    Step(op("Mul", OUTPUT, "operand"), _scaled),
+    Step(op(["Add", "Sum", "Sub"], OUTPUT, "operand"), _shifted),
+    Step(op("Div", OUTPUT, "operand"), _scaled),
+    Step(op("Sub", "operand", OUTPUT), _subtracted_from),
+    Step(op("Neg", OUTPUT), _negated),
+)
+
+
+def _with_addend(norm: Norm, operator: str, name: str) -> Norm | None:
+    operand = _operand(norm, name)
+    if operand is None:
+        return None
+    grown = _with_affine(norm, norm.scale, combine(operator, norm.bias, operand), operand)
+    if grown is None or _was_swamped(norm, grown):
+        return None
+    return grown
+
+
+def _operand(norm: Norm, name: str) -> Operand | None:
+    """A tensor that is broadcast against the norm's output, as an operand of its source."""
+    output_shape = norm.view or norm.transposed_shape
+    shape = norm.graph.fact(name).shape
+    if shape is None or len(shape) > len(output_shape):
+        return None
+    operand = read(norm.graph, name, output_shape)
+    if shape == output_shape and len(shape) > len(norm.axes) and _is_computed(norm, name, operand):
+        return None  # a residual, even where the batch is 1
+    if not norm.view:
+        return operand.untransposed(norm.perm)
+    unviewed = operand.reframed(norm.view, norm.transposed_shape)
+    return None if unviewed is None else unviewed.untransposed(norm.perm)
+
+
+def _is_computed(norm: Norm, name: str, operand: Operand) -> bool:
+    """Whether a node computes the operand at run time, and does not just spread a smaller one."""
+    if operand.array is not None or operand.name != name:
+        return False
+    node = norm.graph.producer(name)
+    return node is not None and node.op != "Expand"
+
+
+def _with_affine(norm: Norm, scale: Operand, bias: Operand, operand: Operand) -> Norm | None:
+    """The norm with `operand` folded in, unless that takes arithmetic at run time or overflows."""
+    joint_shape(scale, bias)  # they must fit each other, even where the data's shape is unknown
+    widest = holding(*norm.types, FLOAT)
+    for new, old in ((scale, norm.scale), (bias, norm.bias)):
+        if new is old or new is ZERO:
+            continue
+        if new.parts:
+            return None
+        if new.array is not None and not np.isfinite(rounded(new.array, widest)).all():
+            return None
+    return replace(norm, scale=scale, bias=bias, lengths=norm.assuming(operand))
+
+
+def _was_swamped(old: Norm, new: Norm) -> bool:
+    """Whether a shift takes away a far larger one. Folding (y + 2²³) − 2²³ drops its rounding."""
+    if old.bias is ZERO:  # there is no shift to take away
+        return False
+    with np.errstate(all="ignore"):
+        return bool((_magnitude(old) > domain.SWAMPING * _magnitude(new)).any())
+
+
+def _returns_to_range(old: Norm, new: Norm) -> bool:
+    """Whether a scale brings back what had left its type's range, as in y · 2⁻¹⁴⁰ · 2¹⁴⁰."""
+    if old.scale is ONE and old.bias is ZERO:  # its size is 1, which is in every type's range
+        return False
+    dtype = old.types[1]
+    with np.errstate(all="ignore"):
+        before, after = _magnitude(old), _magnitude(new)
+        underflowed = domain.underflows(before, dtype) & (after > 2 * before)
+        overflowed = domain.overflows(before, dtype) & (after < before / 2)
+    return bool((underflowed | overflowed).any())
+
+
+def _magnitude(norm: Norm) -> Array:
+    """The typical size of each channel's output. What is known only at run time is 1 and 0."""
+    scale = 1.0 if norm.scale.array is None else norm.scale.array
+    bias = 0.0 if norm.bias.array is None else norm.bias.array
+    return np.asarray(np.abs(scale) + np.abs(bias))

@@ -1,0 +1,53 @@
+"""The tensors before an anchor that may be the x of a norm."""
+
+from __future__ import annotations
+
+from ....algebra.meanings import understands
+from ....algebra.reductions import NORMALISERS, reduces
+from ....graph.graph import Graph
+from ....graph.node import Node, data_inputs
+
+_MOST_TENSORS = 24
+SQUARING_REDUCTIONS = NORMALISERS | frozenset({"ReduceSumSquare", "ReduceL2", "Einsum"})
+
+
+def candidates(anchor: Node) -> list[str]:
+    """Best first: those that another mean is taken of, as in a LayerNorm, then the nearest."""
+    tensors, nodes = upstream(anchor.graph, anchor.input(0))
+    if anchor.op not in SQUARING_REDUCTIONS and not any(map(_may_square, nodes)):
+        return []
+    averaged = []
+    for node in nodes:
+        if reduces(node):
+            averaged += data_operands(node)[:1]
+    return list(dict.fromkeys([*averaged, *tensors]))
+
+
+def upstream(
+    graph: Graph, start: str, past_reductions: bool = True
+) -> tuple[list[str], list[Node]]:
+    """The nearest tensors that go into one through nodes that the algebra knows, and the nodes."""
+    tensors, nodes = [start], []
+    for name in tensors:  # grows as it is walked
+        node = graph.producers.get(name)
+        if node is None or not understands(node):
+            continue
+        if reduces(node) and not past_reductions:
+            continue
+        nodes.append(node)
+        if len(tensors) > _MOST_TENSORS:
+            continue
+        for operand in data_operands(node):
+            if operand not in tensors:
+                tensors.append(operand)
+    return tensors, nodes
+
+
+def _may_square(node: Node) -> bool:
+    return node.op == "Pow" or (node.op == "Mul" and len(data_operands(node)) == 2)
+
+
+def data_operands(node: Node) -> list[str]:
+    """The operands that are not one known number throughout."""
+    given = filter(None, data_inputs(node))
+    return [name for name in given if node.graph.fact(name).uniform is None]

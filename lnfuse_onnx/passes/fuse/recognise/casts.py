@@ -1,0 +1,58 @@
+"""The steps that absorb a Cast or an Identity, before or after a norm."""
+
+from __future__ import annotations
+
+from ....base.dtypes import DOUBLE, holding
+from ....graph.folding import CASTS
+from ....graph.node import Node
+from ....match.matcher import Match, Matcher
+from ....match.pattern import op
+from .norm import Norm
+from .step import OUTPUT, SOURCE, Step, applied_to
+
+_ANY_CAST = op(sorted(CASTS))
+
+
+def _keeps_type(node: Node) -> bool:
+    return node.graph.fact(node.input(0)).dtype == node.graph.fact(node.outputs[0]).dtype
+
+
+def _unchanged(norm: Norm, match: Match) -> Norm:
+    return norm
+
+
+def _cast_before(norm: Norm, match: Match) -> Norm | None:
+    """A Cast of the source may go if it loses nothing."""
+    old, new = norm.graph.fact(match[SOURCE]).dtype, norm.types[0]
+    return norm if _holds(new, old) else None
+
+
+def _cast_after(norm: Norm, match: Match) -> Norm | None:
+    """A Cast of the output may go, unless it ends a round trip, which rounds on purpose."""
+    source, old = norm.types
+    new = norm.graph.fact(match.nodes[0].outputs[0]).dtype
+    if new == DOUBLE:  # never worth moving the norm to
+        return None
+    if _holds(old, new):
+        return norm
+    # This Cast widens. It ends a round trip if the norm, as it has grown, has narrowed before.
+    if not _holds(old, source):
+        return None
+    if norm.absorbed and Matcher(_ANY_CAST).making(norm.graph, norm.output):
+        return None
+    return norm
+
+
+def _holds(wide: int, narrow: int) -> bool:
+    """Whether one float type has every value of another."""
+    return holding(wide, narrow) == wide
+
+
+BEFORE = (
+    Step(applied_to(SOURCE, {"Identity", *CASTS}, where=_keeps_type), _unchanged, counts=False),
+    Step(applied_to(SOURCE, CASTS), _cast_before),
+)
+AFTER = (
+    Step(applied_to(OUTPUT, {"Identity", *CASTS}, where=_keeps_type), _unchanged, counts=False),
+    Step(applied_to(OUTPUT, CASTS), _cast_after),
+)

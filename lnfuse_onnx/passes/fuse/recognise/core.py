@@ -1,0 +1,237 @@
+"""From an anchor to the cores whose moment it takes, or to the reason why there is none."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ....algebra import polynomial as poly
+from ....algebra.evaluate import Algebra
+from ....algebra.meanings import understands
+from ....algebra.reductions import NORMALISERS, REDUCTIONS, reduces
+from ....algebra.value import Value
+from ....graph.errors import Unreadable
+from ....graph.graph import Graph
+from ....graph.node import Node
+from ....graph.site import Refusal
+from ....graph.sizes import Dim
+from ....match.matcher import Matcher
+from ....match.pattern import op
+from .candidates import candidates, upstream
+from .norm import Norm
+from .proof import Proof, classify, has_atom
+from .record import record
+from .unexplained import unexplained
+
+REDUCTION = op(
+    [*sorted(REDUCTIONS | NORMALISERS), "MatMul", "Gemm", "Conv", "Einsum"], where=reduces
+)
+"""The anchor of every norm: a node that takes a sum or a mean."""
+
+_LONGEST_PATH = 64
+"""In nodes from the anchor. A division that lies further is left to `unexplained`."""
+_FURTHEST_SCALE = 4
+_FURTHEST_MEAN = 6
+_NEAR_LAYER_NORM = frozenset(
+    {"axes-differ", "axes-misaligned", "mean-of-another-tensor", "wrong-count", "count-not-proven"}
+    | {"shape-unknown", "quantised-inside", "altered-inside", "axes-not-constant"}
+)
+"""The refusals that tell why the RMSNorm of a difference is not the LayerNorm that it resembles."""
+
+
+class LookAlike(NamedTuple):
+    """Something that looks like a norm, between two tensors, and is none."""
+
+    source: str
+    output: str
+    refusal: Refusal
+
+
+class Finding(NamedTuple):
+    norms: list[Norm]
+    """A core for each value that the moment normalises."""
+    look_alike: LookAlike | None
+    """Why there is no norm; or, beside an RMSNorm, why that is not a LayerNorm."""
+
+
+def examine(anchor: Node) -> Finding:
+    """Try each candidate as x. A LayerNorm wins over the RMSNorm of x − mean inside it."""
+    rms_norms: list[Norm] = []
+    of_x_alone: list[LookAlike] = []
+    with_parameters: list[LookAlike] = []
+    for x in candidates(anchor):
+        algebra = Algebra(anchor.graph, x)
+        moment = algebra.value(anchor.outputs[0])
+        if moment is None or not _is_own_moment(moment):
+            continue
+        norms, look_alike = _follow(algebra, anchor)
+        if look_alike and look_alike.refusal.code == "count-not-proven":
+            # The count may be right for the one length that the scale allows.
+            if lengths := _lengths_of_scale(algebra, moment, look_alike.output):
+                norms = _follow(Algebra(anchor.graph, x, lengths), anchor).norms
+        if any(norm.centred for norm in norms):
+            return Finding(norms, None)
+        if norms:
+            rms_norms = rms_norms or norms
+        elif look_alike and has_atom(moment.polynomial, poly.Parameter):
+            with_parameters.append(look_alike)
+        elif look_alike:
+            of_x_alone.append(look_alike)
+
+    # Where the moment depends on more than x, that x was probably the wrong one to explain it by.
+    return Finding(rms_norms, _reported(anchor, of_x_alone + with_parameters, rms_norms))
+
+
+def _reported(
+    anchor: Node, look_alikes: list[LookAlike], rms_norms: list[Norm]
+) -> LookAlike | None:
+    """The look-alike to report at an anchor that has no centred norm."""
+    if rms_norms:
+        look_alikes = [item for item in look_alikes if _is_failed_layer_norm(item, rms_norms[0])]
+    elif not look_alikes and (last_resort := unexplained(anchor)):
+        return LookAlike(*last_resort)
+    return look_alikes[0] if look_alikes else None
+
+
+def concludes(node: Node) -> bool:
+    """Whether a node is the last of a norm that is still decomposed."""
+    output = node.outputs[0]
+    reductions = Matcher(REDUCTION)
+    tensors, _ = upstream(node.graph, output)
+    for tensor in tensors:
+        if match := reductions.making(node.graph, tensor):
+            if any(norm.output == output for norm in examine(match.nodes[0]).norms):
+                return True
+    return False
+
+
+def _is_own_moment(value: Value) -> bool:
+    """Whether this is a moment of x itself, and not of a norm further back."""
+    means = [item for item in poly.atoms(value.polynomial) if isinstance(item, poly.Mean)]
+    if has_atom([mean.of for mean in means], poly.Power | poly.Function):
+        return False
+    return any(poly.degree(mean.of) >= 2 for mean in means)
+
+
+def _follow(algebra: Algebra, anchor: Node) -> Finding:
+    """Follow the moment forward, in the graph's order. Each path ends at its first verdict."""
+    norms: list[Norm] = []
+    final: list[LookAlike] = []
+    uncentred: list[LookAlike] = []
+    visited: list[Node] = []
+    pending, distance = [(anchor.position, anchor)], {anchor: 0}
+    while pending:
+        _, node = heapq.heappop(pending)
+        output = node.outputs[0]
+        value = algebra.value(output)
+        if value is None or distance[node] > _LONGEST_PATH:
+            continue
+        visited.append(node)
+
+        verdict = _judge(algebra, value, visited)
+        if uncentred and value.flaw:
+            verdict = _still_uncentred(algebra, value, visited, uncentred[0]) or verdict
+        if isinstance(verdict, Norm):
+            norms.append(verdict)
+            continue
+        if verdict and verdict.code != "centring-differs":
+            final.append(LookAlike(algebra.x, output, verdict))
+            continue
+        if verdict:  # this path goes on, as x·a may yet have mean·a taken from it
+            uncentred.append(LookAlike(algebra.x, output, verdict))
+
+        for reader in _onward(node, value):
+            if reader not in distance:
+                distance[reader] = distance[node] + 1
+                heapq.heappush(pending, (reader.position, reader))
+    look_alikes = final + uncentred
+    return Finding(norms, look_alikes[0] if look_alikes else None)
+
+
+def _judge(algebra: Algebra, value: Value, visited: list[Node]) -> Norm | Refusal | None:
+    """What the value of the last visited node is: a norm, a look-alike, or neither as yet."""
+    try:
+        proof = classify(algebra, value, visited)
+        return record(algebra, proof, value, visited[-1]) if isinstance(proof, Proof) else proof
+    except Unreadable:
+        return None
+
+
+def _still_uncentred(
+    algebra: Algebra, value: Value, visited: list[Node], uncentred: LookAlike
+) -> Refusal | None:
+    """The earlier refusal, if the value's flaw comes after it and the centring is still amiss."""
+    division = algebra.graph.producers[uncentred.output]
+    if value.flaw is None or value.flaw.node.position <= division.position:
+        return None
+    verdict = _judge(algebra, value._replace(flaw=None), visited)
+    if isinstance(verdict, Refusal) and verdict.code == "centring-differs":
+        return uncentred.refusal
+    return None
+
+
+def _onward(node: Node, value: Value) -> Iterator[Node]:
+    """The readers of a node's value that may be part of the same norm."""
+    meets_x = any(map(poly.degree, value.polynomial))
+    for reader in node.graph.readers(node.outputs[0]):
+        if reader.graph is not node.graph or not understands(reader):
+            continue
+        if meets_x and reduces(reader):  # a statistic of the result belongs to the next norm
+            continue
+        if any(reader.outputs[:1]):
+            yield reader
+
+
+def _lengths_of_scale(algebra: Algebra, moment: Value, output: str) -> dict[str, Dim]:
+    """The lengths that a scale, within a few nodes of `output`, gives to the normalised axes."""
+    axes = poly.moments(moment.polynomial)[0].axes
+    for _ in range(_FURTHEST_SCALE):
+        value = algebra.value(output)
+        if value and (lengths := _lengths_of_parameters(algebra, value, axes)):
+            return lengths
+        reader = algebra.graph.sole_reader(output)
+        if reader is None or not reader.outputs:
+            break
+        output = reader.outputs[0]
+    return {}
+
+
+def _lengths_of_parameters(algebra: Algebra, value: Value, axes: poly.Axes) -> dict[str, Dim]:
+    """For those of these axes whose length is dynamic, the length of a parameter along them."""
+    graph = algebra.graph
+    lengths: dict[str, Dim] = {}
+    for item in poly.atoms(value.polynomial):
+        if not isinstance(item, poly.Parameter):
+            continue
+        for along, length in zip(item.along, graph.fact(item.name).shape or (), strict=False):
+            if len(along) == 1 and along[0] in axes and isinstance(length, int):
+                if symbol := graph.assumable(algebra.shape[along[0]]):
+                    lengths[symbol] = length
+    return lengths
+
+
+def _is_failed_layer_norm(look_alike: LookAlike, rms_norm: Norm) -> bool:
+    """Whether the RMSNorm is of `x − statistic`, and the look-alike is about that same x."""
+    if look_alike.refusal.code not in _NEAR_LAYER_NORM:
+        return False
+    difference = rms_norm.graph.producer(rms_norm.source)
+    if difference is None or difference.op not in ("Sub", "Add"):
+        return False
+    others = [name for name in difference.inputs if name != look_alike.source]
+    return len(others) == 1 and _is_statistic(difference.graph, others[0])
+
+
+def _is_statistic(graph: Graph, tensor: str) -> bool:
+    """Whether a tensor is a reduction's result, after a few steps of arithmetic at most."""
+    node = graph.producer(tensor)
+    for _ in range(_FURTHEST_MEAN):
+        if node is None:
+            return False
+        if reduces(node):
+            return True
+        if not understands(node):
+            return False
+        sources = filter(None, map(graph.producer, node.inputs))
+        node = next((source for source in sources if source.op != "Constant"), None)
+    return False

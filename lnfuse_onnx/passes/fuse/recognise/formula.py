@@ -1,0 +1,192 @@
+"""Find an elementwise formula of one tensor, however the graph spells it.
+
+A rule writes its formula as Python, such as `lambda x: x * tanh(log(1 + exp(x)))`. The formula and
+the nodes are both evaluated into polynomials, so the order and grouping of factors do not matter.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from ....algebra import layout as layouts
+from ....algebra import polynomial as poly
+from ....algebra.evaluate import Algebra
+from ....algebra.meanings import understands
+from ....algebra.polynomial import Function, Input, Monomial, Polynomial, Power
+from ....algebra.reductions import reduces
+from ....algebra.value import Value
+from ....base.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, FLOATS, ULP, narrowest
+from ....graph import folding
+from ....graph.graph import Graph
+from ....graph.node import Node, data_inputs
+from .terms import Formula, Term
+
+_MOST_SOURCES = 16
+_MOST_NODES = 24
+
+_TOLERANCE = {
+    BFLOAT16: 2 * ULP[BFLOAT16],
+    FLOAT16: 2 * ULP[FLOAT16],
+    FLOAT: 2e-6,  # people type constants to six digits
+    DOUBLE: 2e-12,  # an atom keeps thirteen digits of its coefficients
+}
+"""How far a coefficient may be from the formula's, as a share of it, in each type."""
+
+
+class Pointwise(NamedTuple):
+    """A formula that a graph computes, from one tensor to another."""
+
+    name: str
+    """The formula's key."""
+    source: str
+    output: str
+    """It may have another float type than the source, if Casts lie between them."""
+    least_rank: int
+    """The rank that constants such as [1,1,1] give the output, if the source may have fewer axes.
+    Otherwise 0."""
+
+
+def find_formula(anchor: Node, formulas: Mapping[str, Formula]) -> Pointwise | None:
+    """The formula that an Erf, Tanh, Exp or Log node is part of, if it is one of these."""
+    graph = anchor.graph
+    wanted = {name: _expanded(formula) for name, formula in formulas.items()}
+    for source in _sources(anchor):
+        algebra = Algebra(graph, source, pointwise=True)
+        if not _may_be_part(algebra.value(anchor.outputs[0]), wanted):
+            continue
+        for output, value in _downstream(algebra, anchor):
+            if not _keeps_axes(algebra, value):
+                continue
+            tolerance = _TOLERANCE[_narrowest_type(graph, source, output)]
+            for name, polynomial in wanted.items():
+                if _close(value.polynomial, polynomial, tolerance):
+                    return Pointwise(name, source, output, _least_rank(algebra, value))
+    return None
+
+
+@lru_cache(maxsize=64)
+def _expanded(formula: Formula) -> Polynomial:
+    x = Term(poly.atom(Input(frozenset())))
+    return formula(x).polynomial
+
+
+def _is_followed(node: Node) -> bool:
+    return understands(node, pointwise=True) and not reduces(node)
+
+
+def _sources(anchor: Node) -> Iterator[str]:
+    """The float tensors that go into the anchor and may be x, nearest first."""
+    graph = anchor.graph
+    found = [anchor.input(0)]
+    for name in found:  # grows as it is walked
+        if graph.fact(name).dtype in FLOATS:
+            yield name
+        node = graph.producers.get(name)
+        if node is None or not _is_followed(node) or len(found) >= _MOST_SOURCES:
+            continue
+        for operand in data_inputs(node):
+            if operand and operand not in found and graph.fact(operand).uniform is None:
+                found.append(operand)
+
+
+def _may_be_part(value: Value | None, wanted: Mapping[str, Polynomial]) -> bool:
+    """Whether the anchor's value is roughly a function that some formula holds."""
+    terms = [term for term in value.polynomial if term] if value else []  # Erfc has a constant
+    if len(terms) != 1:
+        return False
+    roughly = max(_TOLERANCE.values())
+    [monomial] = terms
+    for polynomial in wanted.values():
+        for item in poly.atoms(polynomial):
+            if _same_product(monomial, frozenset({(item, 1)}), roughly):
+                return True
+    return False
+
+
+def _downstream(algebra: Algebra, anchor: Node) -> Iterator[tuple[str, Value]]:
+    """The tensors from the anchor on whose polynomials can be trusted, in the graph's order."""
+    graph = algebra.graph
+    pending, seen = [(anchor.position, anchor)], {anchor}
+    for _ in range(_MOST_NODES):
+        if not pending:
+            return
+        _, node = heapq.heappop(pending)
+        output = node.outputs[0]
+        value = algebra.value(output)
+        if value is None or value.flaw or value.doubt:
+            continue
+        yield output, value
+        for reader in graph.readers(output):
+            if reader.graph is graph and reader not in seen and _is_followed(reader):
+                seen.add(reader)
+                heapq.heappush(pending, (reader.position, reader))
+
+
+def _keeps_axes(algebra: Algebra, value: Value) -> bool:
+    """Whether the value has the shape of x, but for axes of length 1 in front."""
+    own = layouts.own(algebra.shape)
+    if algebra.open:
+        return value.layout == own
+    if len(value.layout) < len(own):
+        return False
+    pairs = zip(value.layout, layouts.padded(own, len(value.layout)), strict=True)
+    return all(slot == expected for slot, expected in pairs if slot.full or expected.full)
+
+
+def _least_rank(algebra: Algebra, value: Value) -> int:
+    if algebra.open:
+        return value.floor
+    rank = len(value.layout)
+    return rank if rank > len(algebra.shape) else 0
+
+
+def _narrowest_type(graph: Graph, source: str, output: str) -> int:
+    """The least precise type that the data or a constant has between two tensors."""
+    nodes = graph.between([source], [output])
+    data = {source, *(node.outputs[0] for node in nodes)}
+    constants = {operand for node in nodes for operand in data_inputs(node)} - data
+    types = [graph.fact(name).dtype for name in data]
+    types += [folding.stored_type(graph, name) for name in constants]
+    return narrowest(*types)
+
+
+def _close(found: Polynomial, wanted: Polynomial, tolerance: float) -> bool:
+    """Whether two polynomials have the same terms, with coefficients that nearly agree."""
+
+    def same_term(one: tuple[Monomial, float], other: tuple[Monomial, float]) -> bool:
+        near = math.isclose(one[1], other[1], rel_tol=tolerance)
+        return near and _same_product(one[0], other[0], tolerance)
+
+    return _pair_off(list(found.items()), list(wanted.items()), same_term)
+
+
+def _same_product(found: Monomial, wanted: Monomial, tolerance: float) -> bool:
+    def same_factor(one: tuple[Any, float], other: tuple[Any, float]) -> bool:
+        return one[1] == other[1] and _same_atom(one[0], other[0], tolerance)
+
+    return _pair_off(list(found), list(wanted), same_factor)
+
+
+def _same_atom(found: Any, wanted: Any, tolerance: float) -> bool:
+    if isinstance(found, Function) and isinstance(wanted, Function):
+        return found.op == wanted.op and _close(found.argument, wanted.argument, tolerance)
+    if isinstance(found, Power) and isinstance(wanted, Power):
+        return _close(found.base, wanted.base, tolerance)
+    return isinstance(found, Input) and isinstance(wanted, Input)
+
+
+def _pair_off(ones: list[Any], others: list[Any], same: Callable[[Any, Any], bool]) -> bool:
+    """Whether each item of one list has a partner of its own in the other, with none left over."""
+    if len(ones) != len(others):
+        return False
+    unpaired = list(others)
+    for one in ones:
+        partner = next((other for other in unpaired if same(one, other)), None)
+        if partner is None:
+            return False
+        unpaired.remove(partner)
+    return True

@@ -1,0 +1,86 @@
+"""The record of a recognised norm."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from ....base.dtypes import FLOAT, holding
+from ....graph.graph import Graph
+from ....graph.node import Node
+from ....graph.sizes import Dim, Shape, substitute
+from .nearness import Nearness
+from .operand import ONE, ZERO, Operand
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    """output = reshape(transpose(scale · normalise(source) + bias, perm), view)"""
+
+    graph: Graph
+    source: str
+    output: str
+    shape: Shape
+    """The source's shape; its last axes only, where `open`."""
+    axes: tuple[int, ...]
+    """The normalised axes: negative, in order, and none of length 1."""
+    epsilon: float
+    centred: bool
+    perm: tuple[int, ...]
+    scale: Operand = ONE
+    bias: Operand = ZERO
+    view: Shape | None = None
+    """Set while a Reshape has no partner; such a norm is not emitted."""
+    split: tuple[int, int] | None = None
+    """An axis and a number of groups, where the norm also runs over each group of that axis."""
+    open: bool = False
+    """Whether the source's rank is unknown."""
+    lengths: Mapping[str, Dim] = field(default_factory=dict)
+    """What is assumed: a normalised axis of unknown length has the length of its scale."""
+    fused: Node | None = None
+    """The operator that it already is, unless it is decomposed."""
+    absorbed: int = 0
+    """The nodes around its core that it has taken in."""
+    addends: tuple[str, ...] = ()
+    """What a Skip operator adds to the source before it normalises."""
+    total: str = ""
+    """The name of that sum, where something reads it."""
+    near: Nearness | None = None
+    """Set if it is the operator only on rows that are not nearly zero or constant."""
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    def length(self, axis: int) -> Dim:
+        length = self.shape[axis]
+        return substitute(length, self.lengths) if self.lengths else length
+
+    @property
+    def transposed_shape(self) -> Shape:
+        """The shape of the result after `perm`, and before `view`."""
+        return tuple(self.shape[axis] for axis in self.perm)
+
+    @cached_property
+    def types(self) -> tuple[int, int]:
+        """The element types of the source and of the output."""
+        return self.graph.fact(self.source).dtype, self.graph.fact(self.output).dtype
+
+    @cached_property
+    def dtype(self) -> int:
+        """The type to compute in: that of its ends, unless the affine needs a wider one."""
+        ends = holding(*self.types)
+        if self.scale.survives(ends) and self.bias.survives(ends):
+            return ends
+        return holding(ends, FLOAT, *filter(None, (self.scale.dtype, self.bias.dtype)))
+
+    def assuming(self, operand: Operand) -> Mapping[str, Dim]:
+        """The lengths, with those that this scale or bias gives to normalised axes."""
+        lengths = dict(self.lengths)
+        for axis in operand.axes:
+            assert operand.shape is not None
+            if axis in self.axes and isinstance(operand.shape[axis], int):
+                if symbol := self.graph.assumable(self.length(axis)):
+                    lengths[symbol] = operand.shape[axis]
+        return lengths

@@ -1,0 +1,161 @@
+"""A norm's scale or bias: a constant, a run-time tensor, or arithmetic on those."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from ....base.dtypes import ULP, Array, holding, rounded
+from ....graph.errors import Malformed
+from ....graph.sizes import Shape, product, refine, static
+from ....infer.shapes import broadcast
+
+ROOMY = 1 << 16
+"""A constant may grow to this many elements when it is folded or broadcast."""
+
+ARITHMETIC = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}
+
+
+@dataclass(frozen=True, eq=False)
+class Operand:
+    shape: Shape | None
+    """Its shape against the norm's input. A run-time tensor may need a Reshape to have it."""
+    dtype: int = 0
+    """The type that it is stored in; 0 for a plain number."""
+    array: Array | None = None
+    """A constant's values, in float64."""
+    name: str = ""
+    """A run-time tensor; for a constant, the stored tensor that has the same elements."""
+    op: str = ""
+    parts: tuple[Operand, ...] = ()
+
+    @classmethod
+    def of(cls, values: Array | float, dtype: int = 0, name: str = "") -> Operand:
+        array = np.asarray(values, np.float64)
+        return cls(array.shape, dtype, array, name)
+
+    def is_all(self, value: float) -> bool:
+        return self.array is not None and bool((self.array == value).all())
+
+    @cached_property
+    def axes(self) -> tuple[int, ...]:
+        """The negative axes along which it is longer than 1."""
+        shape = self.shape or ()
+        return tuple(axis for axis in range(-len(shape), 0) if shape[axis] != 1)
+
+    def tensors(self) -> Iterator[Operand]:
+        """The run-time tensors that it is made of."""
+        if self.array is None and not self.parts:
+            yield self
+        for part in self.parts:
+            yield from part.tensors()
+
+    def survives(self, dtype: int) -> bool:
+        """Whether storing it as `dtype` loses no more than the original's own rounding."""
+        if self.parts:
+            return all(part.survives(dtype) for part in self.parts)
+        narrowed = bool(self.dtype) and holding(self.dtype, dtype) != dtype
+        if self.array is None or (self.name and not narrowed):
+            return not narrowed
+        if self.array.size == 1 and self.array.item() in (0, 1):  # every type holds these
+            return True
+        slack = 0 if narrowed and self.array.size > 1 else ULP[dtype]
+        error = np.abs(rounded(self.array, dtype) - self.array).max(initial=0)
+        return bool(error <= slack * np.abs(self.array).max(initial=0))
+
+    def untransposed(self, perm: Sequence[int]) -> Operand | None:
+        """This operand of a Transpose's result, as an operand of its input."""
+        if list(perm) == sorted(perm):
+            return self
+
+        def move(leaf: Operand) -> Operand | None:
+            if leaf.shape is None or len(leaf.shape) > len(perm):
+                return None
+            shape = (1,) * (len(perm) - len(leaf.shape)) + leaf.shape
+            inverse = np.argsort(perm)
+            order = [perm[axis] for axis in leaf.axes]
+            if order == sorted(order):
+                return leaf.reshaped(tuple(shape[axis] for axis in inverse))
+            if leaf.array is None:
+                return None
+            return Operand.of(leaf.array.reshape(shape).transpose(inverse), leaf.dtype)  # type: ignore[arg-type]
+
+        return self._mapped(move)
+
+    def reframed(self, frame: Shape, new: Shape) -> Operand | None:
+        """This operand of a tensor of shape `frame`, for the same elements in shape `new`."""
+        factors = refine(frame, new)
+
+        def move(leaf: Operand) -> Operand | None:
+            if leaf.shape is None or len(leaf.shape) > len(frame):
+                return None
+            if not leaf.axes:
+                return leaf.reshaped(())
+            if factors is None or any(leaf.shape[axis] != frame[axis] for axis in leaf.axes):
+                return None
+            spanned = {new_axis for axis, new_axis, _ in factors if axis in leaf.axes}
+            shape = tuple(new[a] if a in spanned else 1 for a in range(-len(new), 0))
+            if product(shape) == product(leaf.shape):
+                return leaf.reshaped(shape)
+            if leaf.array is None or static(shape) is None or product(shape) > ROOMY:
+                return None
+            own = [dim if axis in leaf.axes else 1 for axis, _, dim in factors]
+            full = [dim if new_axis in spanned else 1 for _, new_axis, dim in factors]
+            spread = np.broadcast_to(leaf.array.reshape(own), full)  # type: ignore[arg-type]
+            return Operand.of(spread.reshape(shape), leaf.dtype)
+
+        return self._mapped(move)
+
+    def reshaped(self, shape: Shape) -> Operand | None:
+        """The same elements in another shape, unless that cannot be shown to hold them."""
+        if self.array is not None:
+            if static(shape) is None or product(shape) != self.array.size:
+                return None
+            return Operand.of(self.array.reshape(shape), self.dtype, self.name)
+        # A Reshape can leave one length open, and no more.
+        simple = shape == self.shape or sum(not isinstance(dim, int) for dim in shape) <= 1
+        return replace(self, shape=shape) if simple else None
+
+    def reshapes_to(self, axes: Sequence[int]) -> bool:
+        """Whether it can be reshaped to have these of its axes alone."""
+        shape = self.shape or ()
+        wanted = tuple(shape[axis] if axis >= -len(shape) else 1 for axis in axes)
+        return self.array is not None or self.reshaped(wanted) is not None
+
+    def _mapped(self, move: Callable[[Operand], Operand | None]) -> Operand | None:
+        if not self.parts:
+            return self if self.shape == () else move(self)
+        left, right = (part._mapped(move) for part in self.parts)
+        return combine(self.op, left, right) if left and right else None
+
+
+ONE = Operand.of(1.0)
+ZERO = Operand.of(0.0)
+
+
+def joint_shape(one: Operand, other: Operand) -> Shape | None:
+    """The shape that two operands broadcast to. Lengths that cannot are `Malformed`."""
+    for pair in zip(reversed(one.shape or ()), reversed(other.shape or ()), strict=False):
+        if pair[0] != pair[1] and 1 not in pair and static(pair):
+            raise Malformed(f"the shapes {one.shape} and {other.shape} do not broadcast")
+    return broadcast([one.shape, other.shape])
+
+
+def combine(op: str, left: Operand, right: Operand) -> Operand:
+    """Arithmetic on two operands, folded where both are constant and stay small."""
+    neutral = ZERO if op in ("Add", "Sub") else ONE
+    if right is neutral or (left is ZERO and op in ("Mul", "Div")):
+        return left
+    if left is neutral and op in ("Add", "Mul"):
+        return right
+    shape = joint_shape(left, right)
+    stored_types = {left.dtype, right.dtype} - {0}
+    dtype = holding(*stored_types) if stored_types else 0
+    if left.array is not None and right.array is not None:
+        if product(shape or ()) <= max(ROOMY, left.array.size, right.array.size):
+            with np.errstate(all="ignore"):
+                return Operand.of(ARITHMETIC[op](left.array, right.array), dtype)
+    return Operand(shape, dtype, op=op, parts=(left, right))

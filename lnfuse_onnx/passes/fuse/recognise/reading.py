@@ -1,0 +1,87 @@
+"""Read a tensor of the graph as an operand, past the nodes that only spread or cast it."""
+
+from __future__ import annotations
+
+from ....base.dtypes import DOUBLE, FLOATS, Array, holding
+from ....graph import folding
+from ....graph.graph import Graph
+from ....graph.sizes import Shape, product, static
+from ....infer.shapes import broadcast
+from .operand import ARITHMETIC, ROOMY, Operand
+
+
+def read(graph: Graph, name: str, against: Shape) -> Operand:
+    """The tensor `name`, which is broadcast against a tensor of shape `against`."""
+    node = graph.producer(name)
+    if node and node.op == "Expand" and _adds_nothing(graph.fact(name).shape, against):
+        return read(graph, node.inputs[0], against)
+    fact = graph.fact(name)
+    array = _unspread(graph, name, against) if fact.dtype in FLOATS else None
+    if array is None:
+        return _run_time(graph, name)
+    return _collapsed(Operand.of(array, fact.dtype, _stored_name(graph, name)), against)
+
+
+def _unspread(graph: Graph, name: str, against: Shape, depth: int = 4) -> Array | None:
+    """A tensor's constant value, less any spreading to run-time lengths that `against` has too."""
+    array = folding.constant(graph, name)
+    fact, node = graph.fact(name), graph.producer(name)
+    if array is not None or node is None or depth == 0 or not _adds_nothing(fact.shape, against):
+        return array
+    if node.op == "ConstantOfShape":
+        return None if fact.fill is None else folding.filler(node)
+    if node.op not in ("Expand", *folding.CASTS, *ARITHMETIC):
+        return None
+    arrays = []
+    for operand in folding.operands(node):
+        if (array := _unspread(graph, operand, against, depth - 1)) is None:
+            return None
+        arrays.append(array)
+    shape = static(broadcast([array.shape for array in arrays]))
+    if shape is None or product(shape) > ROOMY:
+        return None
+    return folding.fold(node, arrays, fact.dtype, shape)
+
+
+def _stored_name(graph: Graph, name: str) -> str:
+    """The stored tensor that a constant is a copy of; "" if it is computed."""
+    while (node := graph.producer(name)) and node.op == "Identity":
+        name = node.inputs[0]
+    return name if node is None or folding.stored(graph, name) else ""
+
+
+def _run_time(graph: Graph, name: str) -> Operand:
+    """A run-time tensor, from before the Reshapes and Casts that a replacement makes for itself."""
+    fact = graph.fact(name)
+    dtype = fact.dtype
+    while (node := graph.producer(name)) and node.inputs:
+        source = graph.fact(node.inputs[0])
+        if node.op in folding.RESHAPES:
+            harmless = static(fact.shape) is not None and static(source.shape) is not None
+        elif node.op in folding.CASTS:
+            harmless = source.dtype in FLOATS and holding(source.dtype, dtype) == dtype
+        else:
+            harmless = False
+        if not harmless:
+            break
+        name, dtype = node.inputs[0], source.dtype or dtype
+    return Operand(fact.shape, dtype or DOUBLE, name=name)
+
+
+def _adds_nothing(shape: Shape | None, against: Shape) -> bool:
+    """Whether a tensor of shape `against` keeps it when it is broadcast with one of `shape`."""
+    if shape is None or len(shape) > len(against):
+        return False
+    return all(dim in (1, other) for dim, other in zip(shape[::-1], against[::-1], strict=False))
+
+
+def _collapsed(operand: Operand, against: Shape) -> Operand:
+    """Undo a broadcast that a constant folder has carried out."""
+    array = operand.array
+    assert array is not None
+    if len(operand.axes) < 2 or not array.size or not _adds_nothing(operand.shape, against):
+        return operand
+    for axis in operand.axes:
+        if (array == (first := array.take([0], axis))).all():
+            array = first
+    return operand if array.shape == operand.shape else Operand.of(array, operand.dtype)

@@ -1,0 +1,132 @@
+"""The steps that absorb a Transpose or a Reshape, before or after a norm.
+
+One before the norm changes which axes are normalised, and leaves the result to be rearranged: by
+`perm` for a Transpose, by `view` for a Reshape. Its partner after the norm cancels that.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ....graph.folding import RESHAPES
+from ....graph.node import permutation
+from ....graph.sizes import Shape, product, refine
+from ....match.matcher import Match
+from ....match.pattern import op
+from .norm import Norm
+from .step import OUTPUT, SOURCE, Step, applied_to
+
+
+def _transpose_before(norm: Norm, match: Match) -> Norm | None:
+    """The same norm, of the tensor that its source was transposed from."""
+    shape = norm.graph.fact(match[SOURCE]).shape
+    if norm.open or shape is None or len(shape) != norm.rank:
+        return None
+    perm = permutation(match.nodes[0], norm.rank)
+    scale, bias = norm.scale.untransposed(perm), norm.bias.untransposed(perm)
+    if scale is None or bias is None:
+        return None
+    split = None
+    if norm.split:
+        axis, groups = norm.split
+        split = (perm[axis] - norm.rank, groups)
+    return replace(
+        norm,
+        shape=shape,
+        axes=tuple(sorted(perm[axis] - norm.rank for axis in norm.axes)),
+        split=split,
+        perm=tuple(perm[axis] for axis in norm.perm),
+        scale=scale,
+        bias=bias,
+    )
+
+
+def _reshape_before(norm: Norm, match: Match) -> Norm | None:
+    """The same norm, of the tensor that its source was reshaped from."""
+    shape = norm.graph.fact(match[SOURCE]).shape
+    transposed = list(norm.perm) != sorted(norm.perm)
+    if norm.open or shape is None or norm.split or transposed:
+        return None
+    normalised = _normalised_in(norm, shape)
+    scale, bias = norm.scale.reframed(norm.shape, shape), norm.bias.reframed(norm.shape, shape)
+    if normalised is None or scale is None or bias is None:
+        return None
+    axes, split = normalised
+    view = norm.view or norm.shape
+    return replace(
+        norm,
+        shape=shape,
+        axes=axes,
+        split=split,
+        perm=tuple(range(len(shape))),
+        view=None if view == shape else view,
+        scale=scale,
+        bias=bias,
+    )
+
+
+def _normalised_in(
+    norm: Norm, shape: Shape
+) -> tuple[tuple[int, ...], tuple[int, int] | None] | None:
+    """The `axes` and the `split` that normalise the same elements in another shape."""
+    factors = refine(norm.shape, shape)
+    if factors is None:
+        return None
+    axes, split = [], None
+    for axis in range(-len(shape), 0):
+        # An axis of the new shape is a product of factors, each from one axis of the old.
+        own = [(old, length) for old, new, length in factors if new == axis]
+        normalised = [old in norm.axes for old, _ in own]
+        if not any(normalised):
+            continue
+        if all(normalised):
+            axes.append(axis)
+            continue
+        # One axis may be split into a fixed number of groups, each of neighbouring elements.
+        groups = product(length for old, length in own if old not in norm.axes)
+        groups_lead = normalised == sorted(normalised)
+        if split or not groups_lead or not isinstance(groups, int):
+            return None
+        split = (axis, groups)
+    return tuple(axes), split
+
+
+def _transpose_after(norm: Norm, match: Match) -> Norm | None:
+    if _rearranged_shape(norm, match) is None or norm.view is not None:
+        return None
+    perm = permutation(match.nodes[0], norm.rank)
+    return replace(norm, perm=tuple(norm.perm[axis] for axis in perm))
+
+
+def _reshape_after(norm: Norm, match: Match) -> Norm | None:
+    shape = _rearranged_shape(norm, match)
+    if shape is None:
+        return None
+    return replace(norm, view=None if shape == norm.transposed_shape else shape)
+
+
+def _rearranged_shape(norm: Norm, match: Match) -> Shape | None:
+    """The shape of the matched node's result, if both it and that of the norm's are known."""
+    if norm.open or _affine_widens(norm):
+        return None
+    return norm.graph.fact(match.nodes[0].outputs[0]).shape
+
+
+def _affine_widens(norm: Norm) -> bool:
+    """Whether the affine may give the result a larger shape than the source."""
+    for part in (norm.scale, norm.bias):
+        if part.shape is None or len(part.shape) > norm.rank:
+            return True
+        if any(part.shape[axis] != norm.length(axis) for axis in part.axes):
+            return True
+    return False
+
+
+BEFORE = (
+    Step(op("Transpose", SOURCE), _transpose_before),
+    Step(applied_to(SOURCE, RESHAPES), _reshape_before),
+)
+AFTER = (
+    Step(op("Transpose", OUTPUT), _transpose_after),
+    Step(applied_to(OUTPUT, RESHAPES), _reshape_after),
+)

@@ -1,0 +1,133 @@
+"""Make the record of a core whose formula is proved: its types, its affine and its layout."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from ....algebra import layout as layouts
+from ....algebra import polynomial as poly
+from ....algebra.evaluate import Algebra
+from ....algebra.value import Value
+from ....base.dtypes import FLOATS
+from ....graph.node import Node
+from ....graph.site import Refusal
+from ....graph.sizes import Dim
+from .nearness import approximated
+from .norm import Norm
+from .operand import ONE, ZERO, Operand, combine
+from .proof import Proof
+from .reading import read
+
+
+def record(algebra: Algebra, proof: Proof, value: Value, last: Node) -> Norm | Refusal:
+    """The norm from x to the result of `last`, given its value and the proof of that."""
+    graph, output = algebra.graph, last.outputs[0]
+    if not {graph.fact(algebra.x).dtype, graph.fact(output).dtype} <= FLOATS:
+        found = f"the type of '{algebra.x}' is unknown, no float, or differs between calls"
+        return Refusal("type-unsupported", found, "one float type", last)
+    axes = tuple(sorted(proof.axes))
+    if algebra.open and axes != tuple(range(-len(axes), 0)):
+        found = f"the rank of '{algebra.x}' is unknown, and the axes are not its last"
+        return Refusal("shape-unknown", found, "that rank, for a Transpose", last)
+
+    scale, bias = _operand(algebra, proof.scale), _operand(algebra, proof.bias)
+    if scale is None or bias is None:
+        return _rearranged_inside(last)
+    shape = algebra.shape[axes[0] :] if algebra.open else algebra.shape
+    norm = Norm(
+        graph,
+        source=algebra.x,
+        output=output,
+        shape=shape,
+        axes=axes,
+        epsilon=proof.epsilon,
+        centred=proof.centred,
+        perm=tuple(range(len(shape))),
+        scale=scale,
+        bias=bias,
+        open=algebra.open,
+        lengths=algebra.lengths,
+    )
+    if value.guards:
+        epsilon, near = approximated(value.guards, proof.epsilon, proof.centred)
+        norm = replace(norm, epsilon=epsilon, near=near)
+    lengths = {**norm.assuming(bias), **norm.assuming(scale)}
+    if lengths != norm.lengths:
+        norm = replace(norm, lengths=lengths)
+    return _laid_out(norm, value, len(algebra.shape)) or _rearranged_inside(last)
+
+
+def _rearranged_inside(last: Node) -> Refusal:
+    found = "the axes of its result or its affine are rearranged inside it"
+    return Refusal("unknown-form", found, "a Transpose, or a Reshape that undoes another", last)
+
+
+def _laid_out(norm: Norm, value: Value, rank: int) -> Norm | None:
+    """The norm with the layout that its value has, where x has this rank."""
+    layout = value.layout
+    full_slots = {axis: slot for axis, slot in enumerate(layout, -len(layout)) if slot.full}
+    in_place = all(slot.axes == (axis,) for axis, slot in full_slots.items())
+    if in_place and len(layout) >= rank:
+        return _with_rank(norm, value.floor if norm.open else len(layout))
+
+    order = layouts.full_axes(layout)
+    if norm.open or min(order) < -rank:
+        return None
+    transposed = len(layout) == rank and all(len(slot.axes) == 1 for slot in full_slots.values())
+    if transposed:
+        if norm.scale.shape is None or norm.bias.shape is None:
+            return None
+        perm = tuple(slot.axes[0] + rank for slot in layouts.labelled(layout, norm.shape))
+        return replace(norm, perm=perm)
+    view = norm.graph.fact(norm.output).shape
+    if view and order == sorted(order):
+        return replace(norm, view=view)
+    return None
+
+
+def _with_rank(norm: Norm, rank: int) -> Norm:
+    """Where a constant of a higher rank has added axes in front, the scale now adds them."""
+    if rank <= max(norm.rank, len(norm.scale.shape or ())):
+        return norm
+    return replace(norm, scale=combine("Mul", norm.scale, Operand.of(np.ones([1] * rank))))
+
+
+def _operand(algebra: Algebra, polynomial: poly.Polynomial) -> Operand | None:
+    """A polynomial in parameters, as arithmetic on tensors that lie along the axes of x."""
+    total = ZERO
+    for monomial in sorted(polynomial, key=sorted):
+        coefficient = polynomial[monomial]
+        term = ONE if coefficient == 1 else Operand.of(coefficient)
+        divisors_last = sorted(monomial, key=lambda factor: (-factor[1], factor[0]))
+        for parameter, exponent in divisors_last:
+            operand = _aligned(algebra, parameter)
+            if operand is None:
+                return None
+            for _ in range(int(abs(exponent))):
+                term = combine("Mul" if exponent > 0 else "Div", term, operand)
+        total = combine("Add", total, term)
+    return total
+
+
+def _aligned(algebra: Algebra, parameter: poly.Parameter) -> Operand | None:
+    """A parameter, with each of its axes where x has the axis that it lies along."""
+    graph, shape, along = algebra.graph, algebra.shape, parameter.along
+    in_place = all(axes in ((), (own,)) for own, axes in enumerate(along, -len(along)))
+    if in_place:
+        return read(graph, parameter.name, () if algebra.open else shape)
+
+    operand = read(graph, parameter.name, ())
+    order = [axis for axes in along for axis in axes]
+    if operand.shape is None or min(order) < -len(shape):
+        return None
+    # Split each axis that is several of x's merged, add those of x that it lacks, and sort them.
+    lengths: list[Dim] = []
+    for axes, length in zip(along, operand.shape, strict=True):
+        lengths += [length] if len(axes) == 1 else [shape[axis] for axis in axes]
+    lacking = [axis for axis in range(-len(shape), 0) if axis not in order]
+    split = operand.reshaped((*lengths, *[1] * len(lacking)))
+    if split is None:
+        return None
+    return split.untransposed([axis + len(shape) for axis in (*order, *lacking)])

@@ -1,0 +1,33 @@
+"""One way in which a norm can grow by one node."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from ....match.matcher import Match
+from ....match.pattern import Pattern, Predicate, either, only, op
+from .norm import Norm
+
+SOURCE = "source"
+"""In a step before a norm, the tensor that becomes its source. The node that reads it is not
+removed while others need its result, so no edge there has to be exclusive."""
+
+OUTPUT = only("value")
+"""In a step after a norm, its output so far. That tensor will be gone, so no other may read it."""
+
+
+class Step(NamedTuple):
+    pattern: Pattern
+    absorb: Callable[[Norm, Match], Norm | None]
+    """The norm that also does the matched node's work, if there is one. Its ends are not moved."""
+    counts: bool = True
+    """Whether the node does any work, and so adds to `Norm.absorbed`."""
+
+
+def applied_to(
+    data: Pattern | str, types: Iterable[str], where: Predicate | None = None
+) -> Pattern:
+    """A node of one of these types on `data`. A second operand gives only a shape or a type."""
+    kinds = sorted(types)
+    return either(op(kinds, data, where=where), op(kinds, data, "_", where=where))

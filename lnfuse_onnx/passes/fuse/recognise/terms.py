@@ -1,0 +1,66 @@
+"""The arithmetic in which a rule writes a formula, such as `0.5 * x * (1 + tanh(x))`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ....algebra import polynomial as poly
+from ....algebra.polynomial import Polynomial
+
+
+@dataclass(frozen=True)
+class Term:
+    """An expression in x. Arithmetic on terms and numbers gives terms."""
+
+    polynomial: Polynomial
+
+    def __add__(self, other: Term | float) -> Term:
+        return Term(poly.add(self.polynomial, _term(other).polynomial))
+
+    def __mul__(self, other: Term | float) -> Term:
+        return Term(poly.multiply(self.polynomial, _term(other).polynomial))
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Term:
+        return self * -1
+
+    def __sub__(self, other: Term | float) -> Term:
+        return self + -other
+
+    def __rsub__(self, other: float) -> Term:
+        return -self + other
+
+    def __pow__(self, exponent: int) -> Term:
+        return Term(poly.power(self.polynomial, exponent))
+
+    def __truediv__(self, other: Term | float) -> Term:
+        return self * _term(other) ** -1
+
+    def __rtruediv__(self, other: float) -> Term:
+        return self**-1 * other
+
+
+Formula = Callable[[Term], Term]
+
+
+def _term(operand: Term | float) -> Term:
+    return operand if isinstance(operand, Term) else Term(poly.number(operand))
+
+
+def erf(term: Term) -> Term:
+    return Term(poly.function("Erf", term.polynomial))
+
+
+def tanh(term: Term) -> Term:
+    return Term(poly.function("Tanh", term.polynomial))
+
+
+def exp(term: Term) -> Term:
+    return Term(poly.function("Exp", term.polynomial))
+
+
+def log(term: Term) -> Term:
+    return Term(poly.function("Log", term.polynomial))

@@ -1,0 +1,125 @@
+"""The last resort: data that is divided by the root of its mean square, where the algebra is lost.
+
+This goes by the wiring alone, so it can only report. Its walks to and from the anchor have no cap.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ....algebra.meanings import understands
+from ....algebra.reductions import reduces
+from ....graph.graph import Graph
+from ....graph.node import Node
+from ....graph.site import Refusal
+from ....graph.sizes import product
+from .candidates import SQUARING_REDUCTIONS, data_operands, upstream
+
+_MEANS = frozenset({"ReduceMean", "AveragePool", "GlobalAveragePool"})
+_LAYERS = frozenset({"Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "Shape", "Size"})
+"""What comes out of these is no longer a statistic."""
+
+
+class _Path(NamedTuple):
+    """The way from the anchor to a node that makes something of its statistic."""
+
+    node: Node
+    averaged: bool
+    """Whether a sum was divided by something before its root was taken, unlike an L2 norm."""
+    rooted: bool = False
+    inverted: bool = False
+    stranger: Node | None = None
+    """The first node on it that the algebra does not know."""
+
+
+def unexplained(anchor: Node) -> tuple[str, str, Refusal] | None:
+    """The source, the output and the refusal, if the root of the anchor's result divides data."""
+    squared = _squared(anchor)
+    if squared is None:
+        return None
+    own = _elementwise_sources(anchor.graph, squared)
+    for path, other in _divisions(anchor):
+        shared = [name for name in _elementwise_sources(anchor.graph, other) if name in own]
+        if shared:
+            return shared[0], path.node.outputs[0], _refusal(anchor, path)
+    return None
+
+
+def _squared(anchor: Node) -> str | None:
+    """The tensor whose square goes into the anchor."""
+    node: Node | None = anchor
+    while node and understands(node):
+        operands = data_operands(node)
+        if not operands:
+            return None
+        is_product = node.op in ("Mul", "Einsum") and operands == operands[:1] * 2
+        is_power = node.op == "Pow" and node.graph.fact(node.input(1)).uniform == 2
+        if is_product or is_power or node.op in SQUARING_REDUCTIONS - {"Einsum"}:
+            return operands[0]
+        if len(operands) > 1:
+            return None
+        node = node.graph.producer(operands[0])
+    return None
+
+
+def _elementwise_sources(graph: Graph, name: str) -> list[str]:
+    return upstream(graph, name, past_reductions=False)[0]
+
+
+def _divisions(anchor: Node) -> Iterator[tuple[_Path, str]]:
+    """Each node that divides a tensor by the root of the statistic, with that tensor."""
+    paths = [_Path(anchor, anchor.op in _MEANS, rooted=anchor.op == "ReduceL2")]
+    seen = {anchor}
+    for path in paths:  # grows as it is walked
+        name = path.node.outputs[0]
+        for reader in anchor.graph.readers(name):
+            if reader in seen or not _keeps_statistic(anchor.graph, reader):
+                continue
+            seen.add(reader)
+            longer = _extended(path, reader)
+            paths.append(longer)
+            divides = longer.averaged and longer.rooted and longer.inverted
+            if divides and reader.op in ("Mul", "Div"):
+                yield from ((longer, other) for other in data_operands(reader) if other != name)
+
+
+def _keeps_statistic(graph: Graph, node: Node) -> bool:
+    if node.graph is not graph or node.fresh or not any(node.outputs[:1]):
+        return False
+    return node.op not in _LAYERS and not reduces(node)
+
+
+def _extended(path: _Path, node: Node) -> _Path:
+    is_second = node.input(1) == path.node.outputs[0]
+    exponent = {"Sqrt": 0.5, "Reciprocal": -1}.get(node.op, 1)
+    if node.op == "Pow":
+        exponent = node.graph.fact(node.input(1)).uniform
+    elif node.op == "Div" and is_second:
+        exponent = -1
+    if not isinstance(exponent, int | float):
+        exponent = 1
+    scales = node.op == "Mul" and len(data_operands(node)) == 1
+    counts = not path.rooted and (scales or (node.op == "Div" and not is_second))
+    return _Path(
+        node,
+        averaged=path.averaged or counts,
+        rooted=path.rooted or abs(exponent) == 0.5,
+        inverted=path.inverted != (exponent < 0),
+        stranger=path.stranger or (None if understands(node) else node),
+    )
+
+
+def _refusal(anchor: Node, path: _Path) -> Refusal:
+    if path.stranger:
+        found = f"{path.stranger} changes a value inside it"
+        return Refusal("altered-inside", found, "the plain mean and variance", path.stranger)
+    if anchor.op == "AveragePool":
+        found = f"{anchor} takes its statistic over windows that are not shown to be whole axes"
+        return Refusal("unknown-form", found, "one statistic over whole axes", anchor)
+    before, after = (anchor.graph.fact(name).shape for name in (anchor.input(0), anchor.outputs[0]))
+    if before is not None and after is not None and product(before) == product(after):
+        found = f"{anchor} takes its statistic over an axis of length 1"
+        return Refusal("unknown-form", found, "two elements or more to normalise", anchor)
+    found = f"{path.node} divides by the root of a statistic, in a way that lnfuse cannot follow"
+    return Refusal("unknown-form", found, "the plain mean and variance", path.node)

@@ -1,0 +1,55 @@
+"""What the summary says of the choice of rules: which would fuse more, and which can do nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from ....graph.node import Node
+from ....match.matcher import Matcher
+from ....match.pattern import Pattern
+from ....targets.catalogue import TARGETS
+from ....targets.target import Target
+from . import RULES, BuiltIn
+from .options import RuleOptions
+from .protocol import Memo, Proposal, Proposer, answers
+
+
+class Suggestions:
+    """The rules that are off and still look, so that the summary can name those that fit."""
+
+    def __init__(self, options: RuleOptions, matcher_for: Callable[[Pattern], Matcher]) -> None:
+        self.untried: dict[Proposer, Matcher] = {}
+        """A rule that has been seen to fit is tried no further."""
+        self._fitting: list[str] = []
+        for rule in RULES:
+            is_chosen = options.expand or rule.name in (*options.enable, *options.disable)
+            if rule.suggested and not is_chosen and _serves(rule, TARGETS[options.target]):
+                proposer = Proposer.of(rule)
+                self.untried[proposer] = matcher_for(proposer.anchor)
+
+    def try_at(self, anchor: Node, memo: Memo, can_build: Callable[[Proposal], bool]) -> None:
+        for rule, matcher in list(self.untried.items()):
+            said = answers(rule, matcher, anchor, memo)
+            if any(isinstance(answer, Proposal) and can_build(answer) for answer in said):
+                self._fitting.append(rule.name)
+                del self.untried[rule]
+
+    def notes(self) -> Iterator[str]:
+        if self._fitting:
+            flags = " ".join(f"--enable {name}" for name in sorted(self._fitting))
+            yield f"{flags} would fuse more"
+
+
+def useless_rules(options: RuleOptions) -> Iterator[str]:
+    """A warning for each rule that was asked for, and that the target has no operator for."""
+    for rule in RULES:
+        if rule.name in options.enable and not _serves(rule, TARGETS[options.target]):
+            able = [name for name, target in TARGETS.items() if _serves(rule, target)]
+            yield (
+                f"--enable {rule.name} does nothing for the target {options.target}; "
+                f"it needs --target {' or '.join(able)}"
+            )
+
+
+def _serves(rule: BuiltIn, target: Target) -> bool:
+    return any(map(target.has, rule.module.OPERATORS))

@@ -1,0 +1,37 @@
+"""Norms of constants, such as standardised weights. They cost nothing at run time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ....base.protos import STANDARD
+from ....graph.graph import Graph
+from ....graph.node import Node
+from ....graph.site import Refusal
+
+REFUSAL = Refusal(
+    "constant-input",
+    "its input is a constant, such as a weight",
+    "an input that varies, or an operator that fits it at the output's opset",
+)
+
+_RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
+"""How the names begin of the operators whose results may differ between runs."""
+
+
+def constant_nodes(graphs: Sequence[Graph]) -> set[Node]:
+    """The nodes whose results no input of the model changes."""
+    found: set[Node] = set()
+
+    def is_constant(graph: Graph, name: str) -> bool:
+        scope = graph.scope_of(name) or graph
+        is_known = name in scope.initializers or scope.fact(name).constant is not None
+        return is_known or graph.maker(name) in found
+
+    for graph in graphs:
+        for node in graph.nodes:
+            if node.bodies or node.proto.domain not in STANDARD or node.op.startswith(_RANDOM):
+                continue
+            if all(is_constant(graph, name) for name in filter(None, node.inputs)):
+                found.add(node)
+    return found

@@ -1,0 +1,251 @@
+"""Apply the rules to a model. Only here do the options, the target and the opset come in."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+
+from ....base.dtypes import FLOAT16
+from ....base.errors import LnfuseError, first_line
+from ....base.globs import matches
+from ....base.limits import OLDEST_OPSET
+from ....base.protos import OWN_DOMAIN
+from ....graph.graph import Graph
+from ....graph.model import Model
+from ....graph.node import Node
+from ....graph.site import Declined, Refusal, Site, locate, prefix
+from ....match.matcher import Matcher
+from ....targets import remarks
+from ....targets.catalogue import ANY_RUNTIME, TARGETS
+from ....targets.uses import use_of
+from ..emit.sketch import Sketch
+from . import EXPAND, RULES, constants, restate
+from .advice import Suggestions, useless_rules
+from .custom import adapted
+from .options import RuleOptions
+from .protocol import Memo, Proposal, Proposer, Unfit, answers
+
+Offer = tuple[Proposer, Proposal]
+Search = Sequence[tuple[Proposer, Matcher]]
+
+
+class Driver:
+    def __init__(self, model: Model, options: RuleOptions) -> None:
+        self.model, self.options = model, options
+        self.target = TARGETS[options.target]
+        if options.float16:
+            self.target = self.target.at_any_speed()
+        self.opset = options.opset or model.opset
+        """The lowest opset that the output can have, given what has been built so far."""
+        self._own = [adapted(rule) for rule in options.rules]
+        if options.expand:
+            self._built_in = [Proposer.of(EXPAND)]
+        else:
+            chosen = [rule for rule in RULES if rule.default or rule.name in options.enable]
+            self._built_in = [Proposer.of(rule) for rule in chosen]
+            self._built_in += restate.proposers(self.target, opset_is_given=bool(options.opset))
+        # A disabled rule still looks, so that its sites are reported. Where a user's rule has the
+        # name of a built-in one, the options mean the built-in one.
+        built_in_names = {rule.name for rule in RULES}
+        named = self._built_in + [rule for rule in self._own if rule.name not in built_in_names]
+        self._disabled = [rule for rule in named if rule.name in options.disable]
+        self._graphs = [graph for graph in model.graphs if self._is_searched(graph)]
+        self._constant: set[Node] = set()
+        """The nodes that compute on constants alone. No built-in rule raises the opset for them."""
+        self._matcher = cache(Matcher)
+        """One for all the built-in rules that have the same anchor."""
+        self._suggestions = Suggestions(options, self._matcher)
+        self.excluded: set[str] = set()
+        """The locations that --exclude has matched. Not each of them becomes a site's."""
+        self._claimed: set[Node] = set()
+        self._remedies: dict[Node, str] = {}
+        """For norm operators that stay although the target objects to them."""
+
+    def run(self) -> list[Site]:
+        """Edit the model, and give every site. Each of the user's rules has a pass of its own."""
+        sites = [site for rule in self._own for site in self._own_pass(rule)]
+        if not self.options.expand:
+            self._constant = constants.constant_nodes(self._graphs)
+        sites += self._pass([(rule, self._matcher(rule.anchor)) for rule in self._built_in])
+        if self.options.expand:
+            self.model.drop_uncalled_functions(OWN_DOMAIN)
+        return sites
+
+    def warnings(self) -> Iterator[str]:
+        """What does not suit the target: rules that were asked for, and nodes of the output."""
+        yield from useless_rules(self.options)
+        yield from remarks.warnings(self.target, self._nodes(), self._remedies)
+
+    def notes(self) -> Iterator[str]:
+        if self.target.note:
+            yield self.target.note
+        if self.target.name == ANY_RUNTIME.name:
+            yield from remarks.portability(self._nodes())
+        yield from self._suggestions.notes()
+
+    def _nodes(self) -> list[Node]:
+        return [node for graph in self._graphs for node in graph.nodes]
+
+    def takes_float16(self, node: Node) -> bool:
+        """Whether the target has nothing against this node in float16 that it has not already."""
+        use = use_of(node)
+        objection = self.target.objection(use._replace(dtype=FLOAT16))
+        return objection is None or self.target.objection(use) is not None
+
+    def _is_searched(self, graph: Graph) -> bool:
+        """A function that nothing calls never runs."""
+        runs = graph.root is self.model.main or bool(graph.root.calls)
+        return runs and graph.is_editable
+
+    def _own_pass(self, rule: Proposer) -> list[Site]:
+        """A user's rule is blamed for what it raises, and is told why it matches nowhere."""
+        matcher = Matcher(rule.anchor)
+        try:
+            sites = self._pass([(rule, matcher)])
+        except LnfuseError:
+            raise
+        except Exception as error:
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            raise LnfuseError(f"the rule '{rule.name}' raised {cause}. Mend the rule") from error
+        if sites:
+            return sites
+        attempt = matcher.furthest
+        refusal = Refusal("rule-not-matched", str(attempt), "a whole match", attempt.node)
+        nodes = sorted(attempt.matched, key=lambda node: node.position)
+        return [Site(locate(nodes) if nodes else "", nodes, rule.name, refusal=refusal)]
+
+    def _pass(self, search: Search) -> list[Site]:
+        """Go through each graph backwards, so that of two nested matches the longer one wins."""
+        found: dict[Graph, list[Site]] = {graph: [] for graph in self._graphs}
+        anchors = [node for graph in self._graphs for node in reversed(graph.nodes)]
+        matchers = {matcher for _, matcher in search} | set(self._suggestions.untried.values())
+        anchors = [node for node in anchors if any(m.may_end_in(node) for m in matchers)]
+        # Constants come last, when the opset is settled.
+        for node in sorted(anchors, key=self._constant.__contains__):
+            if node in node.graph.nodes and node not in self._claimed:
+                found[node.graph] += self._visit(node, search)
+        sites: list[Site] = []
+        for own in found.values():
+            sites += sorted(own, key=lambda site: site.before[-1].position)
+        return sites
+
+    def _visit(self, anchor: Node, search: Search) -> list[Site]:
+        memo: Memo = {}
+        self._suggestions.try_at(anchor, memo, self._could_build)
+        sites = self._sites_at(anchor, search, memo)
+        for site in sites:
+            if site.objectionable and anchor in self._constant:
+                site.refusal = constants.REFUSAL
+        return sites
+
+    def _could_build(self, proposal: Proposal) -> bool:
+        if self._excluded(locate(proposal.core)):
+            return False
+        try:
+            self._drawn(proposal, "trial")  # a prefix of its own uses up none of the site's names
+        except Declined:
+            return False
+        return True
+
+    def _sites_at(self, anchor: Node, search: Search, memo: Memo) -> list[Site]:
+        rivals: dict[Node, list[Offer]] = {}
+        unfit = None
+        for rule, matcher in search:
+            for answer in answers(rule, matcher, anchor, memo):
+                if isinstance(answer, Unfit):
+                    unfit = unfit or answer
+                else:
+                    rivals.setdefault(answer.core[-1], []).append((rule, answer))
+        if (rivals or unfit) and anchor.graph.opset < OLDEST_OPSET:
+            raise LnfuseError(
+                f"its opset is {anchor.graph.opset}, and lnfuse reads opsets from {OLDEST_OPSET} "
+                "on. Convert it with onnx.version_converter first"
+            )
+        sites = [site for offers in rivals.values() if (site := self._settle(offers))]
+        if unfit and all(site.refusal for site in sites):
+            return [self._explained(unfit, sites)]
+        return sites
+
+    def _settle(self, offers: list[Offer]) -> Site | None:
+        """Build the first of some rivals that the options and the target allow."""
+        for rule, proposal in offers:
+            site = Site(locate(proposal.core), proposal.core, rule.name)
+            if any(rule is disabled for disabled in self._disabled):
+                site.refusal = Refusal("rule-disabled", f"{rule.name} is disabled", "that rule")
+                break
+            if excluded := self._excluded(site.location):
+                site.refusal = excluded
+                break
+            try:
+                self._build(site, proposal)
+                break
+            except Declined as declined:
+                site.refusal = declined.refusal
+        if site.refusal and proposal.optional:
+            self._remedies[proposal.core[-1]] = site.refusal.remedy
+            return None
+        if proposal.claims_nodes:
+            self._claimed.update(site.before)
+        return site
+
+    def _drawn(self, proposal: Proposal, name_prefix: str) -> tuple[Sketch, int]:
+        """The replacement and the opset that it needs, or Declined. The model is not changed."""
+        graph, boundary = proposal.core[0].graph, proposal.boundary
+        intact = all(node in graph.nodes for node in proposal.nodes)
+        if not intact or not all(map(graph.scope_of, boundary.inputs)):
+            found = "a site beside it has taken in some of its nodes"
+            raise Declined("unknown-form", found, "them", remedy="Run lnfuse again on the result")
+        sketch = Sketch(graph, name_prefix, self.options.approximate)
+        sketch.asked_opset = self.options.opset
+        sketch.finish(proposal.build(sketch, self.target), boundary.outputs[0])
+        sketch.title = sketch.title or sketch.drawn.nodes[-1].op
+        needed = self._allowed_opset(sketch, sketch.title)
+        if needed > self.opset and proposal.core[-1] in self._constant:
+            raise Declined(*constants.REFUSAL)
+        return sketch, needed
+
+    def _build(self, site: Site, proposal: Proposal) -> None:
+        graph, boundary = proposal.core[0].graph, proposal.boundary
+        sketch, needed = self._drawn(proposal, prefix(proposal.core))
+        self.opset = max(self.opset, needed)
+        site.op, site.before = sketch.title, proposal.nodes
+        site.differs, site.warning = sketch.differs, sketch.warning
+        site.boundary = replace(boundary, approximate=True) if sketch.differs else boundary
+        makers = dict.fromkeys(graph.producers[name] for name in boundary.outputs)
+        site.after = sketch.splice(list(makers))
+
+    def _allowed_opset(self, sketch: Sketch, op: str) -> int:
+        """The opset that a sketch needs. Raises Declined if the output may not have it."""
+        target, asked = self.target, self.options.opset
+        needed, opset = max(sketch.opset, target.opsets.start), asked or self.model.opset
+        on_request_only = sketch.operator is not None and not sketch.operator.raises_opset
+        if needed > opset and (asked or target.keeps_opset or on_request_only):
+            remedy = f"Run with --opset {needed}"
+            if on_request_only and target.name == ANY_RUNTIME.name:
+                remedy += ", or with --target onnxruntime"
+            found = f"the output's opset is {opset}"
+            raise Declined("opset-too-low", found, f"{needed} for {op}", remedy=remedy)
+        if max(needed, opset) not in target.opsets:
+            allowed = f"one from {target.opsets[0]} to {target.opsets[-1]} for {target.name}"
+            raise Declined("target-unsupported", f"the model's opset is {opset}", allowed)
+        return needed
+
+    def _explained(self, unfit: Unfit, parts: list[Site]) -> Site:
+        """One site for nodes that fit no rule, in place of those for the parts of them that do."""
+        location, refusal = locate(unfit.nodes), unfit.refusal
+        for part in parts:
+            assert part.refusal
+            if part.refusal.code == "opset-too-low":
+                refusal = refusal._replace(remedy=f"{unfit.part} {part.refusal.remedy}")
+            elif part.refusal.code == "excluded":
+                refusal = part.refusal
+        self._claimed.update(unfit.nodes)
+        return Site(location, unfit.nodes, refusal=self._excluded(location) or refusal)
+
+    def _excluded(self, location: str) -> Refusal | None:
+        for glob in self.options.exclude:
+            if matches(location, glob):
+                self.excluded.add(location)
+                return Refusal("excluded", f"its location matches '{glob}'", "no such --exclude")
+        return None

@@ -1,0 +1,162 @@
+"""expand: each norm operator by its definition, for a back end that lacks it.
+
+A norm that is decomposed in float16 is written anew too, as that form overflows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+
+from ....base.dtypes import FLOAT, FLOAT16, FLOATS
+from ....base.limits import MAX_RANK
+from ....base.protos import OWN_DOMAIN
+from ....graph.errors import Unreadable
+from ....graph.facts import Fact
+from ....graph.node import Node
+from ....graph.site import Boundary, Declined, free_inputs
+from ....graph.sizes import Size, unknown
+from ....match.matcher import Match
+from ....match.pattern import either, op
+from ....targets.target import Operator, Target
+from ..emit.frame import Frame
+from ..emit.primitives import Primitives
+from ..emit.sketch import Sketch
+from ..recognise.fused import SKIPS
+from . import layer_norm, norms
+from .protocol import Memo, Proposal
+
+_GATED = f"{OWN_DOMAIN}::LayerNormSigmoidMul"
+_PER_CHANNEL = ("InstanceNormalization", "GroupNormalization")
+
+Results = list[str]
+"""For each output of an operator, the tensor that stands for it; empty for one that is not made."""
+
+
+def _over_last_axes(node: Node, draw: Primitives) -> Results:
+    x, axis = draw.operand(node.inputs[0]), node.attribute("axis", -1)
+    epsilon, rank = node.attribute("epsilon", 1e-5), node.graph.fact(node.inputs[0]).rank
+    centred = "RMS" not in node.op and "Simplified" not in node.op
+    if axis >= 0 and rank is None:
+        rows = draw.normalised(draw.sketch.op("Flatten", x, axis=axis), [1], epsilon, centred)
+        return [draw.affine(draw.shaped_like(rows.result, x), node.input(1), node.input(2))]
+    first = axis if axis < 0 else axis - (rank or 0)
+    norm = draw.normalised(x, range(first, 0), epsilon, centred)
+    result = draw.affine(norm.result, node.input(1), node.input(2))
+    if node.op == _GATED:
+        return [draw.sketch.op("Mul", x, draw.sketch.op("Sigmoid", result))]
+    wants_inverse = any(node.outputs[2:] if centred else node.outputs[1:])
+    inverse = draw.sketch.op("Reciprocal", norm.deviation) if wants_inverse else ""
+    return [result, norm.mean, inverse] if centred else [result, inverse]
+
+
+def _with_residual(node: Node, draw: Primitives) -> Results:
+    centred = SKIPS[node.op]
+    total = draw.operand(node.inputs[0])
+    for addend in filter(None, [node.inputs[1], node.input(4 if centred else 3)]):
+        total = draw.sketch.op("Add", total, draw.operand(addend))
+    norm = draw.normalised(total, [-1], node.attribute("epsilon", 1e-12), centred)
+    bias = node.input(3) if centred else ""
+    return [draw.affine(norm.result, node.input(2), bias), "", "", total]
+
+
+def _per_channel(node: Node, draw: Primitives) -> Results:
+    x, scale, bias = draw.operand(node.inputs[0]), node.input(1), node.input(2)
+    epsilon, rank = node.attribute("epsilon", 1e-5), node.graph.fact(node.inputs[0]).rank
+    groups = node.attribute("num_groups", 0)  # to Reshape, 0 is the number of channels
+    if rank and not groups:
+        result = draw.normalised(x, range(2, rank), epsilon, centred=True).result
+        return [draw.affine(result, scale, bias, [-1] + [1] * (rank - 2))]
+    result = draw.normalised(draw.reshaped(x, [0, groups, -1]), [2], epsilon, centred=True).result
+    if not groups or node.graph.opset < 21:  # the affine has one element for each row
+        return [draw.shaped_like(draw.affine(result, scale, bias, [-1, 1]), x)]
+    result = draw.shaped_like(result, x)
+    if rank:
+        return [draw.affine(result, scale, bias, [-1] + [1] * (rank - 2))]
+    by_channel = draw.reshaped(result, [0, 0, -1])
+    return [draw.shaped_like(draw.affine(by_channel, scale, bias, [-1, 1]), x)]
+
+
+_DEFINITIONS: dict[str, Callable[[Node, Primitives], Results]] = {
+    **dict.fromkeys(("LayerNormalization", "mmdeploy::LayerNorm", _GATED), _over_last_axes),
+    **dict.fromkeys(("RMSNormalization", "SimplifiedLayerNormalization"), _over_last_axes),
+    **dict.fromkeys(SKIPS, _with_residual),
+    **dict.fromkeys(_PER_CHANNEL, _per_channel),
+}
+
+ANCHOR = either(op(list(_DEFINITIONS)), norms.DECOMPOSED)
+
+OPERATORS = ()
+_PRIMITIVES = Operator("primitive operators", 7)
+"""What stands in the frame in the place of an operator. Every target has them."""
+
+
+def propose(match: Match, memo: Memo) -> Iterator[Proposal]:
+    node, graph = match.nodes[0], match.graph
+    if node.op in _DEFINITIONS:
+        outputs = [node.outputs[0], *filter(graph.is_needed, node.outputs[1:])]
+        yield Proposal([node], [node], _boundary(node, outputs), partial(_expand, node))
+        return
+    for candidate in norms.recognised(match, memo).candidates:
+        plan = layer_norm.choose(candidate.extents)
+        if plan and candidate.safe_type(plan.norm) == FLOAT16:
+            yield norms.proposal(candidate, plan, _respell, [_PRIMITIVES], dtype=FLOAT)
+
+
+def _expand(node: Node, sketch: Sketch, target: Target) -> str:
+    graph = node.graph
+    types = [graph.fact(name).dtype for name in (node.inputs[0], node.outputs[0])]
+    if not set(types) <= FLOATS:
+        found = f"the type of '{node.inputs[0]}' is unknown, or differs between calls"
+        raise Declined("type-unsupported", found, "one float type", node)
+    draw = Primitives(sketch, *types)
+    try:
+        result, *others = _DEFINITIONS[node.op](node, draw)
+    except Unreadable as cause:
+        raise Declined("unknown-form", str(cause), "constant attributes", node) from None
+    for index, name in enumerate(node.outputs[1:]):
+        if graph.is_needed(name):
+            if not any(others[index : index + 1]):
+                found = f"its output '{name}' is read"
+                raise Declined("unknown-form", found, "that statistic unread", node)
+            dtype = types[1] if node.op in SKIPS else node.attribute("stash_type", FLOAT)
+            sketch.finish(draw.result(others[index], dtype), name)
+    return draw.result(result, types[1])
+
+
+def _respell(frame: Frame) -> str:
+    draw, centred = Primitives(frame.sketch), frame.norm.centred
+    result = draw.normalised(frame.input, range(frame.axis, 0), frame.epsilon, centred).result
+    result = frame.sketch.op("Mul", result, frame.scale())
+    return frame.sketch.op("Add", result, frame.bias()) if centred else result
+
+
+def _leading_axes(node: Node) -> int:
+    """How many axes come before those of the scale, where the input's rank is unknown."""
+    with suppress(Unreadable):
+        axis: int = 1 if node.op in _PER_CHANNEL else node.attribute("axis", -1)
+        if 0 <= axis < MAX_RANK:
+            return axis
+    return 2
+
+
+def _boundary(node: Node, outputs: list[str]) -> Boundary:
+    """The check's inputs must have the lengths of the scale."""
+    graph, is_skip = node.graph, node.op in SKIPS
+    data = node.inputs[: 2 if is_skip else 1]
+    inputs = {name: graph.fact(name) for name in data} | free_inputs([node])
+    scale = graph.fact(node.input(len(data))).shape or ()
+    per_channel = node.op in _PER_CHANNEL
+    lengths = {}
+    for name in data:
+        dtype, shape = inputs[name][:2]
+        if shape is None:
+            in_front = [unknown() for _ in range(_leading_axes(node))]
+            shape = (*in_front, *scale, unknown()) if per_channel else (*in_front, *scale)
+            inputs[name] = Fact(dtype, shape)
+        spanned = shape[1:2] if per_channel else shape
+        for own, needed in zip(spanned[::-1], scale[::-1], strict=False):
+            if isinstance(own, Size) and own.symbol and needed not in (1, own):
+                lengths[own.symbol] = needed
+    return Boundary(graph.key, inputs, outputs, data=len(set(data)), lengths=lengths)

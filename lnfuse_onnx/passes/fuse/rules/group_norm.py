@@ -1,0 +1,68 @@
+"""group-norm: a LayerNorm over the spatial axes and one group of channels, affine per channel.
+
+It comes as a norm between two Reshapes: by moments, or as PyTorch's InstanceNormalization.
+Opt-in, as onnxruntime's CPU provider runs the operator more slowly than PyTorch's form.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ....base.dtypes import DOUBLE
+from ....graph.sizes import static
+from ....match.matcher import Match
+from ....targets.target import INSTANCE_NORM, Operator
+from ..emit.frame import Frame
+from ..emit.plan import Plan, best, per_channel
+from ..recognise.norm import Norm
+from . import instance_norm, norms
+from .protocol import Memo, Proposal
+
+ANCHOR = norms.ANY_NORM
+
+OPERATORS = (Operator("GroupNormalization", 21),)
+
+
+def propose(match: Match, memo: Memo) -> Iterator[Proposal]:
+    for candidate in norms.recognised(match, memo).candidates:
+        extents = candidate.extents
+        plan = best(plan for norm in extents for plan in _groupings(norm, extents[0]))
+        if plan and plan.holds_affine:
+            yield norms.proposal(candidate, plan, emit, OPERATORS)
+
+
+def _groupings(norm: Norm, core: Norm) -> Iterator[Plan | None]:
+    if norm.split:
+        yield per_channel(norm, *norm.split)
+        return
+    # One group, or one channel in each: no axis is split, so the rest must show what was meant.
+    from_instance = core.fused is not None and core.fused.op == "InstanceNormalization"
+    is_pytorchs = from_instance and norm.absorbed > 1
+    affine_axes = {*norm.scale.axes, *norm.bias.axes}
+    is_regrouped = norm.shape != core.shape and len(affine_axes) == 1
+    # Of an unknown length, it would become PyTorch's form, for want of weights that can be stored.
+    is_dynamic = static([norm.length(axis) for axis in norm.axes]) is None
+    if not is_pytorchs and (norm.rank < 3 or not (is_regrouped or is_dynamic)):
+        return
+    maker = norm.graph.producer(core.source)
+    takes_reshape = maker is not None and maker.op == "Reshape" and norm.source != core.source
+    second, last = 1 - norm.rank, -1
+    channel_axes = [second, last] if norm.rank > 3 else [second]
+    for channel in channel_axes:
+        channels = norm.shape[channel]
+        if channel in norm.axes:
+            yield per_channel(norm, channel, groups=1)
+        elif is_pytorchs and takes_reshape and isinstance(channels, int):
+            yield per_channel(norm, channel, groups=channels)
+
+
+def emit(frame: Frame) -> str:
+    operator = frame.operator
+    if operator is INSTANCE_NORM:
+        return instance_norm.emit(frame)
+    # Unlike the other operators, this one narrows float64 to float32 unless it is told not to.
+    stash = DOUBLE if frame.dtype == DOUBLE else None
+    operands = (frame.input, frame.scale(), frame.bias())
+    return frame.sketch.fused(
+        operator, *operands, num_groups=frame.plan.groups, epsilon=frame.epsilon, stash_type=stash
+    )

@@ -1,0 +1,82 @@
+"""instance-norm: a LayerNorm over all spatial axes, with an affine for each channel.
+
+Channels may be first or last. With no affine both operators fit, and this one is taken where
+LayerNormalization would need large or run-time ones and zeros.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from ....graph.sizes import product
+from ....match.matcher import Match
+from ....targets.target import INSTANCE_NORM
+from ..emit.frame import Frame
+from ..emit.plan import Plan, best, in_order, per_channel
+from ..recognise.norm import Norm
+from . import layer_norm, norms
+from .protocol import Memo, Proposal
+
+ANCHOR = norms.DECOMPOSED
+
+OPERATORS = (INSTANCE_NORM,)
+
+_MOST_ONES = 4096
+"""A LayerNormalization with no affine may be given this many ones and zeros."""
+
+
+def propose(match: Match, memo: Memo) -> Iterator[Proposal]:
+    for candidate in norms.recognised(match, memo).candidates:
+        if plan := _choose(candidate.extents):
+            yield norms.proposal(
+                candidate, plan, emit, OPERATORS, dtype=candidate.safe_type(plan.norm)
+            )
+
+
+def _choose(extents: Sequence[Norm]) -> Plan | None:
+    plan = best(per_channel(norm, axis) for norm in extents for axis in _channel_axes(norm))
+    if not (plan and plan.holds_affine and _suits(plan)):
+        return None
+    rival = layer_norm.choose(extents)
+    if rival and rival.holds_affine and rival.gain > plan.gain:
+        return None
+    return plan
+
+
+def _channel_axes(norm: Norm) -> Iterator[int]:
+    """Of the second axis and the last, those that may be the channels."""
+    if norm.rank < 3 or norm.split:
+        return
+    affine_axes = {*norm.scale.axes, *norm.bias.axes}
+    for axis in (1 - norm.rank, -1):
+        if axis not in norm.axes and norm.shape[axis] != 1 and affine_axes <= {axis}:
+            yield axis
+
+
+def _suits(plan: Plan) -> bool:
+    norm = plan.norm
+    if norm.scale.axes or norm.bias.axes or _scaled_by_channel(plan):
+        return True
+    count = product(norm.length(axis) for axis in norm.axes)
+    if isinstance(count, int) and count <= _MOST_ONES:
+        return False
+    source = norm.graph.producer(norm.source)
+    return norm.rank > 3 or (source is not None and source.op == "Reshape")
+
+
+def _scaled_by_channel(plan: Plan) -> bool:
+    """Whether the affines that stay outside, as there are several, are per channel."""
+    norm = plan.norm
+    if not in_order(norm.perm):
+        return False
+    products = [node for node in norm.graph.readers(norm.output) if node.op == "Mul"]
+    for name in (name for node in products for name in node.inputs):
+        shape = norm.graph.fact(name).shape or ()
+        if tuple(axis for axis in range(-len(shape), 0) if shape[axis] != 1) == plan.along:
+            return True
+    return False
+
+
+def emit(frame: Frame) -> str:
+    operands = (frame.input, frame.scale(), frame.bias())
+    return frame.sketch.fused(frame.operator, *operands, epsilon=frame.epsilon)

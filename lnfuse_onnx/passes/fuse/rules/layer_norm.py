@@ -1,0 +1,37 @@
+"""layer-norm: scale · (x − mean) / √(variance + ε) + bias, over any axes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from ....match.matcher import Match
+from ....targets.target import INSTANCE_NORM, Operator
+from ..emit.frame import Frame
+from ..emit.plan import Plan, best, over_last_axes
+from ..recognise.norm import Norm
+from . import norms
+from .protocol import Memo, Proposal, Unfit
+
+ANCHOR = norms.DECOMPOSED
+
+_MMDEPLOY = Operator("LayerNorm", 7, "mmdeploy", standard=False, shown="mmdeploy::LayerNorm")
+OPERATORS = (_MMDEPLOY, Operator("LayerNormalization", 17))
+
+
+def propose(match: Match, memo: Memo) -> Iterator[Proposal | Unfit]:
+    candidates, look_alike = norms.recognised(match, memo)
+    centred = [candidate for candidate in candidates if candidate.core.centred]
+    yield from norms.over_whole_axes(centred, choose, emit, OPERATORS)
+    if look_alike:
+        yield look_alike
+
+
+def choose(extents: Sequence[Norm]) -> Plan | None:
+    return best(map(over_last_axes, extents))
+
+
+def emit(frame: Frame) -> str:
+    special = {_MMDEPLOY: {"affine": 1}, INSTANCE_NORM: {}}
+    attributes = special.get(frame.operator, {"axis": frame.axis})
+    operands = (frame.input, frame.scale(), frame.bias())
+    return frame.sketch.fused(frame.operator, *operands, epsilon=frame.epsilon, **attributes)

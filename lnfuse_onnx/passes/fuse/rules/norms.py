@@ -1,0 +1,174 @@
+"""What the rules for norms share: their anchors, one recognition, and the making of a proposal."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple, NoReturn
+
+from ....base.dtypes import FLOAT, FLOAT16
+from ....graph import folding
+from ....graph.facts import Fact
+from ....graph.node import Node
+from ....graph.site import Boundary, Declined
+from ....graph.sizes import Dim, Shape, Size, static, unknown
+from ....match.matcher import Match
+from ....match.pattern import either, op
+from ....targets.target import Operator, Target
+from ..emit import forms
+from ..emit.frame import Frame
+from ..emit.plan import Plan
+from ..emit.sketch import Sketch
+from ..recognise import core, surroundings
+from ..recognise.fused import FUSED, of_fused
+from ..recognise.norm import Norm
+from .protocol import Memo, Proposal, Unfit
+
+DECOMPOSED = core.REDUCTION
+"""The anchor of a decomposed norm: a reduction, which may be its second moment."""
+
+ANY_NORM = either(DECOMPOSED, op(list(FUSED)))
+"""For the rules that also merge a norm operator with its neighbours."""
+
+
+class Candidate(NamedTuple):
+    """One recognised norm."""
+
+    core: Norm
+    nodes: list[Node]
+    """Those of the core."""
+    extents: list[Norm]
+    """The core with more and more of its surroundings. A rule picks one."""
+
+    def safe_type(self, norm: Norm) -> int:
+        """The type for an operator that has no `stash_type`, and may sum in its own type.
+
+        Where the author took the statistics of a float16 tensor in float32, that must stay.
+        """
+        if norm.dtype != FLOAT16:
+            return norm.dtype
+        types = {norm.graph.fact(node.outputs[0]).dtype for node in self.nodes}
+        return FLOAT if FLOAT in types else FLOAT16
+
+
+class Recognition(NamedTuple):
+    candidates: list[Candidate]
+    look_alike: Unfit | None
+
+
+def recognised(match: Match, memo: Memo) -> Recognition:
+    """The norms at an anchor. They are worked out once, for all the rules."""
+    if Recognition not in memo:
+        memo[Recognition] = _recognise(match.nodes[0])
+    recognition: Recognition = memo[Recognition]
+    return recognition
+
+
+def _recognise(anchor: Node) -> Recognition:
+    graph, unfit = anchor.graph, None
+    if anchor.op in FUSED:
+        cores = list(filter(None, [of_fused(anchor)]))
+    else:
+        cores, look_alike = core.examine(anchor)
+        if look_alike:
+            nodes = graph.between([look_alike.source], [look_alike.output])
+            part = "The part after the subtraction is an RMSNorm."
+            unfit = Unfit(nodes, look_alike.refusal, part)
+    candidates = [
+        Candidate(norm, graph.between([norm.source], [norm.output]), surroundings.extents(norm))
+        for norm in cores
+    ]
+    return Recognition(candidates, unfit)
+
+
+def proposal(
+    candidate: Candidate,
+    plan: Plan,
+    emit: Callable[[Frame], str],
+    operators: Sequence[Operator],
+    *,
+    data: Sequence[str] = (),
+    outputs: Sequence[str] = (),
+    optional: bool = False,
+    dtype: int = 0,
+) -> Proposal:
+    """`emit` adds the one of `operators` that the target has.
+
+    `data` and `outputs` are for an operator that takes in more than a norm.
+    """
+
+    def build(sketch: Sketch, target: Target) -> str:
+        if norm.near and not sketch.may_approximate:
+            raise Declined(*norm.near.refusal)
+        if norm.near:
+            sketch.differs = norm.near.differs
+        form = forms.choose(plan, operators, dtype or norm.dtype, target, nodes)
+        frame = Frame(form, sketch, target)
+        return frame.finish(emit(frame))
+
+    norm = plan.norm
+    data = data or [norm.source, *norm.addends[:1]]
+    outputs = outputs or list(filter(None, [norm.output, norm.total]))
+    boundary = _boundary(plan, data, outputs)
+    nodes = norm.graph.between(boundary.inputs, boundary.outputs)
+    return Proposal(candidate.nodes, nodes, boundary, build, optional)
+
+
+def over_whole_axes(
+    candidates: Sequence[Candidate],
+    choose: Callable[[Sequence[Norm]], Plan | None],
+    emit: Callable[[Frame], str],
+    operators: Sequence[Operator],
+) -> Iterator[Proposal]:
+    """A proposal for each candidate, as the last resort. One that has no plan says why."""
+    for candidate in candidates:
+        norm, nodes = candidate.core, candidate.nodes
+        if plan := choose(candidate.extents):
+            yield proposal(candidate, plan, emit, operators)
+            continue
+
+        def decline(sketch: Sketch, target: Target, last: Node = nodes[-1]) -> NoReturn:
+            found = "a Reshape inside it has no partner, or splits a normalised axis"
+            raise Declined("unknown-form", found, "whole axes", last)
+
+        yield Proposal(nodes, nodes, Boundary(norm.graph.key, {}, [norm.output]), decline)
+
+
+def _boundary(plan: Plan, data: Sequence[str], outputs: Sequence[str]) -> Boundary:
+    """The site's inputs, and what the site check must know to make up values for them."""
+    norm, graph = plan.norm, plan.norm.graph
+    source = graph.fact(norm.source)
+    inputs = {name: graph.fact(name) for name in data}
+    if norm.open:  # any rank will do for the check
+        source = inputs[norm.source] = Fact(source.dtype, (unknown(), unknown(), *norm.shape))
+    data_count, source_shape = len(inputs), source.shape or ()
+    for name in norm.addends[1:]:
+        if folding.constant(graph, name) is None:
+            inputs.setdefault(name, graph.fact(name))
+    for part in (norm.scale, norm.bias):
+        for tensor in part.tensors():
+            shape = graph.fact(tensor.name).shape
+            fact = Fact(tensor.dtype, source_shape if shape is None else shape)
+            inputs.setdefault(tensor.name, fact)
+    is_dynamic = static([norm.length(axis) for axis in norm.axes]) is None
+    return Boundary(
+        graph.key,
+        inputs,
+        outputs,
+        data=data_count,
+        lengths=_broadcast_lengths(norm, source_shape),
+        fixed=[*plan.along, *norm.scale.axes, *norm.bias.axes],
+        dynamic=norm.axes if is_dynamic else (),
+        assumed=norm.lengths,
+    )
+
+
+def _broadcast_lengths(norm: Norm, source_shape: Shape) -> Mapping[str, Dim]:
+    """Lengths for which the scale and the bias broadcast against the source."""
+    lengths: dict[str, Dim] = dict(norm.lengths)
+    for operand in (norm.scale, *norm.scale.tensors(), norm.bias, *norm.bias.tensors()):
+        for own, other in zip((operand.shape or ())[::-1], source_shape[::-1], strict=False):
+            if isinstance(own, Size) and own.symbol and other not in (1, own):
+                lengths.setdefault(own.symbol, other)
+            elif isinstance(other, Size) and other.symbol and own not in (1, other):
+                lengths.setdefault(other.symbol, own)
+    return lengths

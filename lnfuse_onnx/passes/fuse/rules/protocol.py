@@ -1,0 +1,75 @@
+"""What the driver asks of a rule, be it built in or a user's. A rule edits nothing itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import tee
+from typing import Any, NamedTuple
+
+from ....graph.node import Node
+from ....graph.site import Boundary, Refusal
+from ....match.matcher import Match, Matcher
+from ....match.pattern import Pattern
+from ....targets.target import Target
+from ..emit.sketch import Sketch
+from . import BuiltIn
+
+Build = Callable[[Sketch, Target], str]
+"""Draws a replacement and gives its result, or raises Declined so that the next is tried."""
+
+
+@dataclass(frozen=True, eq=False)
+class Proposal:
+    """One way to replace some nodes."""
+
+    core: Sequence[Node]
+    """The nodes that name the site. Of proposals whose cores end alike, one is built."""
+    nodes: Sequence[Node]
+    """All that it stands for: the core, and what it takes in around that."""
+    boundary: Boundary
+    build: Build
+    optional: bool = False
+    """Whether the nodes are fine as they are, so that it is no news if they stay."""
+    claims_nodes: bool = True
+    """Whether those of its nodes that stay in the model can anchor no other site."""
+
+
+class Unfit(NamedTuple):
+    """Nodes that look like a rule's and are not. They are reported unless a site is fused there."""
+
+    nodes: Sequence[Node]
+    refusal: Refusal
+    part: str = ""
+    """A sentence on the part of the nodes that another rule may take."""
+
+
+Memo = dict[Any, Any]
+"""What the rules have worked out at one anchor, so that they need not each do it."""
+
+
+class Proposer(NamedTuple):
+    """A rule, as the driver sees it."""
+
+    name: str
+    anchor: Pattern
+    """Where to look. It is tried at every node."""
+    propose: Callable[[Match, Memo], Iterable[Proposal | Unfit]]
+    """The proposals for one match of the anchor, the best first."""
+
+    @classmethod
+    def of(cls, rule: BuiltIn) -> Proposer:
+        return cls(rule.name, rule.module.ANCHOR, rule.module.propose)
+
+
+def answers(rule: Proposer, matcher: Matcher, node: Node, memo: Memo) -> list[Proposal | Unfit]:
+    """What a rule says to the first match at this node that it has anything to say to."""
+    if not matcher.may_end_in(node):
+        return []
+    # Rules that share a matcher share its matches, each of which is found when it is first needed.
+    memo[matcher], found = tee(memo.get(matcher) or matcher.at(node))
+    for match in found:
+        if said := list(rule.propose(match, memo)):
+            return said
+        matcher.reject(match, "the rule's check rejects the match")
+    return []

@@ -1,0 +1,62 @@
+"""Norms that are one node already, written again where the output must not have them as they are.
+
+This is no rule that users switch. Each site belongs to the rule for its kind of norm.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from types import ModuleType
+
+from ....graph.node import Node
+from ....match.matcher import Match
+from ....match.pattern import op
+from ....targets.target import ONNXRUNTIMES, Target
+from ....targets.uses import name_of, use_of
+from ..emit.plan import Plan, over_last_axes, per_channel
+from ..recognise.fused import of_fused
+from ..recognise.norm import Norm
+from . import group_norm, instance_norm, layer_norm, norms, rms_norm
+from .protocol import Memo, Proposal, Proposer
+
+_RULES = (
+    ("layer-norm", layer_norm, ["LayerNormalization", "com.microsoft::SkipLayerNormalization"]),
+    (
+        "rms-norm",
+        rms_norm,
+        [
+            "RMSNormalization",
+            "SimplifiedLayerNormalization",
+            "com.microsoft::SkipSimplifiedLayerNormalization",
+        ],
+    ),
+    ("instance-norm", instance_norm, ["InstanceNormalization"]),
+    ("group-norm", group_norm, ["GroupNormalization"]),
+)
+
+
+def proposers(target: Target, opset_is_given: bool) -> Iterator[Proposer]:
+    def is_unwanted(node: Node) -> bool:
+        if opset_is_given and name_of(node) in ONNXRUNTIMES - target.extra:
+            return True
+        return target.objection(use_of(node)) is not None
+
+    for name, rule, operators in _RULES:
+        yield Proposer(name, op(operators, where=is_unwanted), partial(_propose, rule))
+
+
+def _propose(rule: ModuleType, match: Match, memo: Memo) -> Iterator[Proposal]:
+    [node] = match.nodes
+    norm = of_fused(node)
+    if norm and (plan := _plan(node, norm)):
+        candidate = norms.Candidate(norm, [node], [norm])
+        yield norms.proposal(candidate, plan, rule.emit, rule.OPERATORS, optional=True)
+
+
+def _plan(node: Node, norm: Norm) -> Plan | None:
+    if norm.split:
+        return per_channel(norm, *norm.split)
+    if node.op == "InstanceNormalization":
+        return per_channel(norm, 1 - norm.rank)
+    return over_last_axes(norm)

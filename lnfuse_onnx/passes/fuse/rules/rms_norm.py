@@ -1,0 +1,42 @@
+"""rms-norm: scale · x / √(mean(x²) + ε), over any axes. The operator has no bias."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from ....base.dtypes import FLOAT
+from ....match.matcher import Match
+from ....targets.target import Operator
+from ..emit.frame import Frame
+from ..emit.plan import Plan, best, over_last_axes
+from ..recognise.norm import Norm
+from . import norms
+from .protocol import Memo, Proposal
+
+ANCHOR = norms.DECOMPOSED
+
+OPERATORS = (
+    Operator("SimplifiedLayerNormalization", 7, standard=False),
+    # Several back ends stop below opset 23, and onnxruntime loses kernels there.
+    Operator("RMSNormalization", 23, raises_opset=False),
+)
+
+
+def propose(match: Match, memo: Memo) -> Iterator[Proposal]:
+    candidates = norms.recognised(match, memo).candidates
+    uncentred = [candidate for candidate in candidates if not candidate.core.centred]
+    return norms.over_whole_axes(uncentred, _choose, emit, OPERATORS)
+
+
+def _choose(extents: Sequence[Norm]) -> Plan | None:
+    return best(map(over_last_axes, extents))
+
+
+def emit(frame: Frame) -> str:
+    operator = frame.operator
+    # Inside a function, onnxruntime's own operator crashes it unless stash_type is given.
+    stash = None if operator.standard else FLOAT
+    operands = (frame.input, frame.scale())
+    return frame.sketch.fused(
+        operator, *operands, axis=frame.axis, epsilon=frame.epsilon, stash_type=stash
+    )

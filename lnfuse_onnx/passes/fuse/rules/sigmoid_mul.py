@@ -1,0 +1,63 @@
+"""sigmoid-mul: x · sigmoid(LayerNorm(x)), from a decomposed or an already fused norm.
+
+y · sigmoid(y), with y the norm's output, is another function and does not match.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import onnx
+
+from ....base.protos import OWN_DOMAIN
+from ....match.matcher import Match, Matcher
+from ....match.pattern import only, op
+from ....targets.target import Operator
+from ..emit.frame import Frame
+from ..emit.plan import Plan, best, in_order, over_last_axes
+from ..recognise.norm import Norm
+from . import norms
+from .protocol import Memo, Proposal
+
+ANCHOR = norms.ANY_NORM
+
+OPERATORS = (Operator("LayerNormSigmoidMul", 17, OWN_DOMAIN, standard=False),)
+
+_GATE = op("Mul", "value", only(op("Sigmoid", only("normalised"))), name="gated")
+
+_BODY = f"""
+<domain: "{OWN_DOMAIN}", opset_import: ["": 17]>
+LayerNormSigmoidMul <axis, epsilon> (X, Scale, B) => (Y) {{
+    Normalised = LayerNormalization <axis: int = @axis, epsilon: float = @epsilon> (X, Scale, B)
+    Gate = Sigmoid (Normalised)
+    Y = Mul (X, Gate)
+}}"""
+
+
+def propose(match: Match, memo: Memo) -> Iterator[Proposal]:
+    for candidate in norms.recognised(match, memo).candidates:
+        gated = dict(filter(None, map(_gated, candidate.extents)))
+        if plan := best(gated):
+            optional = candidate.core.fused is not None
+            yield norms.proposal(
+                candidate, plan, _emit, OPERATORS, outputs=[gated[plan]], optional=optional
+            )
+
+
+def _gated(norm: Norm) -> tuple[Plan, str] | None:
+    """A plan, and the product that its operator gives."""
+    if not norm.centred or not in_order(norm.perm):
+        return None
+    gate = Matcher(_GATE).reading(norm.graph, norm.source, normalised=norm.output)
+    if gate is None:
+        return None
+    plan = over_last_axes(norm)
+    if plan is None or not plan.holds_affine:
+        return None
+    return plan, gate["gated"]
+
+
+def _emit(frame: Frame) -> str:
+    frame.sketch.function(onnx.parser.parse_function(_BODY))
+    operands = (frame.input, frame.scale(), frame.bias())
+    return frame.sketch.fused(frame.operator, *operands, axis=frame.axis, epsilon=frame.epsilon)

@@ -1,0 +1,93 @@
+"""skip-norm: LayerNorm(input + skip) or RMSNorm(input + skip) over the last axis, in one operator.
+
+The kernel takes rank 2 or 3, and broadcasts the skip along the batch alone. With the operands the
+other way round it gives wrong values and no error, so the shapes must be proved.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+from ....base.dtypes import DOUBLE, FLOATS
+from ....graph.site import Declined
+from ....match.matcher import Match, Matcher
+from ....match.pattern import op
+from ....targets.target import Operator
+from ..emit.frame import Frame
+from ..emit.plan import Plan, best, over_last_axes
+from ..recognise.core import concludes
+from ..recognise.norm import Norm
+from . import norms
+from .protocol import Memo, Proposal
+
+ANCHOR = norms.ANY_NORM
+
+_LAYER, _RMS = OPERATORS = tuple(
+    Operator(name, 7, "com.microsoft", standard=False, dtypes=FLOATS - {DOUBLE})
+    for name in ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
+)
+
+# An Add that ends a norm is that norm's bias, and no residual.
+_RESIDUAL = op("Add", "input", "skip", where=lambda add: not concludes(add))
+
+Addends = tuple[str, str]
+"""The input and the skip, which may be the smaller."""
+
+
+def propose(match: Match, memo: Memo) -> Iterator[Proposal]:
+    for candidate in norms.recognised(match, memo).candidates:
+        addends = dict(filter(None, map(_with_residual, candidate.extents)))
+        plan = best(addends)
+        if plan and candidate.safe_type(plan.norm) == plan.norm.dtype:
+            norm, keeps_sum = plan.norm, _is_sum_needed(plan.norm)
+            yield norms.proposal(
+                candidate,
+                plan,
+                partial(_emit, addends[plan], keeps_sum),
+                [_LAYER if norm.centred else _RMS],
+                data=addends[plan],
+                outputs=[norm.output, norm.source] if keeps_sum else [norm.output],
+                optional=candidate.core.fused is not None,
+            )
+
+
+def _with_residual(norm: Norm) -> tuple[Plan, Addends] | None:
+    graph, shape = norm.graph, norm.shape
+    add, plan = graph.producers.get(norm.source), over_last_axes(norm)
+    if add is None or plan is None or not _suits_kernel(plan):
+        return None
+    skip_shapes = (shape, (1, *shape[1:]), shape[1:]) if norm.rank == 3 else (shape,)
+    for match in Matcher(_RESIDUAL).at(add):
+        larger, smaller = match["input"], match["skip"]
+        if graph.fact(larger).shape == shape and graph.fact(smaller).shape in skip_shapes:
+            return plan, (larger, smaller)
+    return None
+
+
+def _suits_kernel(plan: Plan) -> bool:
+    norm = plan.norm
+    if norm.open or norm.rank not in (2, 3) or norm.axes != (-1,) or not plan.holds_affine:
+        return False
+    if plan.order != norm.perm or set(norm.types) != {norm.dtype}:
+        return False
+    # An affine that is computed might be computed from the sum.
+    tensors = (*norm.scale.tensors(), *norm.bias.tensors())
+    return not any(norm.graph.producer(tensor.name) for tensor in tensors)
+
+
+def _is_sum_needed(norm: Norm) -> bool:
+    """Whether more than this norm reads the sum."""
+    own = set(norm.graph.between([norm.source], [norm.output]))
+    return norm.graph.is_output(norm.source) or not own.issuperset(norm.graph.readers(norm.source))
+
+
+def _emit(addends: Addends, keeps_sum: bool, frame: Frame) -> str:
+    centred, total = frame.norm.centred, frame.norm.source
+    affine = [frame.scale(), frame.bias()] if centred else [frame.scale()]
+    if frame.sketch.reads(total):  # to measure it, before the operator has made it
+        raise Declined("target-unsupported", "its last axis is dynamic", "a known length")
+    result = frame.sketch.fused(frame.operator, *addends, *affine, epsilon=frame.epsilon)
+    if keeps_sum:
+        frame.sketch.more_results("", "", total)
+    return result

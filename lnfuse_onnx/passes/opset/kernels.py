@@ -1,0 +1,66 @@
+"""Make sure that a node which onnxruntime ran still has a kernel in its new opset."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+
+import onnx
+from onnx import helper
+
+from ...base.dtypes import FLOAT, INT64
+from ...base.protos import runnable_ir
+from ...graph.node import Node
+from .draft import Stuck
+from .types import accepts
+
+Loads = Callable[[bytes], bool]
+"""Whether onnxruntime loads a small model."""
+
+
+class Kernels:
+    """Loads the first node of each operator and set of types, and takes the rest to be like it."""
+
+    def __init__(self, loads: Loads) -> None:
+        self._loads = loads
+        self._known: dict[Hashable, bool] = {}
+
+    def require(self, old: Node, start: int, new: Sequence[Node], end: int) -> None:
+        if old.bodies or old.malformed:
+            return
+        lacking = [node.op for node in new if not self._has(node, end)]
+        if lacking and self._has(old, start):
+            what = "it" if lacking[0] == old.op else f"its {lacking[0]}"
+            raise Stuck(
+                f"the installed onnxruntime has no kernel for {what} there, with these types"
+            )
+
+    def _has(self, node: Node, opset: int) -> bool:
+        if node.op == "Constant":
+            return True
+        types = [node.graph.fact(name).dtype for name in (*node.inputs, *node.outputs)]
+        kind = (node.op, opset, *types)
+        if kind not in self._known:
+            self._known[kind] = self._loads(_alone(node, opset))
+        return self._known[kind]
+
+
+def _alone(node: Node, opset: int) -> bytes:
+    """A model of one node. Its names are numbered, so that like nodes give equal bytes."""
+    names = {name: f"t{index}" for index, name in enumerate(node.inputs + node.outputs)} | {"": ""}
+    proto = node.at_first_call()
+    proto.input[:] = [names[name] for name in node.inputs]
+    proto.output[:] = [names[name] for name in node.outputs]
+    graph = onnx.GraphProto(name="alone", node=[proto])
+    for name in dict.fromkeys(filter(None, node.inputs)):
+        fact = node.graph.fact(name)
+        shape = None if fact.shape is None else [None] * len(fact.shape)
+        dtype = fact.dtype or _likely_type(proto.op_type, opset, node.inputs.index(name))
+        graph.input.append(helper.make_tensor_value_info(names[name], dtype, shape))
+    graph.output.extend(onnx.ValueInfoProto(name=name) for name in filter(None, proto.output))
+    model = onnx.ModelProto(graph=graph, opset_import=[helper.make_opsetid("", opset)])
+    model.ir_version = runnable_ir(model)
+    return model.SerializeToString()
+
+
+def _likely_type(op: str, opset: int, index: int) -> int:
+    return FLOAT if accepts(op, opset, FLOAT, index) else INT64

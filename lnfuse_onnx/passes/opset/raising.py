@@ -1,0 +1,61 @@
+"""Write one node in a later opset."""
+
+from __future__ import annotations
+
+from functools import cache
+
+from ...base.limits import OLDEST_OPSET
+from ...graph.node import Node
+from ...graph.schemas import schema_of
+from .adapters import ADAPTERS
+from .draft import Draft, Stuck, require_known, require_sound
+from .experimental import EXPERIMENTAL
+from .types import accepts
+
+
+def raise_node(node: Node, start: int, end: int) -> Node:
+    """Gives the node as it is in the later opset."""
+    op = node.proto.op_type
+    if start < OLDEST_OPSET:
+        raise Stuck(f"lnfuse reads opsets from {OLDEST_OPSET} on")
+    if op not in EXPERIMENTAL or start >= 10:
+        require_known(op, start)
+    raised = node
+    if has_adapter(op, start, end):
+        raised = _adapted(node, start, end)
+    elif _signature_breaks(op, start, end):
+        raise Stuck("the operator changed in a way that this release of lnfuse does not know")
+    dtype = node.graph.fact(node.input(0)).dtype
+    if dtype and accepts(op, start, dtype) and not accepts(raised.proto.op_type, end, dtype):
+        raise Stuck("the operator no longer takes its input's type")
+    return raised
+
+
+def _adapted(node: Node, start: int, end: int) -> Node:
+    require_sound(node, start)
+    draft = Draft(node, end)
+    for version in range(start + 1, end + 1):
+        if adapter := ADAPTERS.get((draft.proto.op_type, version)):
+            adapter(draft)
+    raised, _ = draft.apply()
+    assert raised
+    return raised
+
+
+@cache
+def has_adapter(op: str, start: int, end: int) -> bool:
+    return any((op, version) in ADAPTERS for version in range(start + 1, end + 1))
+
+
+@cache
+def _signature_breaks(op: str, start: int, end: int) -> bool:
+    """Whether an attribute went or changed its default: the guard for opsets yet to come."""
+    old, new = schema_of(op, start), schema_of(op, end)
+    if old is None or new is None:
+        return False
+    if new.deprecated and not old.deprecated:
+        return True
+    for name, was in old.attributes.items():
+        if name not in new.attributes or new.attributes[name].default_value != was.default_value:
+            return True
+    return False

@@ -1,0 +1,129 @@
+"""The types that an operator takes in an opset, and the way round those that it lacks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+
+import onnx
+from onnx import TensorProto
+from onnx.defs import OpSchema
+
+from ...base.dtypes import BFLOAT16, BOOL, FLOAT, FLOAT16, INT64, numpy_type, type_name
+from ...graph.graph import Graph
+from ...graph.node import Node
+from ...graph.schemas import formal_at, schema_of
+from .draft import Draft, Stuck
+
+_INT32: int = TensorProto.INT32
+_SMALL = (BOOL, TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16)
+_WIDER: dict[int, tuple[int, ...]] = {
+    **dict.fromkeys(_SMALL, (_INT32, FLOAT)),
+    **dict.fromkeys((FLOAT16, BFLOAT16), (FLOAT,)),
+    _INT32: (INT64,),
+}
+"""The types that hold every value of another."""
+
+_SAME_WHEN_WIDER = {"Add", "Sub", "Mul", "Div", "Max", "Min", "Clip", "Relu", "CumSum", "Range"}
+_SAME_WHEN_WIDER |= {"ReduceMax", "ReduceMin", "MaxPool", "Pad", "IsInf", "IsNaN", "Celu", "Where"}
+_SAME_WHEN_WIDER |= {"GatherND", "ScatterND", "GreaterOrEqual", "LessOrEqual"}
+_SAME_WHEN_WIDER |= {"Conv", "ConvTranspose", "AveragePool", "GlobalAveragePool", "Sin", "Cos"}
+
+
+def _allowed(schema: OpSchema, formal: OpSchema.FormalParameter) -> Sequence[str]:
+    variables = {entry.type_param_str: entry.allowed_type_strs for entry in schema.type_constraints}
+    return list(variables.get(formal.type_str, [formal.type_str]))
+
+
+def _takes(schema: OpSchema, formal: OpSchema.FormalParameter, dtype: int) -> bool:
+    return f"tensor({TensorProto.DataType.Name(dtype).lower()})" in _allowed(schema, formal)
+
+
+@cache
+def accepts(op: str, opset: int, dtype: int, index: int = 0) -> bool:
+    """Whether an operator's input may have this element type."""
+    schema = schema_of(op, opset)
+    if schema is None or not schema.inputs:
+        return True
+    return _takes(schema, formal_at(schema.inputs, index), dtype)
+
+
+def widen(draft: Draft, schema: OpSchema) -> None:
+    """Where the operator lacks a type, compute in a wider one, between Casts."""
+    if schema.name not in _SAME_WHEN_WIDER:
+        return
+    widened = {}
+    for index, name in enumerate(draft.proto.input):
+        dtype, formal = draft.fact(index).dtype, formal_at(schema.inputs, index)
+        if not name or not dtype or _takes(schema, formal, dtype):
+            continue
+        fitting = [wide for wide in _WIDER.get(dtype, ()) if _takes(schema, formal, wide)]
+        if fitting:
+            draft.set_input(index, draft.before.op("Cast", name, to=fitting[0]))
+            widened[formal.type_str] = dtype, fitting[0]
+    if schema.outputs[0].type_str in widened:
+        narrow_result(draft, *widened[schema.outputs[0].type_str])
+
+
+def narrow_result(draft: Draft, dtype: int, wide: int) -> None:
+    """Give the first result its own type again, after the node has computed it in a wider one."""
+    computed, result = draft.divert_output("wide")
+    if dtype == BOOL:  # the maximum of no elements is negative, and must be false
+        narrow = draft.after.op("Greater", computed, draft.after.constant(0, numpy_type(wide)))
+    else:
+        narrow = draft.after.op("Cast", computed, to=dtype)
+    draft.after.finish(narrow, result)
+
+
+def require_allowed(node: Node, schema: OpSchema) -> None:
+    """Refuse a node that has a type, or a mix of types, which this definition lacks."""
+    bound: dict[str, int] = {}
+    for graph, name, formal in _operands(node, schema):
+        dtype = graph.fact(name).dtype
+        if not dtype:
+            container = _container(graph, name)
+            if container and not any(t.startswith(container) for t in _allowed(schema, formal)):
+                raise Stuck("the operator takes no sequence or optional value there")
+        elif not _takes(schema, formal, dtype):
+            kind = "text" if dtype == TensorProto.STRING else type_name(dtype)
+            raise Stuck(f"the operator takes no {kind} there")
+        elif formal.is_homogeneous and bound.setdefault(formal.type_str, dtype) != dtype:
+            raise Stuck("its operands must have one type there")
+
+
+def _operands(
+    node: Node, schema: OpSchema
+) -> Iterator[tuple[Graph, str, OpSchema.FormalParameter]]:
+    for names, formals in ((node.inputs, schema.inputs), (node.outputs, schema.outputs)):
+        for index, name in enumerate(names):
+            if name:
+                yield node.graph, name, formal_at(formals, index)
+    for body in node.bodies.values():
+        yield from ((body, name, schema.outputs[0]) for name in body.outputs)
+
+
+def _container(graph: Graph, name: str) -> str:
+    """How the type of a value begins, if it is known to be a sequence or an optional one."""
+    graph = graph.scope_of(name) or graph
+    while (node := graph.producers.get(name)) and node.op == "Identity":
+        name = node.inputs[0]
+        graph = graph.scope_of(name) or graph
+    if node and node.bodies and node.op == "If":
+        branch = node.bodies["then_branch"]
+        pairs = dict(zip(node.outputs, branch.outputs, strict=False))
+        return _container(branch, pairs.get(name, ""))
+    if node and (schema := schema_of(node.op, graph.opset)):
+        allowed = _allowed(schema, formal_at(schema.outputs, node.outputs.index(name)))
+        if len(beginnings := {kind.partition("(")[0] for kind in allowed}) == 1:
+            return beginnings.pop().removeprefix("tensor")
+    return _declared_container(graph, name)
+
+
+def _declared_container(graph: Graph, name: str) -> str:
+    if not isinstance(graph.proto, onnx.GraphProto):
+        return ""
+    for value in (*graph.proto.input, *graph.proto.output):
+        if value.name == name:
+            kinds = {"sequence_type": "seq", "optional_type": "optional"}
+            return kinds.get(value.type.WhichOneof("value") or "", "")
+    return ""

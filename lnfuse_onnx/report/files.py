@@ -1,0 +1,55 @@
+"""The head of a report, and the files that reports are written to."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from .. import __version__
+from ..execute.session import version
+from ..files import reports
+from ..files.staging import Staging, check_replaceable
+from ..inputs.files import sample_files
+from ..options import Options
+from . import formats, record
+from .record import Report
+
+
+def preamble() -> Report:
+    versions = {"lnfuse": __version__, "onnx": onnx.__version__, "onnxruntime": version()}
+    return {
+        "schema_version": record.SCHEMA_VERSION,
+        "versions": versions | {"numpy": np.__version__},
+        "settings": None,
+    }
+
+
+def new_record(path: str | None) -> Report:
+    """The record of one model, before anything is known of it."""
+    return preamble() | {"input": {"path": path, "sha256": None}, "output": None}
+
+
+def check_report_paths(options: Options, models: Sequence[Path]) -> None:
+    """Refuse a report that cannot be written, or that would replace a file of the run."""
+    paths = [Path(path) for path in options.report]
+    reports.keep_off_models(paths, models)
+    if paths:
+        reports.keep_off(paths, sample_files(options.inputs), "a file of --inputs")
+    for index, path in enumerate(paths):
+        formats.renderer(path)
+        check_replaceable(path)
+        reports.keep_off([path], paths[:index], "an earlier report")
+
+
+def stage_reports(report: Report, options: Options, staging: Staging) -> None:
+    for path in map(Path, options.report):
+        staging.write(path, [formats.renderer(path)(report).encode()])
+
+
+def write_reports(report: Report, options: Options) -> None:
+    with Staging() as staging:
+        stage_reports(report, options, staging)
+        staging.commit()

@@ -1,0 +1,136 @@
+"""Put the sites and their checks into the plain data of the record."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from ..base.codes import REMEDIES
+from ..base.words import first_of
+from ..graph.node import Node
+from ..graph.site import Refusal, Site
+from ..passes.float16.job import Judgement
+from ..verify.outcome import Outcome
+from ..verify.verifier import Verification
+from .record import SITE_INPUT, Report
+
+
+def findings(sites: Sequence[Site], verification: Verification, half: Judgement | None) -> Report:
+    """The part of the record that tells of the sites and their checks.
+
+    A *spelling* is the wiring of a site before and after. Sites that are wired alike share one.
+    """
+    spellings: dict[str, Report] = {}
+    entries = []
+    for site in sites:
+        spelling = _spelling(site)
+        shared = spellings.setdefault(repr(spelling), {"id": len(spellings), **spelling})
+        entry = _site(site) | {"spelling": shared["id"]}
+        if site.boundary:
+            entry["reached"] = site in verification.reached
+        if outcome := verification.each.get(site):
+            entry["verification"] = _check(outcome)
+        if half and site in half.site_peaks:
+            entry["peak"] = half.site_peaks[site]
+        entries.append(entry)
+
+    outcomes = {"sites": verification.sites, "model": verification.model, "load": verification.load}
+    record: Report = {
+        "sites": entries,
+        "spellings": list(spellings.values()),
+        "verification": {name: _check(outcome) for name, outcome in outcomes.items()},
+        "warnings": [warning for outcome in outcomes.values() for warning in outcome.warnings],
+    }
+    record["warnings"] += _site_warnings(sites)
+    if half:
+        record["float16"] = half.record
+        record["warnings"] += half.warnings
+    if verification.bench:
+        record["bench"] = verification.bench
+    return record
+
+
+def _site_warnings(sites: Sequence[Site]) -> Iterator[str]:
+    """Each warning once, with the first site that has it."""
+    places: dict[str, list[str]] = {}
+    for site in sites:
+        if site.warning:
+            places.setdefault(site.warning, []).append(site.location)
+    for warning, locations in places.items():
+        yield f"site {first_of(locations[0], len(locations))}: {warning}"
+
+
+def _site(site: Site) -> Report:
+    entry: Report = {
+        "status": "skipped" if site.refusal else "fused",
+        "location": site.location,
+        "calls": site.before[0].graph.root.call_count if site.before else 1,
+    }
+    if site.rule:
+        entry["rule"] = site.rule
+    if site.accepted:
+        entry["accepted"] = True
+    if site.refusal:
+        return entry | _refusal(site.refusal)
+    entry["approximate"] = site.differs is not None
+    if site.differs:
+        entry["differs"] = site.differs
+    return entry | {"op": site.op, "nodes": {"before": len(site.before), "after": len(site.after)}}
+
+
+def _refusal(refusal: Refusal) -> Report:
+    return {
+        "code": refusal.code,
+        "reason": f"{refusal.found}; fusing needs {refusal.needed}",
+        "found": refusal.found,
+        "needed": refusal.needed,
+        "remedy": refusal.remedy or REMEDIES[refusal.code],
+        "node": refusal.node.label if refusal.node else None,
+    }
+
+
+def _spelling(site: Site) -> Report:
+    before = [node for node in site.before if node.op != "Constant"]
+    after = [node for node in site.after if node.op != "Constant"]
+    data = list(site.boundary.inputs)[: site.boundary.data] if site.boundary else []
+    stopped_at = None
+    if site.refusal and site.refusal.node in before:
+        stopped_at = before.index(site.refusal.node)
+    return {
+        "before": _drawing(before, data),
+        "after": _drawing(after, data),
+        "stopped_at": stopped_at,
+    }
+
+
+def _drawing(nodes: Sequence[Node], data: Sequence[str]) -> list[Report]:
+    """Each node's operator, and the indices of the nodes that it reads.
+
+    The tensors in `data` are the input of the site. With none, it is the first node's first input.
+    """
+    if not nodes:
+        return []
+    source_of = {name: index for index, node in enumerate(nodes) for name in node.outputs}
+    for name in data or nodes[0].inputs[:1]:
+        source_of[name] = SITE_INPUT
+    drawing = []
+    for node in nodes:
+        sources = {source_of[name] for name in node.inputs if name in source_of}
+        drawing.append({"op": str(node.proto.op_type), "inputs": sorted(sources)})
+    return drawing
+
+
+def _check(outcome: Outcome) -> Report:
+    """An outcome as JSON, which has no infinity: a difference without a size is null."""
+    fields = {
+        "status": outcome.status,
+        "reason": outcome.reason,
+        "error": outcome.error,
+        "limit": outcome.limit,
+        **outcome.details,
+    }
+    check: Report = {}
+    for key, value in fields.items():
+        if value is not None:
+            check[key] = None if value == math.inf else value
+    return check

@@ -1,0 +1,1 @@
+"""Settings files: find them, check their keys, and give each model its options."""

@@ -1,0 +1,159 @@
+"""Which options each model gets: the file's, then its overrides', then the command line's."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from ..base.errors import LnfuseError
+from ..base.globs import matches
+from . import file, keys
+from .file import Table
+
+_OF_THE_RUN = ("check", "quiet", "report")
+"""These cannot differ between the models of one run."""
+_RUNNING_NOTHING = {"verify": "none", "float16": None, "bench": False}
+"""The options that can have a model run, each with the value that does not."""
+
+
+@dataclass
+class Configuration:
+    path: Path | None = None
+    """The settings file, if there is one."""
+    shared: Table = field(default_factory=dict)
+    overrides: dict[str, Table] = field(default_factory=dict)
+    """By glob, in the file's order."""
+    command_line: Table = field(default_factory=dict)
+
+    @classmethod
+    def load(cls, named: str | os.PathLike[str] | None) -> Configuration:
+        """Read and check the named file, or else the nearest one."""
+        path, table = file.find() if named is None else _read(Path(named))
+        if path is None:
+            return cls()
+        overrides = _overrides(table.pop("overrides", {}), path)
+        return cls(path, keys.checked(table, str(path), path.parent), overrides)
+
+    def take_command_line(self, given: Table) -> None:
+        """`--check` must be quick, and must not replace the reports of a real run."""
+        if self.shared.get("check") and given.get("check", True):  # the file is meant for checks
+            self.shared.setdefault("verify", "none")
+        elif given.get("check"):
+            given = _RUNNING_NOTHING | {"report": ()} | given
+            if all(given[key] == value for key, value in _RUNNING_NOTHING.items()):
+                given = {"provider": (), "inputs": ()} | given
+        self.command_line = given
+
+    def of_the_run(self, key: str, default: Any) -> Any:
+        return self.command_line.get(key, self.shared.get(key, default))
+
+    def keywords(self, model: Path | None) -> Table:
+        """The options of one model, as keywords of `Options`."""
+        layers = [self.shared]
+        for glob, override in self.overrides.items():
+            if model and self._applies(glob, model):
+                layers.append(override)
+        options: Table = {}
+        for layer in (*layers, self.command_line):
+            options = _without_contradictions(options, layer) | layer
+        return {key: value for key, value in options.items() if key not in _OF_THE_RUN}
+
+    def blame(self, error: LnfuseError, model: Path | None) -> None:
+        """Where an error names a flag whose value is the file's, add the file and the key."""
+        from_the_file = self.keywords(model).keys() - self.command_line.keys()
+        named = sorted(from_the_file.intersection(re.findall(r"--(\w+)", str(error))))
+        if named and error.exit_status == LnfuseError.exit_status:
+            listed = " and ".join(f"'{key}'" for key in named)
+            error.args = (f"{error} ({self.path} sets {listed})",)
+
+    def reports(self) -> list[str]:
+        """The report files. `-` is none: it asks the command to print."""
+        return [path for path in self.of_the_run("report", ()) if path != "-"]
+
+    def samples(self) -> Iterator[str]:
+        """Every path of samples that is named, whether or not this run reads it."""
+        for layer in (self.shared, *self.overrides.values(), self.command_line):
+            yield from layer.get("inputs", ())
+
+    def idle_overrides(self, models: Sequence[Path]) -> Iterator[str]:
+        """A warning for each override that applies to none of the models."""
+        for glob in self.overrides:
+            if not any(self._applies(glob, model) for model in models):
+                yield f"the override '{glob}' in {self.path} matches no model of this run"
+
+    def _applies(self, glob: str, model: Path) -> bool:
+        assert self.path
+        glob = PureWindowsPath(glob).as_posix()  # with no backslash, leading ./ or trailing /
+        if "/" not in glob and matches(model.name, glob):
+            return True
+        spellings = [glob, glob.replace("**/", "")]  # **/ also stands for no folder at all
+        spellings += [f"{folder}/*" for folder in spellings]
+        places = _places(model, self.path.parent)
+        if Path(glob).is_absolute():
+            places = [model.absolute().as_posix()]
+        return any(matches(place, spelling) for place in places for spelling in spellings)
+
+
+def read_settings(
+    path: str | os.PathLike[str] | None = None, model: str | os.PathLike[str] | None = None
+) -> dict[str, Any]:
+    """The settings in a file, as keywords for `fuse` and `fuse_file`.
+
+    Without `path`, the file is found as the command finds it. With the path of a `model`, the
+    overrides that match it apply.
+    """
+    configuration = Configuration.load(path)
+    if model is not None and configuration.overrides and Path(model).is_dir():
+        raise LnfuseError(
+            f"{model} is a folder, and {configuration.path} has overrides, which give each model "
+            "its own options. Read the settings for each model, and fuse that by itself"
+        )
+    keywords = configuration.keywords(None if model is None else Path(model))
+    if reports := configuration.reports():
+        keywords["report"] = reports
+    return keywords
+
+
+def _read(path: Path) -> tuple[Path, Table]:
+    return path, file.read(path)
+
+
+def _overrides(tables: Any, path: Path) -> dict[str, Table]:
+    if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
+        raise LnfuseError(f"{path}: write each of 'overrides' as a table [overrides.\"GLOB\"]")
+    overrides = {}
+    for glob, table in tables.items():
+        place = f"{path}, override '{glob}'"
+        for key in _OF_THE_RUN:
+            if key in table:
+                raise LnfuseError(
+                    f"{place}: '{key}' is for a whole run. Move it above the overrides"
+                )
+        overrides[glob] = keys.checked(table, place, path.parent)
+    return overrides
+
+
+def _places(model: Path, folder: Path) -> list[str]:
+    """The model's path from the folder: as it is written, and with links to folders followed."""
+    pairs = [(model, folder), (model.parent.resolve() / model.name, folder.resolve())]
+    try:
+        return [Path(os.path.relpath(path, start)).as_posix() for path, start in pairs]
+    except ValueError:  # on Windows, it is on another drive
+        return []
+
+
+def _without_contradictions(earlier: Table, later: Table) -> Table:
+    """The earlier options, less the choices of rules that the later ones reverse."""
+    kept = dict(earlier)
+    for key, opposite in (("enable", "disable"), ("disable", "enable")):
+        if key in kept:
+            kept[key] = [rule for rule in kept[key] if rule not in later.get(opposite, ())]
+    if later.get("expand"):
+        kept.pop("enable", None)
+    if later.get("enable"):
+        kept.pop("expand", None)
+    return kept

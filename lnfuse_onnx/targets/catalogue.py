@@ -1,0 +1,103 @@
+"""The targets. docs/targets.md says which of their limits were measured, and which were read."""
+
+from __future__ import annotations
+
+from ..base.dtypes import DOUBLE, FLOAT, FLOAT16, FLOATS
+from . import uses
+from .target import NOT_STANDARD, ONNXRUNTIMES, STANDARD, Harm, Limit, Target
+
+_LAYER = ("LayerNormalization",)
+_INSTANCE = ("InstanceNormalization",)
+_GROUP = ("GroupNormalization",)
+_MMDEPLOYS = ("mmdeploy::LayerNorm",)
+
+_FUNCTIONS = frozenset({"LayerNormSigmoidMul"})
+"""Operators that come with a body, which any runtime with local functions can run."""
+
+_SLOW_TRANSPOSES = Limit(uses.OVER_LAST_AXES + _INSTANCE, uses.BETWEEN_TRANSPOSES, Harm.SLOWER)
+
+ANY_RUNTIME = Target("onnx", extra=_FUNCTIONS, reads=NOT_STANDARD)
+"""The default. Nothing is known of who will load the output, so what the model has may stay."""
+
+_ONNXRUNTIME = Target("onnxruntime", extra=_FUNCTIONS | ONNXRUNTIMES)
+
+_TENSORRT = Target(
+    "tensorrt",
+    plugins=True,
+    reads=_FUNCTIONS,
+    dtypes=FLOATS - {DOUBLE},
+    limits=(Limit(_GROUP, uses.ONE_GROUP, Harm.WRONG),),
+    opsets=range(9, 25),
+)
+
+_MMDEPLOY = Target(
+    "ncnn",
+    extra=frozenset(_MMDEPLOYS),
+    lacks=STANDARD - set(_INSTANCE),
+    dtypes=frozenset({FLOAT}),
+    limits=(
+        # Its operator has no axis. The converter takes the size from the weight's length, and
+        # drops a weight of ones. ncnn's tensors have no batch.
+        Limit(_MMDEPLOYS, uses.SEVERAL_AXES, Harm.WRONG),
+        Limit(_MMDEPLOYS, uses.BATCH_AXIS, Harm.WRONG),
+        Limit(_MMDEPLOYS + _INSTANCE, uses.RUN_TIME_AFFINE, Harm.REFUSED),
+        Limit(_MMDEPLOYS, uses.NEUTRAL_AFFINE, Harm.WRONG),
+        Limit(_INSTANCE, uses.RANK_3, Harm.WRONG),
+        Limit(("Transpose",), uses.ABOVE_RANK_4, Harm.WRONG),
+    ),
+    changes=frozenset(),  # none has been run through that converter
+    keeps_opset=True,
+    needs_initializers=True,
+    note="this target is mmdeploy's converter. For pnnx, which ncnn now recommends, "
+    "give --target pnnx",
+)
+
+_PNNX = Target(
+    "pnnx",
+    dtypes=FLOATS - {DOUBLE},
+    limits=(
+        Limit(uses.OVER_LAST_AXES, uses.SEVERAL_AXES, Harm.WRONG),
+        Limit(uses.OVER_LAST_AXES + _INSTANCE + _GROUP, uses.RUN_TIME_AFFINE, Harm.REFUSED),
+        Limit(_INSTANCE, uses.RANK_3, Harm.REFUSED),
+    ),
+)
+
+_QNN = Target(
+    "qnn",
+    extra=_FUNCTIONS,
+    reads=frozenset({"SimplifiedLayerNormalization"}),
+    lacks=frozenset(_GROUP),
+    limits=(
+        Limit(uses.OVER_LAST_AXES, uses.SEVERAL_AXES, Harm.OFF_DEVICE),
+        Limit(uses.OVER_LAST_AXES + _INSTANCE, uses.ABOVE_RANK_4, Harm.OFF_DEVICE),
+    ),
+)
+
+_OPENVINO = Target(
+    "openvino",
+    reads=ONNXRUNTIMES,
+    limits=(_SLOW_TRANSPOSES,),
+)
+
+_OPENCV = Target(
+    "opencv",
+    reads=ONNXRUNTIMES - {"SkipLayerNormalization"},
+    limits=(
+        Limit(_LAYER, uses.in_type(FLOAT16), Harm.REFUSED),
+        Limit(_LAYER, uses.UNCENTRED_INPUT, Harm.IMPRECISE),
+    ),
+)
+
+_TVM = Target(
+    "tvm",
+    limits=(
+        Limit(_LAYER, uses.in_type(DOUBLE), Harm.REFUSED),
+        Limit(_LAYER, uses.ALONE_IN_BRANCH, Harm.REFUSED),
+        Limit(_INSTANCE, uses.in_type(FLOAT16), Harm.IMPRECISE),
+        _SLOW_TRANSPOSES,
+    ),
+)
+
+BACK_ENDS = (_ONNXRUNTIME, _TENSORRT, _MMDEPLOY, _PNNX, _QNN, _OPENVINO, _OPENCV, _TVM)
+
+TARGETS = {target.name: target for target in (ANY_RUNTIME, *BACK_ENDS)} | {"mmdeploy": _MMDEPLOY}

@@ -1,0 +1,43 @@
+"""What the summary says of the operators that an output holds, given what targets object to."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from ..base.words import first_of
+from ..graph.node import Node
+from .catalogue import BACK_ENDS
+from .target import NOT_STANDARD, STANDARD, Target
+from .uses import name_of, use_of
+
+_KNOWN = STANDARD | NOT_STANDARD
+_MOST_FORMS = 3
+
+
+def warnings(target: Target, nodes: Sequence[Node], remedies: Mapping[Node, str]) -> Iterator[str]:
+    """One for each objection of the target, with the first node that it is about."""
+    limited = _KNOWN.union(*(limit.operators for limit in target.limits))
+    concerned: dict[str, list[Node]] = {}
+    for node in nodes:
+        if name_of(node) in limited and (objection := target.objection(use_of(node))):
+            concerned.setdefault(objection.text, []).append(node)
+    for text, (first, *others) in concerned.items():
+        remedy = f". {remedies[first]}" if remedies.get(first) else ""
+        yield f"the output holds {first_of(first, 1 + len(others))}: {text}{remedy}"
+
+
+def portability(nodes: Sequence[Node]) -> Iterator[str]:
+    """At most one line, on the forms that fail in some back end."""
+    failing: dict[str, dict[str, None]] = {}
+    for use in dict.fromkeys(use_of(node) for node in nodes if name_of(node) in _KNOWN):
+        for target in BACK_ENDS:
+            # It is no news that one without even the commonest norm lacks an operator.
+            if "LayerNormalization" in target.lacks and use.op in target.lacks:
+                continue
+            if objection := target.objection(use):
+                failing.setdefault(objection.what, {})[target.name] = None
+    forms = [f"{what} fails in {', '.join(names)}" for what, names in failing.items()]
+    if len(forms) > _MOST_FORMS:
+        forms[_MOST_FORMS:] = [f"and {len(forms) - _MOST_FORMS} more"]
+    if forms:
+        yield f"{'; '.join(forms)}. Give --target if it ships there"

@@ -1,0 +1,129 @@
+"""A use of an operator: what it is about a node that a back end may object to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from ..base.dtypes import type_name
+from ..graph import folding
+from ..graph.errors import Unreadable
+from ..graph.graph import Graph
+from ..graph.node import Node
+from ..passes.fuse.recognise.fused import of_fused
+
+
+class Use(NamedTuple):
+    """It describes a node of the model, or one that a rule is about to add."""
+
+    op: str
+    """The operator's name in reports."""
+    dtype: int = 0
+    rank: int | None = None
+    axes: int = 1
+    """How many of the last axes a layer or RMS norm spans."""
+    groups: int = 0
+    stored_affine: bool = True
+    """Whether its scale and bias are constants."""
+    neutral_affine: bool = False
+    """Whether they are all ones and zeros."""
+    moves_batch: bool = False
+    """Whether a Transpose before it moves the first axis."""
+    between_transposes: bool = False
+    """Whether it needs a pair of Transposes that the model did not have."""
+    in_group_norm: bool = False
+    """Whether it is the InstanceNormalization between the Reshapes of PyTorch's GroupNorm."""
+    in_branch: bool = False
+    results: int = 1
+    textbook: bool = True
+    """Whether it stands for one node, or for the nine that some back ends fuse themselves."""
+    centred_input: bool = False
+
+
+class Trait(NamedTuple):
+    """A kind of use."""
+
+    holds: Callable[[Use], bool]
+    text: str
+    """Words that follow the operator's name, with fields of the use in braces."""
+
+
+SEVERAL_AXES = Trait(lambda use: use.axes > 1, "over {axes} axes")
+BATCH_AXIS = Trait(lambda use: use.moves_batch or use.axes == use.rank, "over the batch axis")
+ONE_GROUP = Trait(lambda use: use.groups == 1, "of one group")
+RANK_3 = Trait(lambda use: use.rank == 3 and not use.in_group_norm, "of rank 3")
+ABOVE_RANK_4 = Trait(lambda use: (use.rank or 0) > 4, "of rank {rank}")
+RUN_TIME_AFFINE = Trait(
+    lambda use: not use.stored_affine, "whose scale or bias is no stored weight of a known size"
+)
+NEUTRAL_AFFINE = Trait(lambda use: use.neutral_affine, "whose scale and bias are ones and zeros")
+BETWEEN_TRANSPOSES = Trait(lambda use: use.between_transposes, "between two new Transposes")
+ALONE_IN_BRANCH = Trait(
+    lambda use: use.in_branch and use.results == 1, "with one result in a branch of an If"
+)
+UNCENTRED_INPUT = Trait(
+    lambda use: not (use.centred_input or use.textbook), "of a tensor whose mean may be large"
+)
+
+
+def in_type(dtype: int) -> Trait:
+    return Trait(lambda use: use.dtype == dtype, f"in {type_name(dtype)}")
+
+
+_NAMES = {
+    "com.microsoft::SkipLayerNormalization": "SkipLayerNormalization",
+    "com.microsoft::SkipSimplifiedLayerNormalization": "SkipSimplifiedLayerNormalization",
+    "ai.lnfuse::LayerNormSigmoidMul": "LayerNormSigmoidMul",
+}
+OVER_LAST_AXES = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
+
+
+def is_branch(graph: Graph) -> bool:
+    return graph.key[-1:] in (("then_branch",), ("else_branch",))
+
+
+def name_of(node: Node) -> str:
+    return _NAMES.get(node.op, node.op)
+
+
+def use_of(node: Node) -> Use:
+    """What cannot be read from the node is taken to be harmless."""
+    graph = node.graph
+    source = graph.fact(node.input(0))
+    use = Use(name_of(node), source.dtype, source.rank, results=len(node.outputs))
+    use = use._replace(in_branch=is_branch(graph))
+    if node.op in (*OVER_LAST_AXES, "InstanceNormalization", "GroupNormalization"):
+        with suppress(Unreadable):
+            affine = filter(None, node.inputs[1:])
+            stored = all(folding.constant(graph, name) is not None for name in affine)
+            use = use._replace(stored_affine=stored, in_group_norm=_is_in_group_norm(node))
+            use = use._replace(axes=_axes(node), groups=node.attribute("num_groups", 0))
+    return use
+
+
+def _axes(node: Node) -> int:
+    if node.op not in OVER_LAST_AXES:
+        return 1
+    first: int = node.attribute("axis", -1)
+    if first < 0:
+        return -first
+    rank = node.graph.fact(node.input(0)).rank
+    return 1 if rank is None else rank - first
+
+
+def _is_in_group_norm(node: Node) -> bool:
+    """Converters look for just this spelling, with its epsilon written out."""
+    last = node
+    for op in ("Reshape", "Mul", "Add"):
+        reader = node.graph.sole_reader(last.outputs[0])
+        if reader is None or reader.op != op:
+            return False
+        last = reader
+    maker = node.graph.producer(node.input(0))
+    if maker is None or maker.op != "Reshape":
+        return False
+    norm = of_fused(node)
+    if norm is None or node.attribute("epsilon") is None:
+        return False
+    return norm.scale.is_all(1) and norm.bias.is_all(0)

@@ -1,0 +1,1 @@
+"""The site check: each replacement against the original nodes, both cut out of their models."""

@@ -1,0 +1,82 @@
+"""What is asserted of a replacement, because no run on a CPU shows it.
+
+The CPU provider ignores `stash_type`, skips the rounding of float16, and broadcasts any scale.
+Other providers and runtimes do not.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import dropwhile
+
+from ...base.dtypes import DOUBLE, FLOAT, FLOATS, holding, narrowest, type_name
+from ...execute.definitions import is_norm
+from ...graph import folding
+from ...graph.node import Node
+from ...inputs.site_values import Case
+from .cut import Cut
+from .runner import Runner
+
+_EXACT = folding.RESHAPES | {"Concat", "Expand", "Gather", "Identity", "Slice", "Transpose"}
+_OVER_LAST_AXES = {"LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"}
+_OVER_LAST_AXES |= {"ai.lnfuse::LayerNormSigmoidMul", "mmdeploy::LayerNorm"}
+
+
+def rounding_types(cut: Cut) -> set[int]:
+    """The float types that a cut's nodes round to. Moving elements rounds nothing."""
+    types = set()
+    for node in cut.nodes:
+        if node.op not in _EXACT:
+            types |= {node.graph.fact(name).dtype for name in node.outputs[:1]}
+    return types & FLOATS
+
+
+def narrowing(before: Cut, after: Cut) -> str | None:
+    """A type that the replacement rounds to, and that holds less than any of the original's."""
+    old = rounding_types(before)
+    if not old:
+        return None
+    for dtype in sorted(rounding_types(after) - old):
+        if all(holding(dtype, other) != dtype for other in old):
+            own = type_name(narrowest(*old))
+            return f"the replacement rounds to {type_name(dtype)}, and the original only to {own}"
+    return None
+
+
+def unportable(before: Runner, after: Runner, case: Case) -> str | None:
+    """A fault of a new norm operator, unless the original had a fault of that kind too."""
+    faults = dict(_faults(after, case))
+    if not faults:
+        return None
+    for kind, _ in _faults(before, case):
+        faults.pop(kind, None)
+    return next(iter(faults.values()), None)
+
+
+def _faults(runner: Runner, case: Case) -> Iterator[tuple[str, str]]:
+    for node in filter(is_norm, runner.cut.nodes):
+        if (stash := node.attribute("stash_type", FLOAT)) not in (FLOAT, DOUBLE):
+            yield "stash", f"{node} has stash_type {stash}, so its statistics are not in float32"
+        types = {node.graph.fact(name).dtype for name in node.inputs} & FLOATS
+        if len(types) > 1:
+            yield "types", f"{node} mixes {' and '.join(sorted(map(type_name, types)))}"
+        if node.op in _OVER_LAST_AXES and (fault := _misshapen_affine(runner, node, case)):
+            yield "shape", fault
+
+
+def _misshapen_affine(runner: Runner, node: Node, case: Case) -> str | None:
+    """The shapes are those of a real run, and not those that inference expects."""
+    operands = [runner.cut.name_of(node.graph, name) for name in node.inputs if name]
+    x, *affine = runner.shapes(case, operands)
+    normalised = x[node.attribute("axis", -1) :]
+    for shape in affine:
+        if _without_leading_ones(shape) != _without_leading_ones(normalised):
+            return (
+                f"{node} has a scale or bias of shape {list(shape)} on the normalised shape "
+                f"{list(normalised)}, which other providers misread"
+            )
+    return None
+
+
+def _without_leading_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(dropwhile(lambda length: length == 1, shape))

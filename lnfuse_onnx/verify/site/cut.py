@@ -1,0 +1,105 @@
+"""Cut the nodes between some tensors out of a model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from ...base.dtypes import FLOATS, Array
+from ...graph import folding
+from ...graph.facts import Fact
+from ...graph.graph import Graph, Tensor
+from ...graph.node import Node, data_inputs
+
+
+class Constant(NamedTuple):
+    value: Array | Cut
+    """Its elements, or the nodes that compute them."""
+    dtype: int
+
+
+class Loose(Exception):
+    """The nodes read a tensor that is neither one of the inputs nor a constant."""
+
+
+class Cut:
+    """Tensors are renamed in order of appearance, so that equal sites give equal models."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        inputs: Iterable[str],
+        outputs: Sequence[str],
+        forbidden: Callable[[Tensor], bool] = lambda tensor: False,
+    ) -> None:
+        self.graph = graph
+        self.names = {Tensor.seen_from(graph, name): f"t{i}" for i, name in enumerate(inputs)}
+        self.inputs = list(self.names.values())
+        self.constants: dict[str, Constant] = {}
+        self.measures: dict[str, Fact] = {}
+        """Lengths of tensors outside the cut, which get numbers when its inputs get shapes."""
+        self.nodes: list[Node] = []
+        self._collect(outputs, forbidden)
+        self.outputs = [self.name_of(graph, name) for name in outputs]
+
+    def name_of(self, graph: Graph, name: str) -> str:
+        """A tensor's name in the cut; empty if it is not part of it."""
+        return self.names.get(Tensor.seen_from(graph, name), "")
+
+    def _collect(self, outputs: Sequence[str], forbidden: Callable[[Tensor], bool]) -> None:
+        pending = [(self.graph, name) for name in outputs]
+        found: dict[Node, None] = {}
+        measuring = []
+        while pending:
+            graph, name = pending.pop()
+            scope, tensor = graph.scope_of(name) or graph, Tensor.seen_from(graph, name)
+            if not name or tensor in self.names:
+                continue
+            if forbidden(tensor):
+                raise Loose(name)
+            short = self.names[tensor] = f"t{len(self.names)}"
+            node, fact = scope.producers.get(name), scope.fact(name)
+            if (value := self._constant(scope, name)) is not None:
+                self.constants[short] = Constant(value, fact.dtype)
+            elif node and node.op in ("Shape", "Size"):
+                measuring.append(node)
+            elif _is_known(fact) and not (node and _has_known_operands(node)):
+                self.measures[short] = fact
+            elif node:
+                found[node] = None
+                operands = node.reads() if node.bodies else data_inputs(node)
+                pending += ((scope, operand) for operand in operands)
+            else:
+                raise Loose(name)
+        found |= dict.fromkeys(filter(self._measures_inside, measuring))
+        self.nodes = sorted(found, key=lambda node: (len(node.graph.key), node.position))
+
+    def _measures_inside(self, node: Node) -> bool:
+        """Whether a Shape or Size reads a tensor of the cut. If not, its result is an input."""
+        if self.name_of(node.graph, node.inputs[0]):
+            return True
+        if not _is_known(fact := node.graph.fact(node.outputs[0])):
+            raise Loose(node.inputs[0])
+        self.measures[self.name_of(node.graph, node.outputs[0])] = fact
+        return False
+
+    def _constant(self, scope: Graph, name: str) -> Array | Cut | None:
+        if (tensor := folding.stored(scope, name)) is not None:
+            return scope.model.weights.read(tensor)
+        node = scope.producers.get(name)
+        if node is None:
+            return scope.fact(name).constant  # the same at every call of a function
+        # A constant's Cast rounds it, also when the rest is run in a wider type. The runtime
+        # computes such a value apart, so that the check does not rest on our own folding.
+        is_cast = node.op in folding.CASTS and scope.fact(name).dtype in FLOATS
+        if is_cast and self.inputs and folding.constant(scope, name) is not None:
+            return Cut(scope, [], [name])
+        return None
+
+
+def _is_known(fact: Fact) -> bool:
+    return fact.value is not None and not any(item is None for item in fact.value.flat)
+
+
+def _has_known_operands(node: Node) -> bool:
+    return all(_is_known(node.graph.fact(name)) for name in data_inputs(node) if name)

@@ -1,0 +1,29 @@
+"""Whether a site overflows float16. The CPU provider hides that, so we look at exact values."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...base.dtypes import FLOAT16
+from ...base.limits import LARGEST_FLOAT16
+from ...inputs.site_values import Case
+from .precision import OWN, Precision
+from .runner import Runner
+
+
+def first_overflow(runner: Runner, case: Case, exact: Precision) -> str | None:
+    """The label of the first node whose float16 result cannot hold its value."""
+    labels = {}
+    for node in runner.cut.nodes:
+        for name in node.outputs:
+            short = runner.cut.name_of(node.graph, name)
+            if short and node.graph.fact(name).dtype == FLOAT16:
+                labels[short] = node.label
+    if not labels:
+        return None
+    precision = exact if runner.loads(exact) else OWN
+    [values] = runner.run(case.first_draw(), precision, outputs=list(labels))
+    for label, array in zip(labels.values(), values, strict=True):
+        if np.abs(array).max(initial=0) > LARGEST_FLOAT16:
+            return label
+    return None

@@ -1,0 +1,235 @@
+"""Run a cut in the worker."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache, lru_cache, partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ...base.dtypes import FLOATS, Array, numpy_type
+from ...base.limits import SITE_SECONDS
+from ...execute.protocol import TRAITS, Feeds, Settings, Step, Unrunnable
+from ...execute.session import Session, Stock
+from ...execute.worker import Reply
+from ...graph.sizes import unrounded
+from ...inputs.site_shapes import Sizing
+from ...inputs.site_values import Case
+from .cut import Cut
+from .precision import OWN, ROUNDED, Precision, as_model, layout
+
+_FLOAT_TYPES = {numpy_type(dtype): dtype for dtype in FLOATS}
+
+Results = list[list[Any]]
+"""The outputs of each draw of a case."""
+
+_SMALL = Settings(small=True)
+
+
+_MOST_REMEMBERED = 64
+_MOST_STOCKS = 12
+"""One kind of site needs three, and each may take a few MB in the worker."""
+T = TypeVar("T")
+
+
+class _Recent:
+    """Results by key. The oldest is forgotten when there are too many."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._known: dict[Hashable, Any] = {}
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """`key` must hold everything that the result of `make` depends on."""
+        if key not in self._known:
+            if len(self._known) == self._most:
+                del self._known[next(iter(self._known))]
+            self._known[key] = make()
+        found: T = self._known[key]
+        return found
+
+
+class Shared:
+    """What the sites of one model have in common. Each is still run, with its own constants."""
+
+    def __init__(self) -> None:
+        self.session = lru_cache(maxsize=_MOST_REMEMBERED)(_session)
+        self.models = _Recent(_MOST_REMEMBERED)
+        """For each layout of a cut, its model in each precision."""
+        self.draws = _Recent(_MOST_REMEMBERED)
+        self.stocks = _Recent(_MOST_STOCKS)
+
+
+def _session(model: bytes, provider: str, settings: Settings) -> Session | Unrunnable:
+    try:
+        return Session(model, provider, settings, SITE_SECONDS)
+    except Unrunnable as cause:
+        return cause
+
+
+class Runner:
+    """Runs one cut, whose inputs have these types, in any precision."""
+
+    def __init__(self, cut: Cut, types: Sequence[int], shared: Shared) -> None:
+        self.cut, self.types = cut, types
+        self.shared = shared
+        self._computed: dict[str, Array] = {}
+        self._models: dict[tuple[object, ...], bytes] = shared.models.once(layout(cut, types), dict)
+        self._started: dict[tuple[object, ...], tuple[Sequence[Case], Reply]] = {}
+        """The cases are kept, as the keys hold their identities."""
+
+    def loads(self, precision: Precision) -> bool:
+        return isinstance(self.shared.session(self._model(precision), "cpu", _SMALL), Session)
+
+    def run(
+        self, case: Case, precision: Precision, provider: str = "cpu", outputs: Sequence[str] = ()
+    ) -> Results:
+        """`outputs` are tensors of the cut, to be given in place of its own results."""
+        [results] = self.run_each([case], precision, provider, outputs)
+        if isinstance(results, Unrunnable):
+            raise results
+        return results
+
+    def start(self, cases: Sequence[Case], precision: Precision) -> None:
+        """Have the worker begin what `run_each` will be asked for these cases on the CPU."""
+        session = self.shared.session(self._model(precision), "cpu", _SMALL)
+        if isinstance(session, Unrunnable):
+            return
+        # Like sites share the same lists of draws. The stock holds them, so their identities last.
+        draws = (precision, *(id(case.draws) for case in cases))
+        make = partial(_drawn_feeds, self.cut.inputs, cases, precision)
+        stock = self.shared.stocks.once(draws, partial(Stock, make))
+        with contextlib.suppress(Unrunnable):  # `run_each` meets it again
+            reply = session.start_each(stock, self._fixed_feeds(cases, precision), SITE_SECONDS)
+            self._started[(precision, "cpu", *map(id, cases))] = cases, reply
+
+    def run_each(
+        self,
+        cases: Sequence[Case],
+        precision: Precision,
+        provider: str = "cpu",
+        outputs: Sequence[str] = (),
+    ) -> list[Results | Unrunnable]:
+        """Several cases in one call. One that does not run gives its error."""
+        session = self.shared.session(
+            self._model(precision, outputs), provider, self._settings(provider)
+        )
+        if isinstance(session, Unrunnable):
+            return [session] * len(cases)
+        _, reply = self._started.pop((precision, provider, *outputs, *map(id, cases)), (None, None))
+        try:
+            if reply and reply.arrives():
+                flat = iter(reply.result())
+            else:
+                flat = iter(session.run_each(self._feeds(cases, precision), SITE_SECONDS))
+        except Unrunnable as cause:
+            return [cause] * len(cases)
+        found: list[Any] = []
+        for case in cases:
+            draws = [next(flat) for _ in case.draws]
+            found.append(next((draw for draw in draws if isinstance(draw, Unrunnable)), draws))
+        return found
+
+    def shapes(self, case: Case, names: Sequence[str]) -> list[tuple[int, ...]]:
+        """Those of some tensors of the cut. Only a tensor that is not fed to it needs a run."""
+        case = case.first_draw()
+        [values] = self._feeds([case], OWN)
+        if computed := [name for name in dict.fromkeys(names) if name not in values]:
+            [results] = self.run(case, OWN, outputs=computed)
+            values |= zip(computed, results, strict=True)
+        return [values[name].shape for name in names]
+
+    def steps(self, case: Case, precision: Precision, provider: str) -> list[Step]:
+        """The nodes that a back end runs for the cut, and where it runs them."""
+        model, settings = self._model(precision), self._settings(provider)
+        if settings.traced:
+            session = self.shared.session(model, provider, settings)
+        else:
+            session = Session(model, provider, settings._replace(traced=True), SITE_SECONDS)
+        if isinstance(session, Unrunnable):
+            raise session
+        session.run(self._feeds([case], precision)[0], SITE_SECONDS)
+        return session.steps()
+
+    def spelling(self) -> tuple[object, ...]:
+        """What two cuts share if they differ only in their weights."""
+        constants = []
+        for value, _ in self.cut.constants.values():
+            if isinstance(value, np.ndarray):  # an exponent or an epsilon is no weight
+                constants.append((value.shape, value.item() if value.size == 1 else None))
+        return self._model(OWN), *constants
+
+    def _settings(self, provider: str) -> Settings:
+        """What is compiled is traced from the start, so as not to be compiled again for that."""
+        traits = TRAITS[provider]
+        if not traits.compiles:
+            return _SMALL
+        stored = list(self.cut.measures)
+        for name, (value, _) in self.cut.constants.items():
+            if isinstance(value, Cut) or value.dtype in _FLOAT_TYPES:
+                stored.append(name)
+        return _SMALL._replace(stored=tuple(stored), traced=traits.shows_placement)
+
+    def _model(self, precision: Precision, outputs: Sequence[str] = ()) -> bytes:
+        outputs = tuple(outputs or self.cut.outputs)
+        if (precision, outputs) not in self._models:
+            self._models[precision, outputs] = as_model(self.cut, self.types, precision, outputs)
+        return self._models[precision, outputs]
+
+    def _feeds(self, cases: Sequence[Case], precision: Precision) -> list[Feeds]:
+        """Those of each draw of each case."""
+        drawn = _drawn_feeds(self.cut.inputs, cases, precision)
+        return [a | b for a, b in zip(drawn, self._fixed_feeds(cases, precision), strict=True)]
+
+    def _fixed_feeds(self, cases: Sequence[Case], precision: Precision) -> list[Feeds]:
+        """The part of each draw's feeds that is not drawn."""
+        feeds: list[Feeds] = []
+        sizing, fixed = None, {}
+        for case in cases:
+            if case.sizing is not sizing:
+                sizing, fixed = case.sizing, _typed(self._fixed(case.sizing, precision), precision)
+            feeds += [fixed] * len(case.draws)
+        return feeds
+
+    def _fixed(self, sizing: Sizing, precision: Precision) -> Feeds:
+        """The values of the lengths and of the float constants."""
+        feeds = {name: sizing.values(fact) for name, fact in self.cut.measures.items()}
+        for name, (value, dtype) in self.cut.constants.items():
+            array = self._compute(name, value, dtype) if isinstance(value, Cut) else value
+            if array.dtype not in _FLOAT_TYPES:
+                continue
+            if precision.width and sizing.shapes and array.size and (array == array.flat[0]).all():
+                # A stored 1/N is rounded, and a large mean magnifies that without bound.
+                exact = unrounded(float(array.flat[0]), _FLOAT_TYPES[array.dtype], sizing.shapes[0])
+                array = np.full(array.shape, exact)
+            feeds[name] = array
+        return feeds
+
+    def _compute(self, name: str, constant: Cut, dtype: int) -> Array:
+        if name not in self._computed:
+            once = Case("", Sizing([], {}), [[]])
+            [[value]] = Runner(constant, [], self.shared).run(once, ROUNDED)
+            self._computed[name] = value.astype(numpy_type(dtype))
+        return self._computed[name]
+
+
+def _drawn_feeds(names: Sequence[str], cases: Sequence[Case], precision: Precision) -> list[Feeds]:
+    draws = [draw for case in cases for draw in case.draws]
+    return [_typed(dict(zip(names, draw, strict=True)), precision) for draw in draws]
+
+
+def _typed(feeds: Feeds, precision: Precision) -> Feeds:
+    conversions = _conversions(precision)
+    for name, array in feeds.items():
+        if array.dtype in conversions:
+            feeds[name] = array.astype(conversions[array.dtype])
+    return feeds
+
+
+@cache
+def _conversions(precision: Precision) -> dict[np.dtype[Any], np.dtype[Any]]:
+    """The float types that a precision changes, and what each becomes."""
+    changed = [dtype for dtype in FLOATS if precision.of(dtype) != dtype]
+    return {numpy_type(dtype): numpy_type(precision.of(dtype)) for dtype in changed}
