@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import onnx
 
 from .base.errors import LnfuseError
-from .execute.protocol import BACK_ENDS
+from .execute.protocol import PROVIDER_MODULES
 from .passes.fuse.rules import RULES
 from .passes.fuse.rules.custom import Rule
 from .passes.fuse.rules.options import RuleOptions
@@ -38,7 +38,7 @@ class Options(RuleOptions, CheckOptions):
             raise LnfuseError(
                 "--float16 convert needs real samples, as it goes by their ranges. Give --inputs"
             )
-        _choose("provider", self.provider, tuple(BACK_ENDS))
+        _choose("provider", self.provider, tuple(PROVIDER_MODULES))
         if self.tolerance is not None and not 0 <= self.tolerance < math.inf:
             raise LnfuseError(f"the tolerance is {self.tolerance}. Give a finite number from 0 up")
         if self.seed < 0:

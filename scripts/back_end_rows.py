@@ -18,7 +18,7 @@ from lnfuse_onnx.base import protos
 from lnfuse_onnx.base.dtypes import FLOAT, FLOAT16
 from lnfuse_onnx.compare.distance import overall_error
 from lnfuse_onnx.execute import placement, support
-from lnfuse_onnx.execute.protocol import TRAITS, Feeds, Settings, Unrunnable
+from lnfuse_onnx.execute.protocol import PROVIDERS, Feeds, Settings, Unrunnable
 from lnfuse_onnx.execute.session import Session
 from lnfuse_onnx.files.weights import Weights
 from lnfuse_onnx.graph.model import Model
@@ -87,7 +87,7 @@ class Subject:
         return self._runs[key]
 
     def _run(self, back_end: str, model: bytes) -> Run:
-        traits = TRAITS[back_end]
+        traits = PROVIDERS[back_end]
         try:
             session = Session(model, back_end, Settings(traced=traits.shows_placement), SECONDS)
             error = overall_error(session.run(self.inputs, SECONDS), self.expected)
@@ -155,7 +155,7 @@ def speed(subject: Subject, back_end: str, target: str) -> str:
 
 
 def speeds(back_end: str) -> dict[str, list[str]]:
-    if "emulator" in TRAITS[back_end].title:  # its speed says nothing of the device's
+    if "emulator" in PROVIDERS[back_end].title:  # its speed says nothing of the device's
         return {label: ["not timed"] for label in TIMED}
     found = {}
     for label, (shape, scale, axis, spelling) in TIMED.items():
@@ -167,10 +167,10 @@ def speeds(back_end: str) -> dict[str, list[str]]:
 
 
 def row(models: list[Subject], back_end: str, job: dict) -> dict:
-    print(f"running {len(models)} models on {TRAITS[back_end].title}", file=sys.stderr)
+    print(f"running {len(models)} models on {PROVIDERS[back_end].title}", file=sys.stderr)
     support.require(back_end)
     return {
-        "title": TRAITS[back_end].title,
+        "title": PROVIDERS[back_end].title,
         "models": len(models),
         "target": tally(models, back_end, opset=job["opset"], target=back_end),
         "default": tally(models, back_end, opset=job["opset"]),

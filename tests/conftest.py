@@ -2,7 +2,7 @@ import pytest
 
 from lnfuse_onnx import LnfuseError
 from lnfuse_onnx.execute import support, worker
-from lnfuse_onnx.execute.protocol import BACK_ENDS
+from lnfuse_onnx.execute.protocol import PROVIDER_MODULES
 from tests.support import model, saved
 
 
@@ -62,7 +62,7 @@ def fake(tmp_path, monkeypatch):
 
     def order(text, provider="cpu"):
         orders.write_text(text)
-        monkeypatch.setitem(BACK_ENDS, provider, "tests.execute.fakes")
+        monkeypatch.setitem(PROVIDER_MODULES, provider, "tests.execute.fakes")
 
     worker.stop()
     yield order

@@ -57,7 +57,7 @@ def _computed_from_lengths(
     graph: Graph, name: str, shape: Shape, lengths: Mapping[str, Dim]
 ) -> float | None:
     """Arithmetic such as N − 1, which is no Size, and is a number once N is assumed."""
-    node = graph.producer(name)
+    node = graph.original_producer(name)
     if node is None or node.op not in _ON_LENGTHS or not folding.measures(graph, name):
         return None
     left, right = (uniform(graph, operand, shape, lengths) for operand in node.inputs)

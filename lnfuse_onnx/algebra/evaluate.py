@@ -72,7 +72,7 @@ class Algebra:
         node = self.graph.producers.get(self.x)
         if self.open:
             return node
-        while node and node.op in folding.RESHAPES and not node.fresh:
+        while node and node.op in folding.RESHAPES and not node.is_new:
             source = node.inputs[0]
             shape = self.graph.fact(source).shape
             layout = None if shape is None else layouts.regrouped(x.layout, self.shape, shape)

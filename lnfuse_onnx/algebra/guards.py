@@ -109,14 +109,14 @@ def where(algebra: Algebra, node: Node, values: Values) -> Value | None:
 
 def _constant_rows(algebra: Algebra, condition: str) -> tuple[Value, poly.Axes] | None:
     """The layout of a condition, and the axes along which x is constant wherever it holds."""
-    test = algebra.graph.producer(condition)
+    test = algebra.graph.original_producer(condition)
     if test is None or test.op not in ("And", "Equal"):
         return None
     if test.op == "Equal":
         return _equal_extremes(algebra, test)
     shape = algebra.graph.fact(condition).shape
     for operand in test.inputs:  # the other one only makes the condition rarer
-        inner = algebra.graph.producer(operand)
+        inner = algebra.graph.original_producer(operand)
         same_shape = shape is not None and algebra.graph.fact(operand).shape == shape
         if same_shape and inner and inner.op == "Equal":
             if rows := _equal_extremes(algebra, inner):
@@ -126,7 +126,7 @@ def _constant_rows(algebra: Algebra, condition: str) -> tuple[Value, poly.Axes] 
 
 def _equal_extremes(algebra: Algebra, equal: Node) -> tuple[Value, poly.Axes] | None:
     """The same, for a test of min(x) = max(x)."""
-    ends = list(filter(None, map(algebra.graph.producer, equal.inputs)))
+    ends = list(filter(None, map(algebra.graph.original_producer, equal.inputs)))
     if sorted(end.op for end in ends) != ["ReduceMax", "ReduceMin"]:
         return None
     value = algebra.value(ends[0].inputs[0])

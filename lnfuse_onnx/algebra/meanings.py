@@ -70,4 +70,4 @@ def understands(node: Node, pointwise: bool = False) -> bool:
     """Whether the algebra looks into a node."""
     if node.op in (*PRODUCTS, "Einsum") and not reduces(node):
         return False
-    return node.op in (POINTWISE_MEANING if pointwise else MEANING) and not node.fresh
+    return node.op in (POINTWISE_MEANING if pointwise else MEANING) and not node.is_new

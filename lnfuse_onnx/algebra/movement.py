@@ -130,7 +130,7 @@ def expand(algebra: Algebra, node: Node, values: Values) -> Value | None:
 
 def _expanded_like(algebra: Algebra, node: Node) -> Value | None:
     """The value of t, if the node is Expand(…, Shape(t)). That needs no known rank."""
-    shape = algebra.graph.producer(node.inputs[1])
+    shape = algebra.graph.original_producer(node.inputs[1])
     if node.op != "Expand" or shape is None or shape.op != "Shape" or shape.proto.attribute:
         return None
     return algebra.value(shape.inputs[0])
@@ -175,7 +175,7 @@ def _verdict(algebra: Algebra, condition: str) -> bool | None:
     graph = algebra.graph
     if (constant := graph.fact(condition).uniform) is not None:
         return bool(constant)
-    test = graph.producer(condition)
+    test = graph.original_producer(condition)
     if test is None or test.op not in ("Equal", "Greater", "Less"):
         return None
     left, right = (graph.fact(name).uniform for name in test.inputs)

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from ..execute.protocol import BACK_ENDS
+from ..execute.protocol import PROVIDER_MODULES
 from ..passes.fuse.rules import RULES
 from ..report.wording import printable
 
@@ -91,7 +91,7 @@ GROUPS: dict[str, list[click.Option]] = {
         _repeatable(
             "--provider",
             "Where to verify; cpu by default.",
-            type=click.Choice(list(BACK_ENDS)),
+            type=click.Choice(list(PROVIDER_MODULES)),
         ),
         _repeatable(
             "--inputs",

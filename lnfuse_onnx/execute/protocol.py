@@ -9,7 +9,7 @@ _FLOAT16 = 10
 """ONNX's number for the type. Importing onnx for it would slow the start of every worker."""
 
 
-class Traits(NamedTuple):
+class Provider(NamedTuple):
     """What the parent must know of a back end, which it never imports."""
 
     title: str
@@ -26,24 +26,24 @@ class Traits(NamedTuple):
 
 QNN_IS_EMULATED = platform.machine().lower() in ("x86_64", "amd64")
 
-TRAITS = {
-    "cpu": Traits("cpu", in_onnxruntime=True),
-    "cuda": Traits("cuda", in_onnxruntime=True, shows_placement=True),
-    "webgpu": Traits("webgpu", in_onnxruntime=True, shows_placement=True),
-    "qnn": Traits(
+PROVIDERS = {
+    "cpu": Provider("cpu", in_onnxruntime=True),
+    "cuda": Provider("cuda", in_onnxruntime=True, shows_placement=True),
+    "webgpu": Provider("webgpu", in_onnxruntime=True, shows_placement=True),
+    "qnn": Provider(
         "qnn's emulator" if QNN_IS_EMULATED else "qnn",
         in_onnxruntime=True,
         shows_placement=True,
         compiles=True,
         computes_in=_FLOAT16,
     ),
-    "openvino": Traits("openvino", compiles=True),
-    "opencv": Traits("opencv", compiles=True),
-    "pnnx": Traits("pnnx", compiles=True),
-    "tvm": Traits("tvm", compiles=True),
+    "openvino": Provider("openvino", compiles=True),
+    "opencv": Provider("opencv", compiles=True),
+    "pnnx": Provider("pnnx", compiles=True),
+    "tvm": Provider("tvm", compiles=True),
 }
 
-BACK_ENDS = {name: f"{__package__}.providers.{name}" for name in TRAITS}
+PROVIDER_MODULES = {name: f"{__package__}.providers.{name}" for name in PROVIDERS}
 """The module behind each `--provider`. It has `load(model: bytes, settings) -> Loaded`."""
 
 GREETING = b"lnfuse worker ready\n"

@@ -15,7 +15,7 @@ from importlib import import_module
 from typing import Any
 
 from ..base.errors import LnfuseError, first_line
-from .protocol import BACK_ENDS, GREETING, Feeds, Loaded, Settings, Step, Unrunnable
+from .protocol import GREETING, PROVIDER_MODULES, Feeds, Loaded, Settings, Step, Unrunnable
 
 _PR_SET_PDEATHSIG = 1
 
@@ -28,7 +28,7 @@ class Server:
         self.stocks: dict[int, list[Feeds]] = {}
 
     def version(self) -> str:
-        return str(import_module(BACK_ENDS["cpu"]).VERSION)
+        return str(import_module(PROVIDER_MODULES["cpu"]).VERSION)
 
     def load(self, number: int, back_end: str, model: bytes, settings: Settings) -> None:
         self.models[number] = import_module(back_end).load(model, settings)

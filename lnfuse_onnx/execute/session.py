@@ -13,7 +13,7 @@ from typing import Any
 from ..base.errors import LnfuseError
 from ..base.limits import START_SECONDS
 from . import worker
-from .protocol import BACK_ENDS, TRAITS, Feeds, Settings, Step, Unrunnable
+from .protocol import PROVIDER_MODULES, PROVIDERS, Feeds, Settings, Step, Unrunnable
 
 _numbers = itertools.count()
 
@@ -42,9 +42,9 @@ class Session:
 
     def __init__(self, model: bytes, provider: str, settings: Settings, seconds: float) -> None:
         self._number = next(_numbers)
-        self._model, self._back_end = model, BACK_ENDS[provider]
+        self._model, self._back_end = model, PROVIDER_MODULES[provider]
         self._settings, self._seconds = settings, seconds
-        self._compiles = TRAITS[provider].compiles
+        self._compiles = PROVIDERS[provider].compiles
         self._home: worker.Worker | None = None
         with worker.turn:
             self._loaded()

@@ -13,7 +13,7 @@ import onnx
 
 from ..base.errors import LnfuseError
 from ..base.limits import SITE_SECONDS, START_SECONDS
-from .protocol import TRAITS, Settings, Unrunnable
+from .protocol import PROVIDERS, Settings, Unrunnable
 from .session import Session
 
 
@@ -38,7 +38,7 @@ def require(provider: str) -> None:
         return
     try:
         session = Session(_negation(17), provider, Settings(small=True), START_SECONDS)
-        if TRAITS[provider].compiles:
+        if PROVIDERS[provider].compiles:
             session.run({"x": np.ones(1, np.float32)}, SITE_SECONDS)
     except Unrunnable as cause:
         raise LnfuseError(

@@ -51,7 +51,7 @@ def constant(graph: Graph, name: str) -> Array | None:
             return None
         if (tensor := stored(graph, name)) is not None:
             return graph.model.weights.read(tensor)
-        node = graph.producer(name)
+        node = graph.original_producer(name)
         if node is None or node.op not in FOLDED:
             return None
         arrays = []
@@ -81,7 +81,7 @@ def stored(graph: Graph, name: str) -> onnx.TensorProto | None:
 def stored_type(graph: Graph, name: str) -> int:
     """The narrowest float type that a constant has had on its way here."""
     types = [graph.fact(name).dtype]
-    while node := (graph.scope_of(name) or graph).producer(name):
+    while node := (graph.scope_of(name) or graph).original_producer(name):
         if node.op not in CASTS and node.op != "Identity":
             break
         graph, name = node.graph, node.input(0)
@@ -92,7 +92,7 @@ def stored_type(graph: Graph, name: str) -> int:
 def measures(graph: Graph, name: str, depth: int = 4) -> bool:
     """Whether a tensor is a few steps of arithmetic on lengths and constants alone."""
     graph = graph.scope_of(name) or graph
-    fact, node = graph.fact(name), graph.producer(name)
+    fact, node = graph.fact(name), graph.original_producer(name)
     if fact.uniform is not None:
         return True
     if depth == 0 or node is None or node.op not in FOLDED:

@@ -47,7 +47,7 @@ class Graph:
         self.initializers: dict[str, onnx.TensorProto] = {}
         """Those that are constants: one that is also an input can be overridden."""
         self.producers: dict[str, Node] = {}
-        self._readers: dict[str, dict[Node, None]] = {}
+        self._consumers: dict[str, dict[Node, None]] = {}
         self._removed: dict[Node, None] = {}
         self._changed = False
         if isinstance(proto, onnx.FunctionProto):
@@ -109,7 +109,7 @@ class Graph:
             scope = self.scope_of(name)
             if scope is None:
                 raise damaged(f"{node} has the undefined input '{name}'")
-            scope._readers.setdefault(name, {})[node] = None
+            scope._consumers.setdefault(name, {})[node] = None
 
     def _sort(self) -> None:
         self.nodes = dict.fromkeys(in_dependency_order(self.nodes, self.producers))
@@ -126,32 +126,32 @@ class Graph:
             scope = scope.parent
         return scope
 
-    def producer(self, name: str) -> Node | None:
+    def original_producer(self, name: str) -> Node | None:
         """The node that makes a tensor, unless this run made it or its inputs are shadowed here."""
         node = self.producers.get(name)
         if node is None and self.parent and name not in self.defined:
-            node = self.parent.producer(name)
+            node = self.parent.original_producer(name)
             # A removed tensor keeps its fact, so its name goes on shadowing the outer one.
             if node and any(read in self.defined or read in self.facts for read in node.inputs):
                 return None
             return node
-        return None if node is None or node.fresh else node
+        return None if node is None or node.is_new else node
 
-    def maker(self, name: str) -> Node | None:
+    def producer(self, name: str) -> Node | None:
         """The node that makes a tensor, in whichever scope, even if this run made it."""
         return (self.scope_of(name) or self).producers.get(name)
 
-    def readers(self, name: str) -> list[Node]:
+    def consumers(self, name: str) -> list[Node]:
         """The nodes that read a tensor, in subgraphs too."""
-        return list((self.scope_of(name) or self)._readers.get(name, ()))
+        return list((self.scope_of(name) or self)._consumers.get(name, ()))
 
-    def sole_reader(self, name: str) -> Node | None:
+    def sole_consumer(self, name: str) -> Node | None:
         """The one node that needs a tensor, if it is an original node of this graph."""
-        readers = self._readers.get(name, ())
+        readers = self._consumers.get(name, ())
         if len(readers) != 1 or name in self._pinned:
             return None
         [reader] = readers
-        return reader if reader.graph is self and not reader.fresh else None
+        return reader if reader.graph is self and not reader.is_new else None
 
     def fact(self, name: str) -> Fact:
         return self.facts.get(name) or (self.scope_of(name) or self).facts.get(name, UNKNOWN)
@@ -195,7 +195,7 @@ class Graph:
     def _made_at(self, name: str) -> float:
         """The position of a tensor's producer; -1 if it is no original node of this graph."""
         node = self.producers.get(name)
-        return -1 if node is None or node.fresh else node.position
+        return -1 if node is None or node.is_new else node.position
 
     def replace(
         self,
@@ -216,7 +216,7 @@ class Graph:
         for index, proto in enumerate(new, 1):
             self.proto.node.append(proto)
             node = Node(self.proto.node[-1], self, before + index / len(new))
-            node.fresh = True
+            node.is_new = True
             self.nodes[node] = None
             self._define(node)
             added.append(node)
@@ -232,7 +232,7 @@ class Graph:
         self._removed[node] = None
         self._changed = True
         for name in filter(None, node.inputs):
-            (self.scope_of(name) or self)._readers.get(name, {}).pop(node, None)
+            (self.scope_of(name) or self)._consumers.get(name, {}).pop(node, None)
         for name in filter(None, node.outputs):
             del self.producers[name]
             self.defined.remove(name)
@@ -258,7 +258,7 @@ class Graph:
         return name in self._pinned
 
     def is_needed(self, name: str) -> bool:
-        return name in self._pinned or bool(self._readers.get(name))
+        return name in self._pinned or bool(self._consumers.get(name))
 
     def commit(self) -> None:
         """Bring the protobuf into line with the edits."""

@@ -24,9 +24,9 @@ class Node:
 
     __slots__ = (
         "bodies",
-        "fresh",
         "graph",
         "inputs",
+        "is_new",
         "op",
         "opset",
         "outputs",
@@ -48,7 +48,7 @@ class Node:
         A node that must not be looked into has a domain of its own, so that nothing matches it.
         """
         self.bodies: dict[str, Graph] = {}
-        self.fresh = False
+        self.is_new = False
         """Whether this run made the node. No later rewrite looks into such a node."""
         self.opset: int | None = graph.opset
         """The opset that it is written for; None if it means the same in all later ones."""

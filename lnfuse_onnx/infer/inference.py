@@ -56,7 +56,7 @@ def tensor_fact(model: Model, tensor: onnx.TensorProto) -> Fact:
 
 def results(node: Node, opset: int) -> list[Fact]:
     """The facts of a node with no subgraph or function body. Later results may be left out."""
-    if node.fresh and not node.fits(opset):  # a user's rule may have made it
+    if node.is_new and not node.fits(opset):  # a user's rule may have made it
         return []
     inputs = [node.graph.fact(name) if name else UNKNOWN for name in node.inputs]
     try:

@@ -72,13 +72,13 @@ def _of_conv(conv: Node, shape: tuple[int, ...]) -> Summation | None:
 def _stands_as_a_statistic(node: Node) -> bool:
     """Whether it takes a square, or what is squared beside it, or its result is subtracted."""
     graph, data = node.graph, node.inputs[0]
-    source = graph.producer(data)
+    source = graph.original_producer(data)
     while source and source.op in _KEEPS_ELEMENTS:
         data = source.input(0)
-        source = graph.producer(data)
+        source = graph.original_producer(data)
     if source and _squares(source):
         return True
-    return any(map(_squares, graph.readers(data))) or _is_subtracted(graph, node.outputs[0])
+    return any(map(_squares, graph.consumers(data))) or _is_subtracted(graph, node.outputs[0])
 
 
 def _squares(node: Node) -> bool:
@@ -88,7 +88,7 @@ def _squares(node: Node) -> bool:
 def _is_subtracted(graph: Graph, name: str) -> bool:
     names = [name]
     for tensor in names:  # grows as it is walked
-        for reader in graph.readers(tensor):
+        for reader in graph.consumers(tensor):
             if reader.op == "Neg" or (reader.op == "Sub" and reader.input(1) == tensor):
                 return True
             if reader.op in _KEEPS_ELEMENTS and reader.graph is graph and reader.input(0) == tensor:

@@ -47,7 +47,7 @@ def _last_lengths(gather: Node, data: Fact, indices: Fact) -> Fact | None:
     axes = indices.constant
     if data.value is not None or axes is None or not (axes < 0).all():
         return None
-    source = gather.graph.producer(gather.inputs[0])
+    source = gather.graph.original_producer(gather.inputs[0])
     if source is None or source.op != "Shape" or source.proto.attribute:
         return None
     lengths = [gather.graph.trailing(source.inputs[0], axis) for axis in axes.flat]

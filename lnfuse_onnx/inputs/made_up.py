@@ -174,7 +174,7 @@ class InputMaker:
 
     def _length_that_a_weight_demands(self, name: str, axis: int, rank: int) -> int | None:
         """The channels of a Conv, or the inner length of a MatMul, that reads the input."""
-        for node in self._readers(name, through=CASTS):
+        for node in self._consumers(name, through=CASTS):
             weight = self._graph.fact(node.input(1)).shape or ()
             if len(weight) < 2 or node.inputs[1] == name:
                 continue
@@ -227,7 +227,7 @@ class InputMaker:
     def _index_bound(self, name: str) -> int:
         """The rows of the smallest table that an input indexes; 2 if it indexes none."""
         row_counts = []
-        for node in self._readers(name, through=CASTS | RESHAPES):
+        for node in self._consumers(name, through=CASTS | RESHAPES):
             if node.op != "Gather" or node.inputs[0] == name:
                 continue
             table = self._graph.fact(node.inputs[0])
@@ -238,11 +238,11 @@ class InputMaker:
                 row_counts.append(rows)
         return min(row_counts, default=2)
 
-    def _readers(self, name: str, through: frozenset[str]) -> Iterator[Node]:
+    def _consumers(self, name: str, through: frozenset[str]) -> Iterator[Node]:
         """The nodes that read a tensor, looking past Identity and the operators in `through`."""
         pending = [name]
         while pending:
-            for node in self._graph.readers(pending.pop()):
+            for node in self._graph.consumers(pending.pop()):
                 if node.op in through or node.op == "Identity":
                     pending += node.outputs
                 else:

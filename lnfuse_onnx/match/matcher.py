@@ -107,7 +107,7 @@ class Matcher:
 
     def reading(self, graph: Graph, tensor: str, **given: str) -> Match | None:
         """The first match whose last node reads this tensor, which the pattern calls "value"."""
-        for node in graph.readers(tensor):
+        for node in graph.consumers(tensor):
             if node.graph is graph and self.may_end_in(node):
                 for match in self.at(node, value=tensor, **given):
                     return match

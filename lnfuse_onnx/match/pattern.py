@@ -106,7 +106,7 @@ class _Op(Pattern):
 
     def fit(self, edge: Edge, match: Match, matcher: Matcher) -> Iterator[Match]:
         node = match.graph.producers.get(edge.tensor)
-        if node is None or node.fresh or (self.types and node.op not in self.types):
+        if node is None or node.is_new or (self.types and node.op not in self.types):
             matcher.fail(match, node or edge.reader, lambda: self._wrong_origin(edge, node))
             return
         accepted = self.where is None or self.where(node)
@@ -155,12 +155,12 @@ class _Only(Pattern):
 
     def fit(self, edge: Edge, match: Match, matcher: Matcher) -> Iterator[Match]:
         graph = match.graph
-        exclusive = edge.reader is None or graph.sole_reader(edge.tensor) is edge.reader
+        exclusive = edge.reader is None or graph.sole_consumer(edge.tensor) is edge.reader
         for found in self.inner.fit(edge, match, matcher):
             if exclusive:
                 yield found
                 continue
-            other = next((n for n in graph.readers(edge.tensor) if n is not edge.reader), None)
+            other = next((n for n in graph.consumers(edge.tensor) if n is not edge.reader), None)
             matcher.fail(found, other or edge.reader, partial(_not_exclusive, edge, other))
 
 

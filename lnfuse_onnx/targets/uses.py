@@ -116,11 +116,11 @@ def _is_in_group_norm(node: Node) -> bool:
     """Converters look for just this spelling, with its epsilon written out."""
     last = node
     for op in ("Reshape", "Mul", "Add"):
-        reader = node.graph.sole_reader(last.outputs[0])
+        reader = node.graph.sole_consumer(last.outputs[0])
         if reader is None or reader.op != op:
             return False
         last = reader
-    maker = node.graph.producer(node.input(0))
+    maker = node.graph.original_producer(node.input(0))
     if maker is None or maker.op != "Reshape":
         return False
     norm = of_fused(node)

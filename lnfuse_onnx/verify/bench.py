@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from ..execute.protocol import TRAITS, Feeds
+from ..execute.protocol import PROVIDERS, Feeds
 from ..execute.session import Session
 from .pair import Pair
 
@@ -17,7 +17,7 @@ _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 3, 7, 200
 def bench(pair: Pair, inputs: Feeds, provider: str) -> Iterator[dict[str, Any]]:
     """Median seconds for one run of each, and the ratios of the runs taken in pairs."""
     patience = pair.fused.patience(inputs)
-    modes = (True, False) if TRAITS[provider].in_onnxruntime else (True,)
+    modes = (True, False) if PROVIDERS[provider].in_onnxruntime else (True,)
     for optimise in modes:
         original = pair.original.session(provider, optimise)
         fused = pair.fused.session(provider, optimise)

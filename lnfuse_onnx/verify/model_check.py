@@ -15,7 +15,7 @@ from ..base.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, FLOATS, LEAST_NORMAL
 from ..base.limits import RESULT_PATIENCE
 from ..compare.distance import MARGIN, describe, error, is_finite, numbers, overall_error
 from ..execute import placement
-from ..execute.protocol import TRAITS, Feeds, Unrunnable
+from ..execute.protocol import PROVIDERS, Feeds, Unrunnable
 from ..execute.runner import Runnable
 from ..graph.model import Model
 from ..graph.site import Boundary
@@ -36,7 +36,7 @@ class ModelChecker:
 
     def __init__(self, pair: Pair, sites: Sequence[Boundary], provider: str) -> None:
         self.pair, self.sites, self.options = pair, sites, pair.options
-        self.provider, self.traits = provider, TRAITS[provider]
+        self.provider, self.traits = provider, PROVIDERS[provider]
         self.dtype = _narrowest_computed(pair.before)
         self.limit = TOLERANCE[self.dtype]
         if self.traits.computes_in:

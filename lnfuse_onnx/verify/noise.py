@@ -28,7 +28,7 @@ def nudged_model(original: Model, sites: Sequence[Boundary], nudge: float) -> on
         graph = copies[site.scope]
         data = list(site.inputs)[: site.data]
         for name in (*data, *site.outputs):
-            producer = graph.producer(name)
+            producer = graph.original_producer(name)
             if producer is None or producer.graph is not graph or producer.bodies:
                 continue
             dtype = originals[site.scope].fact(name).dtype

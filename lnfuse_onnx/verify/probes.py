@@ -122,7 +122,7 @@ def _tensors_to_watch(graph: Graph, site: Site) -> list[str]:
         if name in seen or is_data:
             continue
         seen.add(name)
-        if node := graph.producer(name):
+        if node := graph.original_producer(name):
             if node.op in ("Shape", "Size"):
                 names[node.inputs[0]] = None
             else:

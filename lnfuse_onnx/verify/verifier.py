@@ -11,7 +11,7 @@ import onnx
 
 from ..base.errors import LnfuseError, VerificationError
 from ..base.words import first_of
-from ..execute.protocol import TRAITS, Unrunnable
+from ..execute.protocol import PROVIDERS, Unrunnable
 from ..files.load import Source
 from ..graph.model import Model
 from ..graph.node import Node
@@ -150,7 +150,7 @@ def _around_each(raised: Sequence[Node], checker: SiteChecker) -> list[tuple[Nod
         if outputs := [name for name in node.outputs if name in checker.new[key].defined]:
             scope = checker.old[key]
             inputs = free_inputs([scope.producers[outputs[0]]])
-            for maker in filter(None, map(scope.producer, list(inputs))):
+            for maker in filter(None, map(scope.original_producer, list(inputs))):
                 if maker.op == "Constant":  # one whose value comes from a function's caller
                     inputs.pop(maker.outputs[0], None)
             found.append((node, Boundary(key, inputs, outputs, fixed=())))
@@ -185,7 +185,7 @@ def _check_models(
     limit = result.model.limit or 0
     outcomes = []
     for name in pair.options.provider:
-        traits = TRAITS[name]
+        traits = PROVIDERS[name]
         if traits.in_onnxruntime and (sample or not traits.compiles):  # that needs its shapes
             outcomes.append(check_loading(pair, name, sample, limit))
     none = Outcome(SKIPPED, "it is for onnxruntime's optimiser; add --provider cpu")

@@ -7,7 +7,7 @@ import pytest
 import lnfuse_onnx
 from lnfuse_onnx import VerificationError
 from lnfuse_onnx.execute import placement, worker
-from lnfuse_onnx.execute.protocol import TRAITS, Settings
+from lnfuse_onnx.execute.protocol import PROVIDERS, Settings
 from lnfuse_onnx.execute.session import Session
 from tests.support import CHAIN, feeds, model, run, weights
 
@@ -53,7 +53,7 @@ def test_a_model_with_open_shapes_and_external_data_passes_there(name, installed
     onnx.save(made, source, save_as_external_data=True, size_threshold=0)
     result = run(source, out, "--provider", name, "--target", name, "--verify", "model")
     assert result.exit_code == 0, result.output
-    assert f"ran on {TRAITS[name].title}" in result.stdout
+    assert f"ran on {PROVIDERS[name].title}" in result.stdout
     assert ("each new node" in result.stdout) == (name == "qnn")
 
 

@@ -122,9 +122,9 @@ def has_ended(pid):
 def test_a_hanging_worker_ends_with_lnfuse(stop, fake, source, tmp_path):
     fake("hang run ReduceMean")
     script = (
-        "from lnfuse_onnx.runtimes.protocol import BACK_ENDS\n"
+        "from lnfuse_onnx.runtimes.protocol import PROVIDER_MODULES\n"
         "from lnfuse_onnx.__main__ import start\n"
-        "BACK_ENDS['cpu'] = 'tests.execute.fakes'\nstart()"
+        "PROVIDER_MODULES['cpu'] = 'tests.execute.fakes'\nstart()"
     )
     environment = os.environ | {"TMPDIR": str(tmp_path)}
     parent = subprocess.Popen([sys.executable, "-c", script, source], cwd=ROOT, env=environment)

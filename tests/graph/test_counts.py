@@ -104,7 +104,7 @@ def test_an_earlier_branch_learns_the_length_too():
         y = Reshape (z, column)"""
     inputs = "float[N] u, bool go"
     graph = inferred(model(BATCH + LOST + body, inputs, "float y", rest=np.int32([1]), **INDEXES))
-    branch = graph.producer("z").bodies["then_branch"]
+    branch = graph.original_producer("z").bodies["then_branch"]
     assert branch.fact("p").shape == graph.fact("u").shape
 
 

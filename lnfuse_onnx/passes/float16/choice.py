@@ -105,7 +105,7 @@ def new_types(model: Model, ranges: Ranges, in_left_norms: Collection[Tensor]) -
 
 def _is_quantised(node: Node) -> bool:
     """A runtime runs such a node on integers, unless a Cast parts it from its DequantizeLinear."""
-    makers = filter(None, (node.graph.maker(name) for name in node.inputs))
+    makers = filter(None, (node.graph.producer(name) for name in node.inputs))
     return any(maker.proto.op_type == "DequantizeLinear" for maker in makers)
 
 
@@ -128,7 +128,7 @@ def _spare_weights(model: Model, narrowed: dict[Node, int]) -> None:
         if node in narrowed and all(_is_constant(graph, name, on_constants) for name in names):
             on_constants[node] = None
     for node in reversed(on_constants):
-        readers = [reader for name in node.outputs for reader in node.graph.readers(name)]
+        readers = [reader for name in node.outputs for reader in node.graph.consumers(name)]
         leaves_its_scope = any(map(node.graph.is_output, node.outputs))
         if leaves_its_scope or any(reader not in narrowed for reader in readers):
             del narrowed[node]
@@ -159,7 +159,7 @@ def _spare_comparisons(narrowed: dict[Node, int]) -> None:
     for node in [node for node in narrowed if not has_result(node, FLOAT)]:
         operands = [name for name in node.inputs if node.graph.fact(name).dtype == FLOAT]
         varying = [name for name in operands if not _is_constant(node.graph, name, ())]
-        if any(node.graph.maker(name) not in narrowed for name in varying):
+        if any(node.graph.producer(name) not in narrowed for name in varying):
             del narrowed[node]
 
 
@@ -174,11 +174,11 @@ def _index_arithmetic(model: Model) -> set[Node]:
         floats = [name for name in data_inputs(node) if graph.fact(name).dtype in FLOATS]
         varying = [name for name in floats if not _is_constant(graph, name, ())]
         starts = node.op in folding.CASTS and graph.fact(node.input(0)).dtype in _INDEX_TYPES
-        if starts or (varying and all(graph.maker(name) in on_indexes for name in varying)):
+        if starts or (varying and all(graph.producer(name) in on_indexes for name in varying)):
             on_indexes[node] = None
     exact: set[Node] = set()
     for node in reversed(on_indexes):
-        readers = [reader for name in node.outputs for reader in node.graph.readers(name)]
+        readers = [reader for name in node.outputs for reader in node.graph.consumers(name)]
         if _needs_exact_numbers(node) or any(
             r in exact or _needs_exact_numbers(r) for r in readers
         ):
@@ -196,7 +196,7 @@ def _needs_exact_numbers(node: Node) -> bool:
 def _is_constant(graph: Graph, name: str, on_constants: Collection[Node]) -> bool:
     if graph.fact(name).constant is not None or folding.stored(graph, name) is not None:
         return True
-    return graph.maker(name) in on_constants
+    return graph.producer(name) in on_constants
 
 
 def _result(node: Node) -> Tensor:

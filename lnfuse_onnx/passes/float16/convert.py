@@ -123,7 +123,7 @@ class _Conversion:
 
 
 def _reads(graph: Graph, name: str) -> list[tuple[Node, int]]:
-    readers = graph.readers(name)
+    readers = graph.consumers(name)
     return [(node, i) for node in readers for i, read in enumerate(node.inputs) if read == name]
 
 

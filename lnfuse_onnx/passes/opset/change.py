@@ -41,7 +41,7 @@ def change_opset(model: Model, opset: int, loads: Loads, plugins: bool = False) 
         if node.opset == opset or (node.opset > opset and not lowering):
             continue
         try:
-            if _change(node, node.opset, opset, kernels) and not node.fresh:
+            if _change(node, node.opset, opset, kernels) and not node.is_new:
                 changed.append(node)
         except (Stuck, Unreadable) as error:
             refusals.append((node, _cause(node, error)))

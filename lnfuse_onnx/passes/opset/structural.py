@@ -18,7 +18,7 @@ from .draft import Draft, Stuck
 
 def _passed_on(draft: Draft, name: str) -> bool:
     """Take an attribute from the function's caller, if the second input is a Constant that does."""
-    maker = draft.node.graph.producer(draft.node.input(1))
+    maker = draft.node.graph.original_producer(draft.node.input(1))
     if maker is None or maker.op != "Constant" or len(maker.proto.attribute) != 1:
         return False
     [given] = maker.proto.attribute

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...base.limits import MAX_GENERATED
-from ...execute.protocol import TRAITS, Unrunnable
+from ...execute.protocol import PROVIDERS, Unrunnable
 from ...graph import folding
 from ...graph.graph import Tensor
 from ...graph.model import Model
@@ -98,7 +98,7 @@ class SiteChecker:
             for provider in self.options.provider:
                 if provider == "cpu":
                     outcomes.append(on_cpu)
-                elif not TRAITS[provider].compiles:
+                elif not PROVIDERS[provider].compiles:
                     outcomes.append(Elsewhere(comparison, provider).run(sizings))
                 elif comparison.stressed:  # a raised node is left to the model check
                     outcomes.append(self._compiled_once(comparison, provider, sizings[0]))

@@ -11,7 +11,7 @@ from ...base.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, narrowest
 from ...compare.distance import MARGIN
 from ...compare.draws import Run
 from ...execute import placement
-from ...execute.protocol import TRAITS, Unrunnable
+from ...execute.protocol import PROVIDERS, Unrunnable
 from ...inputs.site_shapes import Sizing
 from ...inputs.site_values import LARGE_MEAN, ORDINARY, Case
 from ..outcome import FAILED, INCONCLUSIVE, PASSED, Outcome, worst
@@ -27,7 +27,7 @@ class Elsewhere:
     """One site on one back end."""
 
     def __init__(self, comparison: Comparison, provider: str) -> None:
-        self.comparison, self.provider, self.traits = comparison, provider, TRAITS[provider]
+        self.comparison, self.provider, self.traits = comparison, provider, PROVIDERS[provider]
         self.dtype = narrowest(comparison.dtype, self.traits.computes_in or comparison.dtype)
         self.tolerance = comparison.options.tolerance
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from ...base.dtypes import FLOATS, Array, numpy_type
 from ...base.limits import SITE_SECONDS
-from ...execute.protocol import TRAITS, Feeds, Settings, Step, Unrunnable
+from ...execute.protocol import PROVIDERS, Feeds, Settings, Step, Unrunnable
 from ...execute.session import Session, Stock
 from ...execute.worker import Reply
 from ...graph.sizes import unrounded
@@ -163,7 +163,7 @@ class Runner:
 
     def _settings(self, provider: str) -> Settings:
         """What is compiled is traced from the start, so as not to be compiled again for that."""
-        traits = TRAITS[provider]
+        traits = PROVIDERS[provider]
         if not traits.compiles:
             return _SMALL
         stored = list(self.cut.measures)

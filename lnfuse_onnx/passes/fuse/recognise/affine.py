@@ -90,7 +90,7 @@ def _is_computed(norm: Norm, name: str, operand: Operand) -> bool:
     """Whether a node computes the operand at run time, and does not just spread a smaller one."""
     if operand.array is not None or operand.name != name:
         return False
-    node = norm.graph.producer(name)
+    node = norm.graph.original_producer(name)
     return node is not None and node.op != "Expand"
 
 

@@ -174,7 +174,7 @@ def _still_uncentred(
 def _onward(node: Node, value: Value) -> Iterator[Node]:
     """The readers of a node's value that may be part of the same norm."""
     meets_x = any(map(poly.degree, value.polynomial))
-    for reader in node.graph.readers(node.outputs[0]):
+    for reader in node.graph.consumers(node.outputs[0]):
         if reader.graph is not node.graph or not understands(reader):
             continue
         if meets_x and reduces(reader):  # a statistic of the result belongs to the next norm
@@ -190,7 +190,7 @@ def _lengths_of_scale(algebra: Algebra, moment: Value, output: str) -> dict[str,
         value = algebra.value(output)
         if value and (lengths := _lengths_of_parameters(algebra, value, axes)):
             return lengths
-        reader = algebra.graph.sole_reader(output)
+        reader = algebra.graph.sole_consumer(output)
         if reader is None or not reader.outputs:
             break
         output = reader.outputs[0]
@@ -215,7 +215,7 @@ def _is_failed_layer_norm(look_alike: LookAlike, rms_norm: Norm) -> bool:
     """Whether the RMSNorm is of `x − statistic`, and the look-alike is about that same x."""
     if look_alike.refusal.code not in _NEAR_LAYER_NORM:
         return False
-    difference = rms_norm.graph.producer(rms_norm.source)
+    difference = rms_norm.graph.original_producer(rms_norm.source)
     if difference is None or difference.op not in ("Sub", "Add"):
         return False
     others = [name for name in difference.inputs if name != look_alike.source]
@@ -224,7 +224,7 @@ def _is_failed_layer_norm(look_alike: LookAlike, rms_norm: Norm) -> bool:
 
 def _is_statistic(graph: Graph, tensor: str) -> bool:
     """Whether a tensor is a reduction's result, after a few steps of arithmetic at most."""
-    node = graph.producer(tensor)
+    node = graph.original_producer(tensor)
     for _ in range(_FURTHEST_MEAN):
         if node is None:
             return False
@@ -232,6 +232,6 @@ def _is_statistic(graph: Graph, tensor: str) -> bool:
             return True
         if not understands(node):
             return False
-        sources = filter(None, map(graph.producer, node.inputs))
+        sources = filter(None, map(graph.original_producer, node.inputs))
         node = next((source for source in sources if source.op != "Constant"), None)
     return False

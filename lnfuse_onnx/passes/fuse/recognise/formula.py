@@ -120,7 +120,7 @@ def _downstream(algebra: Algebra, anchor: Node) -> Iterator[tuple[str, Value]]:
         if value is None or value.flaw or value.doubt:
             continue
         yield output, value
-        for reader in graph.readers(output):
+        for reader in graph.consumers(output):
             if reader.graph is graph and reader not in seen and _is_followed(reader):
                 seen.add(reader)
                 heapq.heappush(pending, (reader.position, reader))

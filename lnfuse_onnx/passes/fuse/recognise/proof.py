@@ -211,7 +211,7 @@ class _Check:
         highest = max(poly.degree(moment.of) for moment in moments)
         if highest != 2:
             found = f"its statistic is the mean of power {highest:g} of the data"
-            source = self.nodes[0].graph.producer(self.nodes[0].input(0))
+            source = self.nodes[0].graph.original_producer(self.nodes[0].input(0))
             return Refusal("not-a-square", found, "the mean of squares", source)
         inner = [times for monomial in base for _, times in _powers(monomial)]
         if inner == [0.5] and exponent == -1:
@@ -236,12 +236,12 @@ class _Check:
         weights = _weights(base)
         names = weights or names
         reader = self.first(lambda node: names[0] in node.inputs)
-        reader = reader or next(iter(graph.readers(names[0])), None)
+        reader = reader or next(iter(graph.consumers(names[0])), None)
         terms = [monomial for monomial in base if has_atom([monomial], Parameter)]
         if not has_atom(terms, Input):  # it is only added, as an epsilon is
             return self.epsilon(names[0], reader)
         for name in names:
-            node = graph.producer(name)
+            node = graph.original_producer(name)
             if node and reduces(node) and not weights:
                 found = f"'{self.algebra.x}' is centred on a statistic of '{node.input(0)}'"
                 return Refusal("mean-of-another-tensor", found, "its own mean", node)

@@ -12,7 +12,7 @@ from .operand import ARITHMETIC, ROOMY, Operand
 
 def read(graph: Graph, name: str, against: Shape) -> Operand:
     """The tensor `name`, which is broadcast against a tensor of shape `against`."""
-    node = graph.producer(name)
+    node = graph.original_producer(name)
     if node and node.op == "Expand" and _adds_nothing(graph.fact(name).shape, against):
         return read(graph, node.inputs[0], against)
     fact = graph.fact(name)
@@ -25,7 +25,7 @@ def read(graph: Graph, name: str, against: Shape) -> Operand:
 def _unspread(graph: Graph, name: str, against: Shape, depth: int = 4) -> Array | None:
     """A tensor's constant value, less any spreading to run-time lengths that `against` has too."""
     array = folding.constant(graph, name)
-    fact, node = graph.fact(name), graph.producer(name)
+    fact, node = graph.fact(name), graph.original_producer(name)
     if array is not None or node is None or depth == 0 or not _adds_nothing(fact.shape, against):
         return array
     if node.op == "ConstantOfShape":
@@ -45,7 +45,7 @@ def _unspread(graph: Graph, name: str, against: Shape, depth: int = 4) -> Array 
 
 def _stored_name(graph: Graph, name: str) -> str:
     """The stored tensor that a constant is a copy of; "" if it is computed."""
-    while (node := graph.producer(name)) and node.op == "Identity":
+    while (node := graph.original_producer(name)) and node.op == "Identity":
         name = node.inputs[0]
     return name if node is None or folding.stored(graph, name) else ""
 
@@ -54,7 +54,7 @@ def _run_time(graph: Graph, name: str) -> Operand:
     """A run-time tensor, from before the Reshapes and Casts that a replacement makes for itself."""
     fact = graph.fact(name)
     dtype = fact.dtype
-    while (node := graph.producer(name)) and node.inputs:
+    while (node := graph.original_producer(name)) and node.inputs:
         source = graph.fact(node.inputs[0])
         if node.op in folding.RESHAPES:
             harmless = static(fact.shape) is not None and static(source.shape) is not None

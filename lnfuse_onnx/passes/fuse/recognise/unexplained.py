@@ -59,7 +59,7 @@ def _squared(anchor: Node) -> str | None:
             return operands[0]
         if len(operands) > 1:
             return None
-        node = node.graph.producer(operands[0])
+        node = node.graph.original_producer(operands[0])
     return None
 
 
@@ -73,7 +73,7 @@ def _divisions(anchor: Node) -> Iterator[tuple[_Path, str]]:
     seen = {anchor}
     for path in paths:  # grows as it is walked
         name = path.node.outputs[0]
-        for reader in anchor.graph.readers(name):
+        for reader in anchor.graph.consumers(name):
             if reader in seen or not _keeps_statistic(anchor.graph, reader):
                 continue
             seen.add(reader)
@@ -85,7 +85,7 @@ def _divisions(anchor: Node) -> Iterator[tuple[_Path, str]]:
 
 
 def _keeps_statistic(graph: Graph, node: Node) -> bool:
-    if node.graph is not graph or node.fresh or not any(node.outputs[:1]):
+    if node.graph is not graph or node.is_new or not any(node.outputs[:1]):
         return False
     return node.op not in _LAYERS and not reduces(node)
 

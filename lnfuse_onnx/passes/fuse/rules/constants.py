@@ -26,7 +26,7 @@ def constant_nodes(graphs: Sequence[Graph]) -> set[Node]:
     def is_constant(graph: Graph, name: str) -> bool:
         scope = graph.scope_of(name) or graph
         is_known = name in scope.initializers or scope.fact(name).constant is not None
-        return is_known or graph.maker(name) in found
+        return is_known or graph.producer(name) in found
 
     for graph in graphs:
         for node in graph.nodes:

@@ -60,7 +60,7 @@ def _suits(plan: Plan) -> bool:
     count = product(norm.length(axis) for axis in norm.axes)
     if isinstance(count, int) and count <= _MOST_ONES:
         return False
-    source = norm.graph.producer(norm.source)
+    source = norm.graph.original_producer(norm.source)
     return norm.rank > 3 or (source is not None and source.op == "Reshape")
 
 
@@ -69,7 +69,7 @@ def _scaled_by_channel(plan: Plan) -> bool:
     norm = plan.norm
     if not in_order(norm.perm):
         return False
-    products = [node for node in norm.graph.readers(norm.output) if node.op == "Mul"]
+    products = [node for node in norm.graph.consumers(norm.output) if node.op == "Mul"]
     for name in (name for node in products for name in node.inputs):
         shape = norm.graph.fact(name).shape or ()
         if tuple(axis for axis in range(-len(shape), 0) if shape[axis] != 1) == plan.along:

@@ -73,13 +73,15 @@ def _suits_kernel(plan: Plan) -> bool:
         return False
     # An affine that is computed might be computed from the sum.
     tensors = (*norm.scale.tensors(), *norm.bias.tensors())
-    return not any(norm.graph.producer(tensor.name) for tensor in tensors)
+    return not any(norm.graph.original_producer(tensor.name) for tensor in tensors)
 
 
 def _is_sum_needed(norm: Norm) -> bool:
     """Whether more than this norm reads the sum."""
     own = set(norm.graph.between([norm.source], [norm.output]))
-    return norm.graph.is_output(norm.source) or not own.issuperset(norm.graph.readers(norm.source))
+    return norm.graph.is_output(norm.source) or not own.issuperset(
+        norm.graph.consumers(norm.source)
+    )
 
 
 def _emit(addends: Addends, keeps_sum: bool, frame: Frame) -> str:
