@@ -5,26 +5,42 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import onnx
 
 from .base.errors import LnfuseError
 from .execute.protocol import PROVIDER_MODULES
 from .passes.fuse.rules import RULES
-from .passes.fuse.rules.custom import Rule
-from .passes.fuse.rules.options import RuleOptions
 from .targets.catalogue import TARGETS
-from .verify.options import CheckOptions
 
 
 @dataclass
-class Options(RuleOptions, CheckOptions):
+class Options:
+    opset: int | None = None
+    target: str = "onnx"
+    enable: Sequence[str] = ()
+    disable: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+    approximate: bool = False
+    expand: bool = False
+    float16: str | None = None
+    rules: Sequence[Any] = ()
+    verify: str = "auto"
+    provider: Sequence[str] = ("cpu",)
+    inputs: Any = None
+    shape: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    seed: int = 0
+    tolerance: float | None = None
+    bench: bool = False
     strict: bool = False
     accept: Sequence[str] = ()
     report: Sequence[str | os.PathLike[str]] = ()
 
     def __post_init__(self) -> None:
+        from .passes.fuse.rules.custom import Rule
+
         for name in ("enable", "disable", "exclude", "accept", "provider", "report", "rules"):
             value = getattr(self, name)
             alone = isinstance(value, str | os.PathLike | Rule)
@@ -56,6 +72,8 @@ class Options(RuleOptions, CheckOptions):
             raise LnfuseError(f"--opset is {self.opset}. For the target {self.target}, give {side}")
 
     def _check_rules(self) -> None:
+        from .passes.fuse.rules.custom import Rule
+
         for rule in self.rules:
             if not isinstance(rule, Rule) or (rule.opset or 0) > onnx.defs.onnx_opset_version():
                 raise LnfuseError("each of `rules` must be a Rule, with an opset that onnx knows")

@@ -25,6 +25,7 @@ from .passes.opset.change import change_opset
 from .passes.opset.lowering import LOWEST
 from .report.findings import findings
 from .report.record import Report
+from .targets.uses import use_of
 from .verify.verifier import Verification, verify
 
 Progress = Callable[[str], None]
@@ -76,7 +77,9 @@ def process(
     result = model.proto if changed else source.model
     half = None
     if options.float16 and not verification.objection:
-        half = Job(source, sites, options, progress, one_of_many).run(result, driver.takes_float16)
+        half = Job(source, sites, options, progress, one_of_many).run(
+            result, lambda node: driver.target.takes_float16(use_of(node))
+        )
         result, verification.objection = half.model, half.objection
 
     report = {

@@ -11,7 +11,10 @@ from tests.support import ROOT
 NAME = "lnfuse_onnx"
 SOURCE = ROOT / NAME
 TOP_LEVEL = "top level"
-LIBRARY_HOMES = {"onnxruntime": ("runtimes/",), "onnx_graphsurgeon": ("emit/", "api.py")}
+LIBRARY_HOMES = {
+    "onnxruntime": ("execute/providers/",),
+    "onnx_graphsurgeon": ("passes/fuse/emit/", "api.py"),
+}
 
 
 def read_table():

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
-from ..graph import folding
+from ..graph import ops
 from ..graph.errors import Unreadable
 from ..graph.graph import Graph
 from ..graph.node import Node, data_inputs
@@ -24,7 +24,7 @@ _MOST_TENSORS = 400
 _OPEN_RANK = 6
 """An x of unknown rank is given this many axes, and only negative ones may be named."""
 
-_RESCALING = frozenset({"Mul", "Div", "Pow", "Einsum", *folding.CASTS})
+_RESCALING = frozenset({"Mul", "Div", "Pow", "Einsum", *ops.CASTS})
 """The operators whose result may be too large or too small for its type."""
 
 
@@ -72,7 +72,7 @@ class Algebra:
         node = self.graph.producers.get(self.x)
         if self.open:
             return node
-        while node and node.op in folding.RESHAPES and not node.is_new:
+        while node and node.op in ops.RESHAPES and not node.is_new:
             source = node.inputs[0]
             shape = self.graph.fact(source).shape
             layout = None if shape is None else layouts.regrouped(x.layout, self.shape, shape)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from ..graph import folding
+from ..graph import ops
 from ..graph.node import Node
 from ..infer.products import PRODUCTS
 from . import arithmetic, guards, movement, reductions
@@ -29,7 +29,7 @@ _ALTERING = ("Min", "Round", "Floor", "Ceil", "Tanh", "Sigmoid", "Softplus")
 
 MEANING: dict[str, Meaning] = {
     "Identity": arithmetic.identity,
-    **dict.fromkeys(folding.CASTS, arithmetic.cast),
+    **dict.fromkeys(ops.CASTS, arithmetic.cast),
     **dict.fromkeys(("Add", "Sub", "Sum", "Mean"), arithmetic.add),
     "Neg": arithmetic.negate,
     "Mul": arithmetic.multiply,
@@ -48,7 +48,7 @@ MEANING: dict[str, Meaning] = {
     "Einsum": reductions.reduction,
     **dict.fromkeys(PRODUCTS, reductions.product),
     "Transpose": movement.transpose,
-    **dict.fromkeys(folding.RESHAPES, movement.reshape),
+    **dict.fromkeys(ops.RESHAPES, movement.reshape),
     **dict.fromkeys(("Expand", "Tile"), movement.expand),
     "Gather": movement.gather,
     "Where": guards.where,

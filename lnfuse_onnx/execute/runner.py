@@ -14,7 +14,7 @@ from ..base import limits, protos
 from ..base.protos import clone
 from ..compare.distance import numbers
 from ..files.weights import Weights
-from ..verify.options import CheckOptions
+from ..options import Options
 from .emulate import widened, widened_values
 from .memory import available_memory
 from .protocol import Feeds, Settings, Unrunnable
@@ -31,7 +31,7 @@ class Runnable:
         self,
         proto: onnx.ModelProto,
         weights: Weights,
-        options: CheckOptions,
+        options: Options,
         slack: float = 1,
         float16: Literal["kept", "widened", "rounded"] = "kept",
     ) -> None:

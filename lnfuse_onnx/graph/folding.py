@@ -20,11 +20,8 @@ from .elements import by_numpy, is_symbolic
 from .errors import Malformed, Unreadable, Varies
 from .graph import Graph
 from .node import Node, axis_index, data_inputs, permutation, same_length
+from .ops import CASTS, RESHAPES
 from .sizes import static
-
-RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze"})
-CASTS = frozenset({"Cast", "CastLike"})
-
 
 _DEEPEST = 32
 """The most nodes in a row that `constant` folds."""

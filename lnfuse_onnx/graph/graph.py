@@ -49,6 +49,7 @@ class Graph:
         self.producers: dict[str, Node] = {}
         self._consumers: dict[str, dict[Node, None]] = {}
         self._removed: dict[Node, None] = {}
+        self._inserted: list[tuple[onnx.NodeProto, Node | None]] = []
         self._changed = False
         if isinstance(proto, onnx.FunctionProto):
             self.inputs, self.outputs = list(proto.input), list(proto.output)
@@ -226,6 +227,16 @@ class Graph:
         self._sweep(maybe_unread, old)
         return added
 
+    def insert(self, after: Node | None, new: Sequence[onnx.NodeProto]) -> None:
+        """Add nodes that follow `after`, or come first, once the graph is committed.
+
+        The indexes do not learn of them, so this is for the last edit of a copy.
+        """
+        for proto in new:
+            self.proto.node.append(proto)
+            self._inserted.append((self.proto.node[-1], after))
+            self._changed = True
+
     def _remove(self, node: Node) -> list[str]:
         """Take a node out of the indexes, and give the names that it read."""
         del self.nodes[node]
@@ -265,8 +276,10 @@ class Graph:
         if not self._changed:
             return
         self._sort()
-        places = {id(node.proto): node.position for node in self.nodes}
-        self.proto.node.sort(key=lambda proto: places.get(id(proto), math.inf))
+        places = {id(node.proto): (node.position, 0) for node in self.nodes}
+        for count, (proto, after) in enumerate(self._inserted, 1):
+            places[id(proto)] = (after.position if after else -1, count)
+        self.proto.node.sort(key=lambda proto: places.get(id(proto), (math.inf, 0)))
         del self.proto.node[len(places) :]
         gone = {name for node in self._removed for name in node.outputs} - self.defined
         if isinstance(self.proto, onnx.GraphProto):

@@ -12,7 +12,7 @@ import onnx
 
 from ..base.dtypes import BOOL, FLOATS, TYPES
 from ..base.limits import MAX_RANK
-from ..graph import folding
+from ..graph import folding, ops
 from ..graph.errors import Unreadable
 from ..graph.facts import SMALL, UNKNOWN, Fact, common, declared, renamed, signature, symbols_of
 from ..graph.graph import Graph
@@ -26,7 +26,7 @@ from .counts import Counts
 from .ones import Ones
 from .onnx_shapes import by_onnx
 
-_KEEPS_TYPE = shapes.ARITHMETIC | shapes.REDUCTIONS | shapes.UNARY | folding.RESHAPES
+_KEEPS_TYPE = ops.ARITHMETIC | ops.REDUCTIONS | shapes.UNARY | ops.RESHAPES
 _KEEPS_TYPE |= {"Pow", "Transpose", "Expand", "GlobalAveragePool"}
 _WITH_VALUES = (FLOATS | set(range(BOOL + 1))) - {onnx.TensorProto.STRING}
 """The types whose small tensors are read: the floats, bool, and the integers that precede it."""
@@ -139,7 +139,7 @@ class _Inference:
                     fact = self.reconcile(node, fact, declared(stored[name]))
                 if name:
                     facts[name] = fact
-            if node.op in shapes.ARITHMETIC and found and found[0].dtype:
+            if node.op in ops.ARITHMETIC and found and found[0].dtype:
                 _share_type(graph, node.inputs, found[0].dtype)
             counts.note(node)
         self.ones.note(graph)
@@ -229,4 +229,4 @@ def _share_type(graph: Graph, names: Sequence[str], dtype: int) -> None:
         if fact is not None and not fact.dtype:
             graph.facts[name] = fact._replace(dtype=dtype)
             if (node := graph.producers.get(name)) and node.op in _KEEPS_TYPE:
-                pending += node.inputs if node.op in shapes.ARITHMETIC else node.inputs[:1]
+                pending += node.inputs if node.op in ops.ARITHMETIC else node.inputs[:1]

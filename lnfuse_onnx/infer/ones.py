@@ -8,12 +8,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
-from ..graph.folding import CASTS
 from ..graph.graph import Graph
 from ..graph.node import Node
+from ..graph.ops import ARITHMETIC, CASTS
 from ..graph.sizes import symbols
 from .calls import callee
-from .shapes import ARITHMETIC, UNARY
+from .shapes import UNARY
 
 _KEEPS_AXES = ARITHMETIC | UNARY | CASTS
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..graph import folding
+from ..graph import folding, ops
 from ..graph.errors import Unreadable
 from ..graph.graph import Graph
 from ..graph.node import Node
@@ -15,7 +15,7 @@ from ..graph.sizes import Shape, static
 
 PRODUCTS = frozenset({"MatMul", "Gemm", "Conv"})
 
-_KEEPS_ELEMENTS = folding.CASTS | folding.RESHAPES | {"Identity", "Transpose"}
+_KEEPS_ELEMENTS = ops.CASTS | ops.RESHAPES | {"Identity", "Transpose"}
 
 
 class Summation(NamedTuple):

@@ -19,6 +19,7 @@ from ..graph.errors import Malformed, Unreadable
 from ..graph.facts import UNKNOWN, Fact
 from ..graph.folding import filler, integers, slices
 from ..graph.node import Node, axis_index, permutation, same_length
+from ..graph.ops import ARITHMETIC, COMPARISONS, REDUCTIONS
 from ..graph.sizes import Dim, Shape, Size, product, quotient, static, unknown
 
 ShapeFunction = Callable[[Node, list[Fact]], Fact]
@@ -27,11 +28,6 @@ ShapeFunction = Callable[[Node, list[Fact]], Fact]
 Partial = list[Dim | None]
 """A shape in the making, with None for each length of which nothing is known."""
 
-ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div", "Sum", "Mean", "Max", "Min", "Mod"})
-COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
-REDUCTIONS = frozenset(
-    f"Reduce{kind}" for kind in ("Mean", "Sum", "SumSquare", "L1", "L2", "Max", "Min", "Prod")
-)
 UNARY = frozenset(
     {"Abs", "Clip", "Erf", "Erfc", "Exp", "Identity", "Log", "Neg", "Reciprocal", "Relu", "Sigmoid"}
     | {

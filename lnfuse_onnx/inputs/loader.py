@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from ..base.errors import LnfuseError
 from ..graph.model import Model
 from ..graph.site import Site
-from ..verify.options import CheckOptions
+from ..options import Options
 from .files import find_samples
 from .made_up import InputMaker
 
@@ -23,7 +23,7 @@ class Supply:
         self,
         model: Model,
         sites: Sequence[Site],
-        options: CheckOptions,
+        options: Options,
         progress: Progress,
         one_of_many: bool,
     ) -> None:

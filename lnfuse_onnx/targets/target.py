@@ -152,6 +152,11 @@ class Target:
             return self._wrong_type(use, self.dtypes)
         return self._beyond([limit for limit in self.limits if limit.harm.is_failure], use)
 
+    def takes_float16(self, use: Use) -> bool:
+        """Whether it has no objection to a node in float16 that it does not have already."""
+        in_float16 = use._replace(dtype=FLOAT16)
+        return self.objection(in_float16) is None or self.objection(use) is not None
+
     def objection_to_new(self, operator: Operator, use: Use) -> Objection | None:
         """Why a rule may not add a node. This asks more: it must not be slow or imprecise."""
         if not self.has(operator):

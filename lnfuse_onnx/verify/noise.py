@@ -14,6 +14,7 @@ from ..graph.build import Builder
 from ..graph.model import Model
 from ..graph.node import Node
 from ..graph.site import Boundary
+from ..infer.splice import splice
 
 NUDGES = {DOUBLE: (1e7, 1e8, 1e9), FLOAT: (1, 4, 16, 64), FLOAT16: (1, 2, 4), BFLOAT16: (1, 2)}
 """In units of the last place, up to about what the site check allows."""
@@ -65,4 +66,4 @@ def _nudge_result(node: Node, name: str, dtype: int, nudge: float) -> None:
     share = build.op("Mul", build.op("Sin", phase), build.constant(nudge * ULP[dtype], np.float32))
     error = build.op("Mul", exact, build.op("Cast", share, to=dtype))
     build.finish(build.op("Add", exact, error), name)
-    build.replace([node])
+    splice(node.graph, [node], build.nodes, build.tensors, node.graph.opset)

@@ -11,15 +11,13 @@ from ..execute.emulate import has_float16
 from ..execute.runner import Runnable
 from ..files.weights import Weights
 from ..graph.model import Model
-from .options import CheckOptions
+from ..options import Options
 
 
 class Pair:
     """Asking for `original` or `fused` raises Unrunnable if no runtime can be given that model."""
 
-    def __init__(
-        self, before: Model, after: Model, weights: Weights, options: CheckOptions
-    ) -> None:
+    def __init__(self, before: Model, after: Model, weights: Weights, options: Options) -> None:
         self.before, self.after = before, after
         self.weights, self.options = weights, options
         self.is_half = has_float16(before)

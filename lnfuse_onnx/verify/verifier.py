@@ -17,10 +17,10 @@ from ..graph.model import Model
 from ..graph.node import Node
 from ..graph.site import Boundary, Site, free_inputs
 from ..inputs.loader import Progress, Supply
+from ..options import Options
 from .bench import bench
 from .load_check import check_loading
 from .model_check import ModelChecker, shapes_of, shown
-from .options import CheckOptions
 from .outcome import FAILED, INCONCLUSIVE, PASSED, SKIPPED, Outcome, worst
 from .pair import Pair
 from .reference import Contradicted, Sample, Sampler, SlowToLoad
@@ -52,7 +52,7 @@ def verify(
     edited: Model,
     sites: Sequence[Site],
     raised: Sequence[Node],
-    options: CheckOptions,
+    options: Options,
     progress: Progress,
     *,
     one_of_many: bool,
@@ -219,7 +219,7 @@ def _check_samples(result: Verification, sampler: Sampler, supply: Supply) -> Sa
     return first
 
 
-def _objection(result: Verification, options: CheckOptions) -> LnfuseError | None:
+def _objection(result: Verification, options: Options) -> LnfuseError | None:
     for outcome in (result.sites, result.model, result.load):
         if outcome.status == FAILED:
             remedy = "--exclude leaves a site as it is"

@@ -122,7 +122,7 @@ def has_ended(pid):
 def test_a_hanging_worker_ends_with_lnfuse(stop, fake, source, tmp_path):
     fake("hang run ReduceMean")
     script = (
-        "from lnfuse_onnx.runtimes.protocol import PROVIDER_MODULES\n"
+        "from lnfuse_onnx.execute.protocol import PROVIDER_MODULES\n"
         "from lnfuse_onnx.__main__ import start\n"
         "PROVIDER_MODULES['cpu'] = 'tests.execute.fakes'\nstart()"
     )

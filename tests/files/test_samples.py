@@ -171,7 +171,7 @@ def test_an_array_with_no_name_is_no_sample():
         find_samples([A])
 
 
-def producer(declared, given):
+def maker(declared, given):
     made = model("y = Identity (x)", declared, "float[N] y")
     return InputMaker(Model(made, Weights()), given, {}, [], "s.npz")
 

@@ -13,9 +13,9 @@ from lnfuse_onnx.execute.session import Session
 from lnfuse_onnx.files.weights import Weights
 from lnfuse_onnx.graph.model import Model
 from lnfuse_onnx.infer.inference import infer
+from lnfuse_onnx.options import Options
 from lnfuse_onnx.passes.float16.instrument import gauged
 from lnfuse_onnx.passes.fuse.rules.driver import Driver
-from lnfuse_onnx.passes.fuse.rules.options import RuleOptions
 from lnfuse_onnx.verify.probes import Watch
 from tests.support import CHAIN, CORE, model, run, saved
 
@@ -148,7 +148,7 @@ def test_a_tensor_is_watched_and_gauged_before_the_next_layer_runs():
     original, edited = (Model(clone(before), Weights()) for _ in range(2))
     infer(original)
     infer(edited)
-    probed = Watch(original, Driver(edited, RuleOptions()).run()).probed()
+    probed = Watch(original, Driver(edited, Options()).run()).probed()
     order = [op for op in order_of_running(probed) if op in ("Shape", "Sqrt")]
     assert order == ["Shape", "Sqrt", "Shape"] * 3
     order = [

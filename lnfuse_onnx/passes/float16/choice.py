@@ -9,7 +9,7 @@ from onnx import TensorProto
 from ...base.dtypes import FLOAT, FLOAT16, FLOATS, LEAST_NORMAL
 from ...base.limits import LARGEST_FLOAT16
 from ...base.protos import function_key
-from ...graph import folding
+from ...graph import folding, ops
 from ...graph.graph import Graph, Tensor
 from ...graph.model import Model
 from ...graph.node import Node, data_inputs
@@ -173,7 +173,7 @@ def _index_arithmetic(model: Model) -> set[Node]:
         graph = node.graph
         floats = [name for name in data_inputs(node) if graph.fact(name).dtype in FLOATS]
         varying = [name for name in floats if not _is_constant(graph, name, ())]
-        starts = node.op in folding.CASTS and graph.fact(node.input(0)).dtype in _INDEX_TYPES
+        starts = node.op in ops.CASTS and graph.fact(node.input(0)).dtype in _INDEX_TYPES
         if starts or (varying and all(graph.producer(name) in on_indexes for name in varying)):
             on_indexes[node] = None
     exact: set[Node] = set()
@@ -187,9 +187,7 @@ def _index_arithmetic(model: Model) -> set[Node]:
 
 
 def _needs_exact_numbers(node: Node) -> bool:
-    gives_index = (
-        node.op in folding.CASTS and node.graph.fact(node.outputs[0]).dtype in _INDEX_TYPES
-    )
+    gives_index = node.op in ops.CASTS and node.graph.fact(node.outputs[0]).dtype in _INDEX_TYPES
     return gives_index or node.op in _NEED_EXACT_NUMBERS
 
 

@@ -20,8 +20,8 @@ from ...graph.node import Node
 from ...graph.site import Site
 from ...infer.inference import infer
 from ...inputs.loader import Progress, Supply
+from ...options import Options
 from ...verify.load_check import check_loading
-from ...verify.options import CheckOptions
 from ...verify.outcome import FAILED
 from ...verify.pair import Pair
 from ...verify.reference import Sampler
@@ -50,7 +50,7 @@ class Job:
         self,
         source: Source,
         sites: Sequence[Site],
-        options: CheckOptions,
+        options: Options,
         progress: Progress,
         one_of_many: bool,
     ) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from ...base.dtypes import FLOAT, FLOAT16, Array
 from ...base.limits import LARGEST_FLOAT16
 from ...base.protos import function_key
-from ...graph import folding
+from ...graph import ops
 from ...graph.graph import Tensor
 from ...graph.model import Model
 from ...graph.node import Node
@@ -24,7 +24,7 @@ _MASKED_FROM = {False: 1e7, True: CLIPPED / 2}
 """In a tensor that a mask flows into, the size from which an element is taken for masked: without,
 and with, float16 on the way."""
 
-_CARRY_MASKS = folding.RESHAPES | folding.CASTS
+_CARRY_MASKS = ops.RESHAPES | ops.CASTS
 _CARRY_MASKS |= {"Add", "Sub", "Mul", "Div", "Neg", "Sum", "Max", "Min", "ReduceMax", "Where"}
 _CARRY_MASKS |= {"Concat", "Expand", "Gather", "Identity", "Pad", "ScatterND", "Slice", "Split"}
 _CARRY_MASKS |= {"Tile", "Transpose", "Trilu"}
@@ -86,7 +86,7 @@ def _flows(node: Node) -> Iterator[tuple[Tensor, Tensor]]:
         for names in (node.inputs, node.outputs)
     )
     if node.op in _CARRY_MASKS:
-        sources = inputs[:1] if node.op in folding.CASTS else inputs
+        sources = inputs[:1] if node.op in ops.CASTS else inputs
         yield from ((source, result) for source in sources for result in outputs)
     bodies = list(node.bodies.values())
     if function := node.function:

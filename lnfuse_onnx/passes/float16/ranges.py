@@ -16,7 +16,7 @@ from ...graph import folding
 from ...graph.graph import Graph, Tensor
 from ...graph.model import Model
 from ...graph.node import Node
-from ...verify.options import CheckOptions
+from ...options import Options
 from . import masks
 from .instrument import gauged
 
@@ -44,9 +44,7 @@ class Ranges:
         return max(filter(math.isfinite, peaks), default=0.0)
 
 
-def measure(
-    model: Model, weights: Weights, samples: Iterable[Feeds], options: CheckOptions
-) -> Ranges:
+def measure(model: Model, weights: Weights, samples: Iterable[Feeds], options: Options) -> Ranges:
     """Run the model in float32. Each run gives only the peaks, so memory does not grow."""
     ranges = of_constants(model, weights)
     proto, tensors = gauged(model, ranges.masked_from, known=set(ranges.peaks))

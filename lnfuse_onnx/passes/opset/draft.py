@@ -16,6 +16,7 @@ from ...graph.errors import Malformed, Varies
 from ...graph.facts import Fact
 from ...graph.node import Node
 from ...graph.schemas import attribute_types, schema_of
+from ...infer.splice import splice
 
 
 class Stuck(Exception):
@@ -231,6 +232,9 @@ class Draft:
             self.before.nodes.append(self.proto)
         self.before.nodes += self.after.nodes
         self.before.tensors += self.after.tensors
-        added = self.before.replace([self.node])
+        graph = self.node.graph
+        added = splice(graph, [self.node], self.before.nodes, self.before.tensors, graph.opset)
+        for node in added:
+            node.opset = None  # what an adapter adds means the same in all later opsets
         own = None if self.replaced else added.pop(place)
         return own, added

@@ -11,13 +11,13 @@ from itertools import dropwhile
 
 from ...base.dtypes import DOUBLE, FLOAT, FLOATS, holding, narrowest, type_name
 from ...execute.definitions import is_norm
-from ...graph import folding
+from ...graph import ops
 from ...graph.node import Node
 from ...inputs.site_values import Case
 from .cut import Cut
 from .runner import Runner
 
-_EXACT = folding.RESHAPES | {"Concat", "Expand", "Gather", "Identity", "Slice", "Transpose"}
+_EXACT = ops.RESHAPES | {"Concat", "Expand", "Gather", "Identity", "Slice", "Transpose"}
 _OVER_LAST_AXES = {"LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"}
 _OVER_LAST_AXES |= {"ai.lnfuse::LayerNormSigmoidMul", "mmdeploy::LayerNorm"}
 

@@ -17,7 +17,7 @@ from ...graph.graph import Tensor
 from ...graph.model import Model
 from ...graph.site import Boundary
 from ...inputs.site_shapes import Sizing, Trial, trials
-from ..options import CheckOptions
+from ...options import Options
 from ..outcome import FAILED, INCONCLUSIVE, PASSED, SKIPPED, Outcome, worst
 from .comparison import Comparison
 from .cut import Cut, Loose
@@ -31,7 +31,7 @@ class _Begun(NamedTuple):
 
 
 class SiteChecker:
-    def __init__(self, before: Model, after: Model, options: CheckOptions) -> None:
+    def __init__(self, before: Model, after: Model, options: Options) -> None:
         self.options = options
         self.old, self.new = before.scopes, after.scopes
         self._shared = Shared()

@@ -20,7 +20,7 @@ from ...graph.site import Boundary
 from ...inputs import site_values
 from ...inputs.site_shapes import Sizing
 from ...inputs.site_values import LARGE_MEAN, ORDINARY, OUTLIERS, Case
-from ..options import CheckOptions
+from ...options import Options
 from ..outcome import FAILED, PASSED, SKIPPED, Outcome, worst
 from . import assertions
 from .cut import Cut
@@ -44,7 +44,7 @@ class Comparison:
         boundary: Boundary,
         before: Cut,
         after: Cut,
-        options: CheckOptions,
+        options: Options,
         shared: Shared,
         stressed: bool,
     ) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from ...base.dtypes import FLOATS, Array
-from ...graph import folding
+from ...graph import folding, ops
 from ...graph.facts import Fact
 from ...graph.graph import Graph, Tensor
 from ...graph.node import Node, data_inputs
@@ -91,7 +91,7 @@ class Cut:
             return scope.fact(name).constant  # the same at every call of a function
         # A constant's Cast rounds it, also when the rest is run in a wider type. The runtime
         # computes such a value apart, so that the check does not rest on our own folding.
-        is_cast = node.op in folding.CASTS and scope.fact(name).dtype in FLOATS
+        is_cast = node.op in ops.CASTS and scope.fact(name).dtype in FLOATS
         if is_cast and self.inputs and folding.constant(scope, name) is not None:
             return Cut(scope, [], [name])
         return None

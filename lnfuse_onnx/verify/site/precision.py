@@ -13,7 +13,7 @@ from ...base.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, FLOATS, numpy_type
 from ...base.protos import STANDARD, FunctionKey, runnable_ir
 from ...execute.definitions import in_float64, is_norm
 from ...execute.stand_ins import add_stand_ins
-from ...graph import folding
+from ...graph import ops
 from ...graph.node import Node
 from .cut import Cut
 
@@ -139,7 +139,7 @@ def _renamed(cut: Cut, node: Node, precision: Precision) -> onnx.NodeProto:
             proto.attribute.append(choice)
             proto.attribute[-1].name = attribute.name
             _retype(node, proto.attribute[-1], precision)
-    if node.op in folding.CASTS and node.op != "Cast":  # what it is cast like is not in the cut
+    if node.op in ops.CASTS and node.op != "Cast":  # what it is cast like is not in the cut
         proto.op_type = "Cast"
         del proto.input[1:]
         to = precision.of(node.graph.fact(node.outputs[0]).dtype)

@@ -16,9 +16,9 @@ from onnx import numpy_helper
 from onnx_graphsurgeon.exporters.onnx_exporter import OnnxExporter
 from onnx_graphsurgeon.ir.tensor import LazyValues
 
-from ....graph.build import splice
 from ....graph.graph import Graph
 from ....graph.node import Node
+from ....infer.splice import splice
 from ....targets.target import Operator
 
 

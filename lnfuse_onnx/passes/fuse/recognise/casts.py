@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ....base.dtypes import DOUBLE, holding
-from ....graph.folding import CASTS
 from ....graph.node import Node
+from ....graph.ops import CASTS
 from ....match.matcher import Match, Matcher
 from ....match.pattern import op
 from .norm import Norm

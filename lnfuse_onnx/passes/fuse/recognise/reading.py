@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ....base.dtypes import DOUBLE, FLOATS, Array, holding
-from ....graph import folding
+from ....graph import folding, ops
 from ....graph.graph import Graph
 from ....graph.sizes import Shape, product, static
 from ....infer.shapes import broadcast
@@ -30,7 +30,7 @@ def _unspread(graph: Graph, name: str, against: Shape, depth: int = 4) -> Array 
         return array
     if node.op == "ConstantOfShape":
         return None if fact.fill is None else folding.filler(node)
-    if node.op not in ("Expand", *folding.CASTS, *ARITHMETIC):
+    if node.op not in ("Expand", *ops.CASTS, *ARITHMETIC):
         return None
     arrays = []
     for operand in folding.operands(node):
@@ -56,9 +56,9 @@ def _run_time(graph: Graph, name: str) -> Operand:
     dtype = fact.dtype
     while (node := graph.original_producer(name)) and node.inputs:
         source = graph.fact(node.inputs[0])
-        if node.op in folding.RESHAPES:
+        if node.op in ops.RESHAPES:
             harmless = static(fact.shape) is not None and static(source.shape) is not None
-        elif node.op in folding.CASTS:
+        elif node.op in ops.CASTS:
             harmless = source.dtype in FLOATS and holding(source.dtype, dtype) == dtype
         else:
             harmless = False

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ....graph.folding import RESHAPES
 from ....graph.node import permutation
+from ....graph.ops import RESHAPES
 from ....graph.sizes import Shape, product, refine
 from ....match.matcher import Match
 from ....match.pattern import op

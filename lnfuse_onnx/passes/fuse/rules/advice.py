@@ -7,17 +7,17 @@ from collections.abc import Callable, Iterator
 from ....graph.node import Node
 from ....match.matcher import Matcher
 from ....match.pattern import Pattern
+from ....options import Options
 from ....targets.catalogue import TARGETS
 from ....targets.target import Target
 from . import RULES, BuiltIn
-from .options import RuleOptions
 from .protocol import Memo, Proposal, Proposer, answers
 
 
 class Suggestions:
     """The rules that are off and still look, so that the summary can name those that fit."""
 
-    def __init__(self, options: RuleOptions, matcher_for: Callable[[Pattern], Matcher]) -> None:
+    def __init__(self, options: Options, matcher_for: Callable[[Pattern], Matcher]) -> None:
         self.untried: dict[Proposer, Matcher] = {}
         """A rule that has been seen to fit is tried no further."""
         self._fitting: list[str] = []
@@ -40,7 +40,7 @@ class Suggestions:
             yield f"{flags} would fuse more"
 
 
-def useless_rules(options: RuleOptions) -> Iterator[str]:
+def useless_rules(options: Options) -> Iterator[str]:
     """A warning for each rule that was asked for, and that the target has no operator for."""
     for rule in RULES:
         if rule.name in options.enable and not _serves(rule, TARGETS[options.target]):

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 
-from ....base.dtypes import FLOAT16
 from ....base.errors import LnfuseError, first_line
 from ....base.globs import matches
 from ....base.limits import OLDEST_OPSET
@@ -16,14 +15,13 @@ from ....graph.model import Model
 from ....graph.node import Node
 from ....graph.site import Declined, Refusal, Site, locate, prefix
 from ....match.matcher import Matcher
+from ....options import Options
 from ....targets import remarks
 from ....targets.catalogue import ANY_RUNTIME, TARGETS
-from ....targets.uses import use_of
 from ..emit.sketch import Sketch
 from . import EXPAND, RULES, constants, restate
 from .advice import Suggestions, useless_rules
 from .custom import adapted
-from .options import RuleOptions
 from .protocol import Memo, Proposal, Proposer, Unfit, answers
 
 Offer = tuple[Proposer, Proposal]
@@ -31,7 +29,7 @@ Search = Sequence[tuple[Proposer, Matcher]]
 
 
 class Driver:
-    def __init__(self, model: Model, options: RuleOptions) -> None:
+    def __init__(self, model: Model, options: Options) -> None:
         self.model, self.options = model, options
         self.target = TARGETS[options.target]
         if options.float16:
@@ -86,12 +84,6 @@ class Driver:
 
     def _nodes(self) -> list[Node]:
         return [node for graph in self._graphs for node in graph.nodes]
-
-    def takes_float16(self, node: Node) -> bool:
-        """Whether the target has nothing against this node in float16 that it has not already."""
-        use = use_of(node)
-        objection = self.target.objection(use._replace(dtype=FLOAT16))
-        return objection is None or self.target.objection(use) is not None
 
     def _is_searched(self, graph: Graph) -> bool:
         """A function that nothing calls never runs."""

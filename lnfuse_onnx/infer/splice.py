@@ -1,0 +1,51 @@
+"""Put new nodes in the place of old ones, and infer the facts of their results."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import onnx
+
+from ..base.protos import STANDARD, function_key
+from ..graph.graph import Graph
+from ..graph.model import Model
+from ..graph.node import Node
+from ..graph.sizes import symbols
+from .inference import results, tensor_fact
+
+
+def splice(
+    graph: Graph,
+    old: Sequence[Node],
+    nodes: Sequence[onnx.NodeProto],
+    tensors: Sequence[onnx.TensorProto],
+    opset: int,
+    functions: Sequence[onnx.FunctionProto] = (),
+) -> list[Node]:
+    """Put nodes of an opset in the place of `old`, with their imports and their facts."""
+    model = graph.model
+    for function in functions:
+        _add_function(model, function)
+    for proto in nodes:
+        if proto.domain not in STANDARD:
+            model.import_domain(proto.domain, graph)
+    added = graph.replace(old, nodes, tensors)
+    for tensor in tensors:
+        graph.facts[tensor.name] = tensor_fact(model, tensor)
+    for node in added:
+        if node.op == "Shape":
+            model.measured.update(symbols(graph.fact(node.inputs[0]).shape or ()))
+        if any(name not in graph.facts for name in node.outputs):
+            for name, fact in zip(node.outputs, results(node, opset), strict=False):
+                graph.facts.setdefault(name, fact)
+    return added
+
+
+def _add_function(model: Model, function: onnx.FunctionProto) -> None:
+    if function_key(function) in model.functions:
+        return
+    model.proto.functions.append(function)
+    model.functions[function_key(function)] = model.proto.functions[-1]
+    for entry in function.opset_import:
+        if entry.domain not in STANDARD:
+            model.import_domain(entry.domain, model.main)
