@@ -16,9 +16,10 @@ from synthetic import Net
 import lnfuse_onnx
 from lnfuse_onnx.base import protos
 from lnfuse_onnx.base.dtypes import FLOAT, FLOAT16
+from lnfuse_onnx.base.providers import PROVIDERS
 from lnfuse_onnx.compare.distance import overall_error
 from lnfuse_onnx.execute import placement, support
-from lnfuse_onnx.execute.protocol import PROVIDERS, Feeds, Settings, Unrunnable
+from lnfuse_onnx.execute.protocol import Feeds, Settings, Unrunnable
 from lnfuse_onnx.execute.session import Session
 from lnfuse_onnx.files.weights import Weights
 from lnfuse_onnx.graph.model import Model

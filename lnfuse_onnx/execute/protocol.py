@@ -2,46 +2,9 @@
 
 from __future__ import annotations
 
-import platform
 from typing import Any, NamedTuple, Protocol
 
-_FLOAT16 = 10
-"""ONNX's number for the type. Importing onnx for it would slow the start of every worker."""
-
-
-class Provider(NamedTuple):
-    """What the parent must know of a back end, which it never imports."""
-
-    title: str
-    """What messages call it."""
-    in_onnxruntime: bool = False
-    """Whether it is one of onnxruntime's providers, and so has its optimiser."""
-    shows_placement: bool = False
-    """Whether it has a device, and says which nodes ran there."""
-    compiles: bool = False
-    """Whether it needs fixed shapes and stored constants. It then loads a model as it runs it."""
-    computes_in: int | None = None
-    """The type that it computes in, if that is narrower than a model's own."""
-
-
-QNN_IS_EMULATED = platform.machine().lower() in ("x86_64", "amd64")
-
-PROVIDERS = {
-    "cpu": Provider("cpu", in_onnxruntime=True),
-    "cuda": Provider("cuda", in_onnxruntime=True, shows_placement=True),
-    "webgpu": Provider("webgpu", in_onnxruntime=True, shows_placement=True),
-    "qnn": Provider(
-        "qnn's emulator" if QNN_IS_EMULATED else "qnn",
-        in_onnxruntime=True,
-        shows_placement=True,
-        compiles=True,
-        computes_in=_FLOAT16,
-    ),
-    "openvino": Provider("openvino", compiles=True),
-    "opencv": Provider("opencv", compiles=True),
-    "pnnx": Provider("pnnx", compiles=True),
-    "tvm": Provider("tvm", compiles=True),
-}
+from ..base.providers import PROVIDERS
 
 PROVIDER_MODULES = {name: f"{__package__}.providers.{name}" for name in PROVIDERS}
 """The module behind each `--provider`. It has `load(model: bytes, settings) -> Loaded`."""

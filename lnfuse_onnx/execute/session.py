@@ -12,8 +12,9 @@ from typing import Any
 
 from ..base.errors import LnfuseError
 from ..base.limits import START_SECONDS
+from ..base.providers import PROVIDERS
 from . import worker
-from .protocol import PROVIDER_MODULES, PROVIDERS, Feeds, Settings, Step, Unrunnable
+from .protocol import PROVIDER_MODULES, Feeds, Settings, Step, Unrunnable
 
 _numbers = itertools.count()
 

@@ -13,7 +13,8 @@ import onnx
 
 from ..base.errors import LnfuseError
 from ..base.limits import SITE_SECONDS, START_SECONDS
-from .protocol import PROVIDERS, Settings, Unrunnable
+from ..base.providers import PROVIDERS
+from .protocol import Settings, Unrunnable
 from .session import Session
 
 

@@ -7,7 +7,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from ..execute.protocol import PROVIDERS, Feeds
+from ..base.providers import PROVIDERS
+from ..execute.protocol import Feeds
 from ..execute.session import Session
 from .pair import Pair
 

@@ -13,9 +13,10 @@ import numpy as np
 
 from ..base.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, FLOATS, LEAST_NORMAL, narrowest
 from ..base.limits import RESULT_PATIENCE
+from ..base.providers import PROVIDERS
 from ..compare.distance import MARGIN, describe, error, is_finite, numbers, overall_error
 from ..execute import placement
-from ..execute.protocol import PROVIDERS, Feeds, Unrunnable
+from ..execute.protocol import Feeds, Unrunnable
 from ..execute.runner import Runnable
 from ..graph.model import Model
 from ..graph.site import Boundary

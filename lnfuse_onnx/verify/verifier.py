@@ -10,8 +10,9 @@ from typing import Any
 import onnx
 
 from ..base.errors import LnfuseError, VerificationError
+from ..base.providers import PROVIDERS
 from ..base.words import first_of
-from ..execute.protocol import PROVIDERS, Unrunnable
+from ..execute.protocol import Unrunnable
 from ..files.load import Source
 from ..graph.model import Model
 from ..graph.node import Node

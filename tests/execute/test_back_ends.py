@@ -6,8 +6,9 @@ import pytest
 
 import lnfuse_onnx
 from lnfuse_onnx import VerificationError
+from lnfuse_onnx.base.providers import PROVIDERS
 from lnfuse_onnx.execute import placement, worker
-from lnfuse_onnx.execute.protocol import PROVIDERS, Settings
+from lnfuse_onnx.execute.protocol import Settings
 from lnfuse_onnx.execute.session import Session
 from tests.support import CHAIN, feeds, model, run, weights
 

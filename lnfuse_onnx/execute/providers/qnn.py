@@ -9,7 +9,8 @@ from functools import cache
 
 import onnx
 
-from ..protocol import QNN_IS_EMULATED, Settings, Unrunnable
+from ...base.providers import QNN_IS_EMULATED
+from ..protocol import Settings, Unrunnable
 from .fixed import FixedModel, Program, not_installed
 from .ort import OrtModel, onnxruntime, register_plugin, session_options
 

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ...base.limits import MAX_GENERATED
-from ...execute.protocol import PROVIDERS, Unrunnable
+from ...base.providers import PROVIDERS
+from ...execute.protocol import Unrunnable
 from ...graph import folding
 from ...graph.graph import Tensor
 from ...graph.model import Model

@@ -8,10 +8,11 @@ from __future__ import annotations
 import math
 
 from ...base.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, narrowest
+from ...base.providers import PROVIDERS
 from ...compare.distance import MARGIN
 from ...compare.draws import Run
 from ...execute import placement
-from ...execute.protocol import PROVIDERS, Unrunnable
+from ...execute.protocol import Unrunnable
 from ...inputs.site_shapes import Sizing
 from ...inputs.site_values import LARGE_MEAN, ORDINARY, Case
 from ..outcome import FAILED, INCONCLUSIVE, PASSED, Outcome, worst

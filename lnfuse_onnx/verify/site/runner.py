@@ -11,7 +11,8 @@ import numpy as np
 
 from ...base.dtypes import FLOATS, Array, numpy_type
 from ...base.limits import SITE_SECONDS
-from ...execute.protocol import PROVIDERS, Feeds, Settings, Step, Unrunnable
+from ...base.providers import PROVIDERS
+from ...execute.protocol import Feeds, Settings, Step, Unrunnable
 from ...execute.session import Session, Stock
 from ...execute.worker import Reply
 from ...graph.sizes import unrounded
