@@ -11,8 +11,8 @@ from typing import Any
 import onnx
 
 from .base.errors import LnfuseError
+from .base.rules import RULES
 from .execute.protocol import PROVIDER_MODULES
-from .passes.fuse.rules import RULES
 from .targets.catalogue import TARGETS
 
 

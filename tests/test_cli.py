@@ -6,7 +6,7 @@ import sys
 import onnx
 import pytest
 
-from lnfuse_onnx.passes.fuse.rules import RULES
+from lnfuse_onnx.base.rules import RULES
 from lnfuse_onnx.targets.catalogue import TARGETS
 from tests.files.models import external
 from tests.support import CHAIN, EXAMPLE, ROOT, listing, model, ops, run, saved, session

@@ -14,8 +14,8 @@ import onnx
 import pytest
 
 from lnfuse_onnx.base.codes import REMEDIES
+from lnfuse_onnx.base.rules import RULES
 from lnfuse_onnx.cli import main
-from lnfuse_onnx.passes.fuse.rules import RULES
 from tests.support import ROOT, run
 
 

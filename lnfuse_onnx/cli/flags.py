@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
+from ..base.rules import RULES
 from ..execute.protocol import PROVIDER_MODULES
-from ..passes.fuse.rules import RULES
 from ..report.wording import printable
 
 _TARGETS = ["onnx", "onnxruntime", "tensorrt", "ncnn", "mmdeploy"]

@@ -11,8 +11,8 @@ from typing import Any
 import click
 
 from ..base.errors import LnfuseError
+from ..base.rules import RULES
 from ..cli import flags
-from ..passes.fuse.rules import RULES
 from ..report import formats
 from .file import Table
 

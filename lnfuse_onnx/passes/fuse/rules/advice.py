@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
+from ....base.rules import RULES, BuiltIn
 from ....graph.node import Node
 from ....match.matcher import Matcher
 from ....match.pattern import Pattern
 from ....options import Options
 from ....targets.catalogue import TARGETS
 from ....targets.target import Target
-from . import RULES, BuiltIn
-from .protocol import Memo, Proposal, Proposer, answers
+from .protocol import Memo, Proposal, Proposer, answers, module_of
 
 
 class Suggestions:
@@ -52,4 +52,4 @@ def useless_rules(options: Options) -> Iterator[str]:
 
 
 def _serves(rule: BuiltIn, target: Target) -> bool:
-    return any(map(target.has, rule.module.OPERATORS))
+    return any(map(target.has, module_of(rule).OPERATORS))

@@ -10,6 +10,7 @@ from ....base.errors import LnfuseError, first_line
 from ....base.globs import matches
 from ....base.limits import OLDEST_OPSET
 from ....base.protos import OWN_DOMAIN
+from ....base.rules import EXPAND, RULES
 from ....graph.graph import Graph
 from ....graph.model import Model
 from ....graph.node import Node
@@ -19,7 +20,7 @@ from ....options import Options
 from ....targets import remarks
 from ....targets.catalogue import ANY_RUNTIME, TARGETS
 from ..emit.sketch import Sketch
-from . import EXPAND, RULES, constants, restate
+from . import constants, restate
 from .advice import Suggestions, useless_rules
 from .custom import adapted
 from .protocol import Memo, Proposal, Proposer, Unfit, answers

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from itertools import tee
 from typing import Any, NamedTuple
 
+from ....base.rules import BuiltIn
 from ....graph.node import Node
 from ....graph.site import Boundary, Refusal
 from ....match.matcher import Match, Matcher
 from ....match.pattern import Pattern
 from ....targets.target import Target
 from ..emit.sketch import Sketch
-from . import BuiltIn
 
 Build = Callable[[Sketch, Target], str]
 """Draws a replacement and gives its result, or raises Declined so that the next is tried."""
@@ -59,7 +60,13 @@ class Proposer(NamedTuple):
 
     @classmethod
     def of(cls, rule: BuiltIn) -> Proposer:
-        return cls(rule.name, rule.module.ANCHOR, rule.module.propose)
+        module = module_of(rule)
+        return cls(rule.name, module.ANCHOR, module.propose)
+
+
+def module_of(rule: BuiltIn) -> Any:
+    """The module of a built-in rule, which defines ANCHOR, OPERATORS and `propose`."""
+    return import_module(f".{rule.name.replace('-', '_')}", __package__)
 
 
 def answers(rule: Proposer, matcher: Matcher, node: Node, memo: Memo) -> list[Proposal | Unfit]:

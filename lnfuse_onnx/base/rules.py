@@ -1,0 +1,28 @@
+"""The built-in rules, by the names that `--enable` and `--disable` take."""
+
+from typing import NamedTuple
+
+
+class BuiltIn(NamedTuple):
+    """A rule of lnfuse's own. Its code is the file of the same name in passes/fuse/rules/."""
+
+    name: str
+    default: bool
+    """Whether it is on without `--enable`."""
+    suggested: bool = False
+    """Whether it looks even when it is off, so that the summary can name it where it fits."""
+
+
+RULES = (
+    BuiltIn("sigmoid-mul", default=False, suggested=True),
+    BuiltIn("skip-norm", default=False, suggested=True),
+    BuiltIn("group-norm", default=False, suggested=True),
+    BuiltIn("instance-norm", default=True),
+    BuiltIn("layer-norm", default=True),
+    BuiltIn("rms-norm", default=True),
+    BuiltIn("gelu", default=False),
+)
+"""In the order in which they are tried: the rule that takes in the most comes first."""
+
+EXPAND = BuiltIn("expand", default=True)
+"""With `--expand`, it takes the place of all the others."""
