@@ -10,7 +10,7 @@ from lnfuse_onnx.graph import elements, folding
 from lnfuse_onnx.graph.model import Model
 from lnfuse_onnx.infer import shapes
 from lnfuse_onnx.infer.inference import infer
-from lnfuse_onnx.passes.opset.adapters import ADAPTERS
+from lnfuse_onnx.passes.opset.raising_adapters import ADAPTERS
 from tests.support import CHAIN, listing, model, ops, run, saved
 
 MICROSOFT = ', "com.microsoft": 1'

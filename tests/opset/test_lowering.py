@@ -13,7 +13,7 @@ from lnfuse_onnx.graph.model import Model
 from lnfuse_onnx.graph.schemas import schema_of
 from lnfuse_onnx.infer.inference import infer
 from lnfuse_onnx.passes.opset.change import change_opset
-from lnfuse_onnx.passes.opset.descents import DESCENTS
+from lnfuse_onnx.passes.opset.lowering_adapters import DESCENTS
 from lnfuse_onnx.passes.opset.substitutes import SUBSTITUTES
 from tests.graph.operators import MAKERS, Draw
 from tests.graph.test_differential import REFUSED, build

@@ -9,9 +9,9 @@ from lnfuse_onnx.execute.support import newest_opset
 from lnfuse_onnx.files.weights import Weights
 from lnfuse_onnx.graph.model import Model
 from lnfuse_onnx.passes.opset import raising as raising
-from lnfuse_onnx.passes.opset.adapters import ADAPTERS
 from lnfuse_onnx.passes.opset.change import change_opset
 from lnfuse_onnx.passes.opset.experimental import EXPERIMENTAL
+from lnfuse_onnx.passes.opset.raising_adapters import ADAPTERS
 from tests.support import (
     CHAIN,
     assert_same,

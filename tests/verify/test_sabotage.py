@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lnfuse_onnx.passes.fuse.emit import sketch
-from lnfuse_onnx.passes.opset.adapters import ADAPTERS
+from lnfuse_onnx.passes.opset.raising_adapters import ADAPTERS
 from tests.support import CHAIN, attributes, model, run, saved, weights
 
 CUBE = ("float[8,8,8] x", "float[8,8,8] y")

@@ -10,7 +10,7 @@ from onnx import helper
 from onnx.defs import OpSchema
 
 from ...base.protos import subgraphs
-from .draft import Draft, Stuck
+from .edit import Draft, Stuck
 
 
 def inline_body(draft: Draft, schema: OpSchema, start: int) -> int:

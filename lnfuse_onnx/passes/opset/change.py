@@ -11,7 +11,7 @@ from ...base.protos import STANDARD
 from ...graph.errors import Malformed, Unreadable, Varies
 from ...graph.model import Model
 from ...graph.node import Node
-from .draft import Stuck
+from .edit import Stuck
 from .experimental import EXPERIMENTAL
 from .ir import lower_ir_version, raise_ir_version
 from .kernels import Kernels, Loads

@@ -6,7 +6,7 @@ from functools import partial, reduce
 from typing import NamedTuple
 
 from ...graph.errors import Malformed
-from .draft import Draft, Stuck
+from .edit import Draft, Stuck
 
 
 class Term(NamedTuple):

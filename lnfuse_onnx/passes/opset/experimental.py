@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...base.dtypes import FLOAT, numpy_type
-from .draft import Draft, Stuck
+from .edit import Draft, Stuck
 
 
 def _number(draft: Draft, values: Any) -> str:

@@ -10,7 +10,7 @@ from onnx import helper
 from ...base.dtypes import FLOAT, INT64
 from ...base.protos import runnable_ir
 from ...graph.node import Node
-from .draft import Stuck
+from .edit import Stuck
 from .types import accepts
 
 Loads = Callable[[bytes], bool]

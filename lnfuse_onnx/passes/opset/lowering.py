@@ -12,8 +12,8 @@ from ...graph.node import Node
 from ...graph.schemas import interface_of, schema_of
 from . import types
 from .bodies import inline_body
-from .descents import DESCENTS, NEW_VALUES
-from .draft import Draft, Stuck, require_known, require_sound
+from .edit import Draft, Stuck, require_known, require_sound
+from .lowering_adapters import DESCENTS, NEW_VALUES
 from .substitutes import SUBSTITUTES
 
 LOWEST = 11

@@ -9,7 +9,7 @@ from onnx import TensorProto
 
 from ...base.dtypes import DOUBLE, FLOAT, FLOAT16, FLOATS, INT64, holding, numpy_type, rounded
 from ...graph.node import axis_index
-from .draft import Draft, Stuck
+from .edit import Draft, Stuck
 from .types import narrow_result
 
 _LONG_INTEGERS = (TensorProto.INT32, INT64, TensorProto.UINT32, TensorProto.UINT64)

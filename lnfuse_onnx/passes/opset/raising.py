@@ -7,9 +7,9 @@ from functools import cache
 from ...base.limits import OLDEST_OPSET
 from ...graph.node import Node
 from ...graph.schemas import schema_of
-from .adapters import ADAPTERS
-from .draft import Draft, Stuck, require_known, require_sound
+from .edit import Draft, Stuck, require_known, require_sound
 from .experimental import EXPERIMENTAL
+from .raising_adapters import ADAPTERS
 from .types import accepts
 
 

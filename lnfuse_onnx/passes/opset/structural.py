@@ -13,7 +13,7 @@ from ...base.dtypes import Array, numpy_type
 from ...graph import folding
 from ...graph.errors import Malformed
 from ...graph.node import axis_index
-from .draft import Draft, Stuck
+from .edit import Draft, Stuck
 
 
 def _passed_on(draft: Draft, name: str) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ...base.dtypes import BOOL, numpy_type
-from .draft import Draft
+from .edit import Draft
 from .einsum import einsum
 
 

@@ -13,7 +13,7 @@ from ...base.dtypes import BFLOAT16, BOOL, FLOAT, FLOAT16, INT64, numpy_type, ty
 from ...graph.graph import Graph
 from ...graph.node import Node
 from ...graph.schemas import formal_at, schema_of
-from .draft import Draft, Stuck
+from .edit import Draft, Stuck
 
 _INT32: int = TensorProto.INT32
 _SMALL = (BOOL, TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16)

@@ -10,7 +10,7 @@ from ....base.dtypes import FLOAT, holding
 from ....graph.graph import Graph
 from ....graph.node import Node
 from ....graph.sizes import Dim, Shape, substitute
-from .nearness import Nearness
+from .approximation import Nearness
 from .operand import ONE, ZERO, Operand
 
 

@@ -24,8 +24,8 @@ from ....base.dtypes import FLOAT, rounded
 from ....graph import folding
 from ....graph.node import Node, data_inputs
 from ....graph.site import Refusal
+from .approximation import misplaced
 from .flaws import explain_flaw
-from .nearness import misplaced
 
 
 class Proof(NamedTuple):

@@ -14,7 +14,7 @@ from ....base.dtypes import FLOATS
 from ....graph.node import Node
 from ....graph.site import Refusal
 from ....graph.sizes import Dim
-from .nearness import approximated
+from .approximation import approximated
 from .norm import Norm
 from .operand import ONE, ZERO, Operand, combine
 from .proof import Proof

@@ -17,10 +17,10 @@ from ....graph.node import Node
 from ....graph.site import Declined, Refusal, Site, locate, prefix
 from ....match.matcher import Matcher
 from ....options import Options
-from ....targets import remarks
+from ....targets import compatibility
 from ....targets.catalogue import ANY_RUNTIME, TARGETS
 from ..emit.sketch import Sketch
-from . import constants, restate
+from . import constants, legalise
 from .advice import Suggestions, useless_rules
 from .custom import adapted
 from .protocol import Memo, Proposal, Proposer, Unfit, answers
@@ -43,7 +43,7 @@ class Driver:
         else:
             chosen = [rule for rule in RULES if rule.default or rule.name in options.enable]
             self._built_in = [Proposer.of(rule) for rule in chosen]
-            self._built_in += restate.proposers(self.target, opset_is_given=bool(options.opset))
+            self._built_in += legalise.proposers(self.target, opset_is_given=bool(options.opset))
         # A disabled rule still looks, so that its sites are reported. Where a user's rule has the
         # name of a built-in one, the options mean the built-in one.
         built_in_names = {rule.name for rule in RULES}
@@ -74,13 +74,13 @@ class Driver:
     def warnings(self) -> Iterator[str]:
         """What does not suit the target: rules that were asked for, and nodes of the output."""
         yield from useless_rules(self.options)
-        yield from remarks.warnings(self.target, self._nodes(), self._remedies)
+        yield from compatibility.warnings(self.target, self._nodes(), self._remedies)
 
     def notes(self) -> Iterator[str]:
         if self.target.note:
             yield self.target.note
         if self.target.name == ANY_RUNTIME.name:
-            yield from remarks.portability(self._nodes())
+            yield from compatibility.portability(self._nodes())
         yield from self._suggestions.notes()
 
     def _nodes(self) -> list[Node]:

@@ -3,7 +3,7 @@
 import pytest
 
 import lnfuse_onnx
-from tests.rules.test_family import grouped
+from tests.fuse.rules.test_family import grouped
 from tests.support import CHAIN, CORE, RMS, fused, model, ops, refusal, weights
 
 INSTANCE = "n = InstanceNormalization (x, ones, zeros)\n"

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from . import numeric, structural
-from .adapters import LATE_REDUCTIONS
-from .draft import Draft, Stuck
+from .edit import Draft, Stuck
+from .raising_adapters import LATE_REDUCTIONS
 
 
 def _dropping(*names: str) -> Callable[[Draft], None]:

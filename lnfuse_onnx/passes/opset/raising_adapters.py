@@ -15,7 +15,7 @@ from ...base.dtypes import BOOL, DOUBLE, FLOAT, Array, holding, numpy_type
 from ...graph import folding
 from ...graph.errors import Malformed
 from ...graph.sizes import static
-from .draft import Draft, Stuck
+from .edit import Draft, Stuck
 from .experimental import EXPERIMENTAL
 
 
