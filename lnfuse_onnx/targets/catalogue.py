@@ -4,46 +4,46 @@ from __future__ import annotations
 
 from ..base.dtypes import DOUBLE, FLOAT, FLOAT16, FLOATS
 from . import uses
-from .target import NOT_STANDARD, ONNXRUNTIMES, STANDARD, Harm, Limit, Target
+from .target import NOT_STANDARD, ONNXRUNTIME_ONLY, STANDARD, Effect, Limit, Target
 
 _LAYER = ("LayerNormalization",)
 _INSTANCE = ("InstanceNormalization",)
 _GROUP = ("GroupNormalization",)
-_MMDEPLOYS = ("mmdeploy::LayerNorm",)
+_MMDEPLOY_NORM = ("mmdeploy::LayerNorm",)
 
 _FUNCTIONS = frozenset({"LayerNormSigmoidMul"})
 """Operators that come with a body, which any runtime with local functions can run."""
 
-_SLOW_TRANSPOSES = Limit(uses.OVER_LAST_AXES + _INSTANCE, uses.BETWEEN_TRANSPOSES, Harm.SLOWER)
+_SLOW_TRANSPOSES = Limit(uses.OVER_LAST_AXES + _INSTANCE, uses.BETWEEN_TRANSPOSES, Effect.SLOWER)
 
 ANY_RUNTIME = Target("onnx", extra=_FUNCTIONS, reads=NOT_STANDARD)
 """The default. Nothing is known of who will load the output, so what the model has may stay."""
 
-_ONNXRUNTIME = Target("onnxruntime", extra=_FUNCTIONS | ONNXRUNTIMES)
+_ONNXRUNTIME = Target("onnxruntime", extra=_FUNCTIONS | ONNXRUNTIME_ONLY)
 
 _TENSORRT = Target(
     "tensorrt",
     plugins=True,
     reads=_FUNCTIONS,
     dtypes=FLOATS - {DOUBLE},
-    limits=(Limit(_GROUP, uses.ONE_GROUP, Harm.WRONG),),
+    limits=(Limit(_GROUP, uses.ONE_GROUP, Effect.WRONG),),
     opsets=range(9, 25),
 )
 
 _MMDEPLOY = Target(
     "ncnn",
-    extra=frozenset(_MMDEPLOYS),
+    extra=frozenset(_MMDEPLOY_NORM),
     lacks=STANDARD - set(_INSTANCE),
     dtypes=frozenset({FLOAT}),
     limits=(
         # Its operator has no axis. The converter takes the size from the weight's length, and
         # drops a weight of ones. ncnn's tensors have no batch.
-        Limit(_MMDEPLOYS, uses.SEVERAL_AXES, Harm.WRONG),
-        Limit(_MMDEPLOYS, uses.BATCH_AXIS, Harm.WRONG),
-        Limit(_MMDEPLOYS + _INSTANCE, uses.RUN_TIME_AFFINE, Harm.REFUSED),
-        Limit(_MMDEPLOYS, uses.NEUTRAL_AFFINE, Harm.WRONG),
-        Limit(_INSTANCE, uses.RANK_3, Harm.WRONG),
-        Limit(("Transpose",), uses.ABOVE_RANK_4, Harm.WRONG),
+        Limit(_MMDEPLOY_NORM, uses.SEVERAL_AXES, Effect.WRONG),
+        Limit(_MMDEPLOY_NORM, uses.BATCH_AXIS, Effect.WRONG),
+        Limit(_MMDEPLOY_NORM + _INSTANCE, uses.RUN_TIME_AFFINE, Effect.REFUSED),
+        Limit(_MMDEPLOY_NORM, uses.NEUTRAL_AFFINE, Effect.WRONG),
+        Limit(_INSTANCE, uses.RANK_3, Effect.WRONG),
+        Limit(("Transpose",), uses.ABOVE_RANK_4, Effect.WRONG),
     ),
     changes=frozenset(),  # none has been run through that converter
     keeps_opset=True,
@@ -56,9 +56,9 @@ _PNNX = Target(
     "pnnx",
     dtypes=FLOATS - {DOUBLE},
     limits=(
-        Limit(uses.OVER_LAST_AXES, uses.SEVERAL_AXES, Harm.WRONG),
-        Limit(uses.OVER_LAST_AXES + _INSTANCE + _GROUP, uses.RUN_TIME_AFFINE, Harm.REFUSED),
-        Limit(_INSTANCE, uses.RANK_3, Harm.REFUSED),
+        Limit(uses.OVER_LAST_AXES, uses.SEVERAL_AXES, Effect.WRONG),
+        Limit(uses.OVER_LAST_AXES + _INSTANCE + _GROUP, uses.RUN_TIME_AFFINE, Effect.REFUSED),
+        Limit(_INSTANCE, uses.RANK_3, Effect.REFUSED),
     ),
 )
 
@@ -68,32 +68,32 @@ _QNN = Target(
     reads=frozenset({"SimplifiedLayerNormalization"}),
     lacks=frozenset(_GROUP),
     limits=(
-        Limit(uses.OVER_LAST_AXES, uses.SEVERAL_AXES, Harm.OFF_DEVICE),
-        Limit(uses.OVER_LAST_AXES + _INSTANCE, uses.ABOVE_RANK_4, Harm.OFF_DEVICE),
+        Limit(uses.OVER_LAST_AXES, uses.SEVERAL_AXES, Effect.OFF_DEVICE),
+        Limit(uses.OVER_LAST_AXES + _INSTANCE, uses.ABOVE_RANK_4, Effect.OFF_DEVICE),
     ),
 )
 
 _OPENVINO = Target(
     "openvino",
-    reads=ONNXRUNTIMES,
+    reads=ONNXRUNTIME_ONLY,
     limits=(_SLOW_TRANSPOSES,),
 )
 
 _OPENCV = Target(
     "opencv",
-    reads=ONNXRUNTIMES - {"SkipLayerNormalization"},
+    reads=ONNXRUNTIME_ONLY - {"SkipLayerNormalization"},
     limits=(
-        Limit(_LAYER, uses.in_type(FLOAT16), Harm.REFUSED),
-        Limit(_LAYER, uses.UNCENTRED_INPUT, Harm.IMPRECISE),
+        Limit(_LAYER, uses.in_type(FLOAT16), Effect.REFUSED),
+        Limit(_LAYER, uses.UNCENTRED_INPUT, Effect.IMPRECISE),
     ),
 )
 
 _TVM = Target(
     "tvm",
     limits=(
-        Limit(_LAYER, uses.in_type(DOUBLE), Harm.REFUSED),
-        Limit(_LAYER, uses.ALONE_IN_BRANCH, Harm.REFUSED),
-        Limit(_INSTANCE, uses.in_type(FLOAT16), Harm.IMPRECISE),
+        Limit(_LAYER, uses.in_type(DOUBLE), Effect.REFUSED),
+        Limit(_LAYER, uses.ALONE_IN_BRANCH, Effect.REFUSED),
+        Limit(_INSTANCE, uses.in_type(FLOAT16), Effect.IMPRECISE),
         _SLOW_TRANSPOSES,
     ),
 )

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..base.dtypes import FLOAT, FLOAT16, FLOATS, type_name
 from ..graph.site import Declined
-from .uses import Trait, Use
+from .uses import Condition, Use
 
 
 @dataclass(frozen=True)
@@ -45,10 +45,10 @@ STANDARD = frozenset(
         "Gelu",
     }
 )
-ONNXRUNTIMES = frozenset(
+ONNXRUNTIME_ONLY = frozenset(
     {"SimplifiedLayerNormalization", "SkipLayerNormalization", "SkipSimplifiedLayerNormalization"}
 )
-NOT_STANDARD = ONNXRUNTIMES | {"LayerNormSigmoidMul", "mmdeploy::LayerNorm"}
+NOT_STANDARD = ONNXRUNTIME_ONLY | {"LayerNormSigmoidMul", "mmdeploy::LayerNorm"}
 """With STANDARD, the operators of which it is known whether a target has them."""
 
 
@@ -57,9 +57,9 @@ class Change(Enum):
 
     FLATTENED = auto()
     """The normalised axes are reshaped to one."""
-    RAISED = auto()
+    UNSQUEEZED = auto()
     """There is one more axis, of length 1: the last for a norm per channel, or else the first."""
-    LOWERED = auto()
+    AXES_MERGED = auto()
     """Several axes are reshaped to one: the spatial ones, or else those that are not normalised."""
     AFFINE_OUTSIDE = auto()
     """The operator has constant ones and zeros, and a Mul and an Add follow it."""
@@ -72,7 +72,7 @@ class Change(Enum):
     """The operator also gives its mean, which nothing reads."""
 
 
-class Harm(Enum):
+class Effect(Enum):
     """What a back end does with a use that is beyond a limit."""
 
     REFUSED = "refuses {}"
@@ -84,13 +84,13 @@ class Harm(Enum):
     @property
     def is_failure(self) -> bool:
         """Whether it is bad enough to change or report a node that the model already has."""
-        return self not in (Harm.IMPRECISE, Harm.SLOWER)
+        return self not in (Effect.IMPRECISE, Effect.SLOWER)
 
 
 class Limit(NamedTuple):
     operators: Sequence[str]
-    trait: Trait
-    harm: Harm
+    condition: Condition
+    effect: Effect
 
 
 class Objection(NamedTuple):
@@ -141,7 +141,7 @@ class Target:
 
     def at_any_speed(self) -> Target:
         """For float16, in which a decomposed norm may overflow. That is worse than being slow."""
-        limits = tuple(limit for limit in self.limits if limit.harm is not Harm.SLOWER)
+        limits = tuple(limit for limit in self.limits if limit.effect is not Effect.SLOWER)
         return replace(self, limits=limits)
 
     def objection(self, use: Use) -> Objection | None:
@@ -150,7 +150,7 @@ class Target:
             return Objection(f"the target {self.name} has no {use.op}", use.op)
         if use.op in STANDARD | NOT_STANDARD and use.dtype in FLOATS - self.dtypes:
             return self._wrong_type(use, self.dtypes)
-        return self._beyond([limit for limit in self.limits if limit.harm.is_failure], use)
+        return self._beyond([limit for limit in self.limits if limit.effect.is_failure], use)
 
     def takes_float16(self, use: Use) -> bool:
         """Whether it has no objection to a node in float16 that it does not have already."""
@@ -173,7 +173,7 @@ class Target:
 
     def _beyond(self, limits: Sequence[Limit], use: Use) -> Objection | None:
         for limit in limits:
-            if use.op in limit.operators and limit.trait.holds(use):
-                what = f"{use.op} {limit.trait.text.format(**use._asdict())}"
-                return Objection(f"the target {self.name} {limit.harm.value.format(what)}", what)
+            if use.op in limit.operators and limit.condition.holds(use):
+                what = f"{use.op} {limit.condition.text.format(**use._asdict())}"
+                return Objection(f"the target {self.name} {limit.effect.value.format(what)}", what)
         return None

@@ -11,7 +11,7 @@ from ..graph import folding
 from ..graph.errors import Unreadable
 from ..graph.graph import Graph
 from ..graph.node import Node
-from ..passes.fuse.recognise.fused import of_fused
+from ..passes.fuse.recognise.fused import read_fused
 
 
 class Use(NamedTuple):
@@ -41,7 +41,7 @@ class Use(NamedTuple):
     centred_input: bool = False
 
 
-class Trait(NamedTuple):
+class Condition(NamedTuple):
     """A kind of use."""
 
     holds: Callable[[Use], bool]
@@ -49,26 +49,28 @@ class Trait(NamedTuple):
     """Words that follow the operator's name, with fields of the use in braces."""
 
 
-SEVERAL_AXES = Trait(lambda use: use.axes > 1, "over {axes} axes")
-BATCH_AXIS = Trait(lambda use: use.moves_batch or use.axes == use.rank, "over the batch axis")
-ONE_GROUP = Trait(lambda use: use.groups == 1, "of one group")
-RANK_3 = Trait(lambda use: use.rank == 3 and not use.in_group_norm, "of rank 3")
-ABOVE_RANK_4 = Trait(lambda use: (use.rank or 0) > 4, "of rank {rank}")
-RUN_TIME_AFFINE = Trait(
+SEVERAL_AXES = Condition(lambda use: use.axes > 1, "over {axes} axes")
+BATCH_AXIS = Condition(lambda use: use.moves_batch or use.axes == use.rank, "over the batch axis")
+ONE_GROUP = Condition(lambda use: use.groups == 1, "of one group")
+RANK_3 = Condition(lambda use: use.rank == 3 and not use.in_group_norm, "of rank 3")
+ABOVE_RANK_4 = Condition(lambda use: (use.rank or 0) > 4, "of rank {rank}")
+RUN_TIME_AFFINE = Condition(
     lambda use: not use.stored_affine, "whose scale or bias is no stored weight of a known size"
 )
-NEUTRAL_AFFINE = Trait(lambda use: use.neutral_affine, "whose scale and bias are ones and zeros")
-BETWEEN_TRANSPOSES = Trait(lambda use: use.between_transposes, "between two new Transposes")
-ALONE_IN_BRANCH = Trait(
+NEUTRAL_AFFINE = Condition(
+    lambda use: use.neutral_affine, "whose scale and bias are ones and zeros"
+)
+BETWEEN_TRANSPOSES = Condition(lambda use: use.between_transposes, "between two new Transposes")
+ALONE_IN_BRANCH = Condition(
     lambda use: use.in_branch and use.results == 1, "with one result in a branch of an If"
 )
-UNCENTRED_INPUT = Trait(
+UNCENTRED_INPUT = Condition(
     lambda use: not (use.centred_input or use.textbook), "of a tensor whose mean may be large"
 )
 
 
-def in_type(dtype: int) -> Trait:
-    return Trait(lambda use: use.dtype == dtype, f"in {type_name(dtype)}")
+def in_type(dtype: int) -> Condition:
+    return Condition(lambda use: use.dtype == dtype, f"in {type_name(dtype)}")
 
 
 _NAMES = {
@@ -116,14 +118,14 @@ def _is_in_group_norm(node: Node) -> bool:
     """Converters look for just this spelling, with its epsilon written out."""
     last = node
     for op in ("Reshape", "Mul", "Add"):
-        reader = node.graph.sole_consumer(last.outputs[0])
-        if reader is None or reader.op != op:
+        consumer = node.graph.sole_consumer(last.outputs[0])
+        if consumer is None or consumer.op != op:
             return False
-        last = reader
-    maker = node.graph.original_producer(node.input(0))
-    if maker is None or maker.op != "Reshape":
+        last = consumer
+    producer = node.graph.original_producer(node.input(0))
+    if producer is None or producer.op != "Reshape":
         return False
-    norm = of_fused(node)
+    norm = read_fused(node)
     if norm is None or node.attribute("epsilon") is None:
         return False
     return norm.scale.is_all(1) and norm.bias.is_all(0)

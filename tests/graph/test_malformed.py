@@ -10,7 +10,7 @@ from lnfuse_onnx.graph import elements, folding
 from lnfuse_onnx.graph.model import Model
 from lnfuse_onnx.infer import shapes
 from lnfuse_onnx.infer.inference import infer
-from lnfuse_onnx.passes.opset.raising_adapters import ADAPTERS
+from lnfuse_onnx.passes.opset.raising_adapters import RAISING_ADAPTERS
 from tests.support import CHAIN, listing, model, ops, run, saved
 
 MICROSOFT = ', "com.microsoft": 1'
@@ -132,7 +132,7 @@ def test_what_cannot_be_folded_keeps_its_shape(line, k):
         (shapes.SHAPE_FUNCTIONS, "Sub"),
         (folding._FOLDERS, "Gather"),
         (vars(elements), "elementwise"),
-        (ADAPTERS, ("Softmax", 13)),
+        (RAISING_ADAPTERS, ("Softmax", 13)),
     ],
     ids=["shape", "folding", "arithmetic", "adapter"],
 )

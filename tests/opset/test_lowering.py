@@ -13,7 +13,7 @@ from lnfuse_onnx.graph.model import Model
 from lnfuse_onnx.graph.schemas import schema_of
 from lnfuse_onnx.infer.inference import infer
 from lnfuse_onnx.passes.opset.change import change_opset
-from lnfuse_onnx.passes.opset.lowering_adapters import DESCENTS
+from lnfuse_onnx.passes.opset.lowering_adapters import LOWERING_ADAPTERS
 from lnfuse_onnx.passes.opset.substitutes import SUBSTITUTES
 from tests.graph.operators import MAKERS, Draw
 from tests.graph.test_differential import REFUSED, build
@@ -147,7 +147,10 @@ def test_lowering_keeps_the_meaning(opset, target, body):
 
 def test_every_rewrite_has_a_case():
     tested = {node.op_type for opset, _, body in ALL for node in case(opset, body).graph.node}
-    assert {*SUBSTITUTES, *(op for op, _ in DESCENTS)} - tested == {"BitShift", "HammingWindow"}
+    assert {*SUBSTITUTES, *(op for op, _ in LOWERING_ADAPTERS)} - tested == {
+        "BitShift",
+        "HammingWindow",
+    }
 
 
 def test_every_change_to_an_input_or_a_default_has_a_rewrite():
@@ -158,7 +161,7 @@ def test_every_change_to_an_input_or_a_default_has_a_rewrite():
         defaults = {name: known.default_value for name, known in new.attributes.items()}
         same = all(defaults.get(name) == was.default_value for name, was in old.attributes.items())
         if not same or len(old.inputs) != len(new.inputs):
-            assert (new.name, new.since_version) in DESCENTS
+            assert (new.name, new.since_version) in LOWERING_ADAPTERS
 
 
 @pytest.mark.parametrize("shape", [(3, 0, 2), (0, 3, 2), (2, 3, 0), (2, 3, 4)])

@@ -11,7 +11,7 @@ from lnfuse_onnx.graph.model import Model
 from lnfuse_onnx.passes.opset import raising as raising
 from lnfuse_onnx.passes.opset.change import change_opset
 from lnfuse_onnx.passes.opset.experimental import EXPERIMENTAL
-from lnfuse_onnx.passes.opset.raising_adapters import ADAPTERS
+from lnfuse_onnx.passes.opset.raising_adapters import RAISING_ADAPTERS
 from tests.support import (
     CHAIN,
     assert_same,
@@ -107,7 +107,7 @@ def test_raising_keeps_the_meaning(opset, body, constants, target):
 
 def test_every_adapter_has_a_case():
     tested = {op for _, body, _ in CASES for op in ops(case(11, body, {}))}
-    assert {op for op, _ in ADAPTERS} - tested == {
+    assert {op for op, _ in RAISING_ADAPTERS} - tested == {
         "HammingWindow",
         "Scan",
         *EXPERIMENTAL,
@@ -121,7 +121,7 @@ def test_no_operator_changes_its_signature_without_an_adapter():
         if not schema.domain and 7 < schema.since_version <= min(newest_opset(), 28)
         if raising._signature_breaks(schema.name, schema.since_version - 1, schema.since_version)
     }
-    assert missing <= set(ADAPTERS)
+    assert missing <= set(RAISING_ADAPTERS)
 
 
 def test_group_norm_keeps_its_float64_arithmetic():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lnfuse_onnx.passes.fuse.emit import sketch
-from lnfuse_onnx.passes.opset.raising_adapters import ADAPTERS
+from lnfuse_onnx.passes.opset.raising_adapters import RAISING_ADAPTERS
 from tests.support import CHAIN, attributes, model, run, saved, weights
 
 CUBE = ("float[8,8,8] x", "float[8,8,8] y")
@@ -92,7 +92,7 @@ def test_a_sabotaged_fusion_is_stopped(name, verify, tmp_path, monkeypatch):
 def test_a_softmax_that_was_raised_but_not_adapted_is_stopped(
     inputs, verify, tmp_path, monkeypatch
 ):
-    monkeypatch.setitem(ADAPTERS, ("Softmax", 13), lambda draft: None)
+    monkeypatch.setitem(RAISING_ADAPTERS, ("Softmax", 13), lambda draft: None)
     before = model(CHAIN + "z = Softmax (y)", inputs, "float[] z", opset=11)
     assert "Softmax 'z', whose opset was changed" in stopped(before, tmp_path, verify)
 

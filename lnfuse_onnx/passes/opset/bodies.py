@@ -10,10 +10,10 @@ from onnx import helper
 from onnx.defs import OpSchema
 
 from ...base.protos import subgraphs
-from .edit import Draft, Stuck
+from .edit import ConvertError, NodeEdit
 
 
-def inline_body(draft: Draft, schema: OpSchema, start: int) -> int:
+def inline_body(edit: NodeEdit, schema: OpSchema, start: int) -> int:
     """Gives the opset that the body is written in."""
     definition: Any = schema  # onnx's stubs lack the methods for bodies
     fixed = definition.function_opset_versions
@@ -21,26 +21,26 @@ def inline_body(draft: Draft, schema: OpSchema, start: int) -> int:
     version = max((version for version in versions if version <= start), default=None)
     # Bernoulli's body draws other numbers than the operator, so it could not be verified.
     if version is None or schema.name == "Bernoulli":
-        raise Stuck("that opset has no such operator")
-    call = _call(draft, schema)
+        raise ConvertError("that opset has no such operator")
+    call = _call(edit, schema)
     if version in fixed:
         data = definition.get_function_with_opset_version(version)
     else:
-        kinds = [kind.SerializeToString() for kind in _input_types(draft)]
+        kinds = [kind.SerializeToString() for kind in _input_types(edit)]
         build = definition.get_context_dependent_function_with_opset_version
         data = build(version, call.SerializeToString(), kinds)
     body = onnx.FunctionProto.FromString(data)
     if not body.node or any(list(subgraphs(node.attribute)) for node in body.node):
-        raise Stuck("that opset has no such operator")
-    _inline(draft, body, call)
+        raise ConvertError("that opset has no such operator")
+    _inline(edit, body, call)
     return int(version)
 
 
-def _call(draft: Draft, schema: OpSchema) -> onnx.NodeProto:
+def _call(edit: NodeEdit, schema: OpSchema) -> onnx.NodeProto:
     """The node with every attribute written out: the defaults, and those from a caller."""
-    for attribute in draft.proto.attribute:
-        draft.get(attribute.name)  # raises if it differs between calls
-    call = draft.node.at_first_call()
+    for attribute in edit.proto.attribute:
+        edit.get(attribute.name)  # raises if it differs between calls
+    call = edit.node.at_first_call()
     given = {attribute.name for attribute in call.attribute}
     for name, known in schema.attributes.items():
         if name not in given and known.default_value.type:
@@ -48,18 +48,18 @@ def _call(draft: Draft, schema: OpSchema) -> onnx.NodeProto:
     return call
 
 
-def _input_types(draft: Draft) -> Iterator[onnx.TypeProto]:
-    for index, name in enumerate(draft.node.inputs):
+def _input_types(edit: NodeEdit) -> Iterator[onnx.TypeProto]:
+    for index, name in enumerate(edit.node.inputs):
         if not name:
             yield onnx.TypeProto()
             continue
-        shape = draft.fact(index).shape
+        shape = edit.fact(index).shape
         lengths = None if shape is None else [n if isinstance(n, int) else None for n in shape]
-        yield helper.make_tensor_type_proto(draft.known_type(index), lengths)
+        yield helper.make_tensor_type_proto(edit.known_type(index), lengths)
 
 
-def _inline(draft: Draft, body: onnx.FunctionProto, call: onnx.NodeProto) -> None:
-    model, label = draft.node.graph.model, draft.node.label
+def _inline(edit: NodeEdit, body: onnx.FunctionProto, call: onnx.NodeProto) -> None:
+    model, label = edit.node.graph.model, edit.node.label
     given = {attribute.name: attribute for attribute in call.attribute}
     names = dict.fromkeys(["", *body.input], "") | dict(zip(body.input, call.input, strict=False))
     for node in body.node:
@@ -74,5 +74,5 @@ def _inline(draft: Draft, body: onnx.FunctionProto, call: onnx.NodeProto) -> Non
             if value is not None:
                 copy.attribute.append(value)
                 copy.attribute[-1].name = attribute.name
-        draft.before.nodes.append(copy)
-    draft.replace_by(*(names.get(name, "") for name in body.output))
+        edit.before.nodes.append(copy)
+    edit.replace_by(*(names.get(name, "") for name in body.output))

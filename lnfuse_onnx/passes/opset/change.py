@@ -11,10 +11,10 @@ from ...base.protos import STANDARD
 from ...graph.errors import Malformed, Unreadable, Varies
 from ...graph.model import Model
 from ...graph.node import Node
-from .edit import Stuck
+from .edit import ConvertError
 from .experimental import EXPERIMENTAL
 from .ir import lower_ir_version, raise_ir_version
-from .kernels import Kernels, Loads
+from .kernels import KernelCheck, Loads
 from .lowering import NORMS, lower_node
 from .raising import has_adapter, raise_node
 
@@ -31,10 +31,10 @@ def change_opset(model: Model, opset: int, loads: Loads, plugins: bool = False) 
     nodes = [node for graph in model.graphs for node in graph.nodes if _is_standard(node)]
     if plugins:
         nodes = [node for node in nodes if not _is_plugin(node)]
-    kernels = Kernels(loads)
+    kernels = KernelCheck(loads)
     changed: list[Node] = []
     refusals: Refusals = []
-    # Backwards, so that an input which becomes an attribute is gone before its maker's turn.
+    # Backwards, so that an input which becomes an attribute is gone before its producer's turn.
     for node in reversed(nodes):
         if node.opset is None or node not in node.graph.nodes:
             continue
@@ -43,7 +43,7 @@ def change_opset(model: Model, opset: int, loads: Loads, plugins: bool = False) 
         try:
             if _change(node, node.opset, opset, kernels) and not node.is_new:
                 changed.append(node)
-        except (Stuck, Unreadable) as error:
+        except (ConvertError, Unreadable) as error:
             refusals.append((node, _cause(node, error)))
     if refusals:
         raise LnfuseError(_explanation(refusals[::-1], opset, lowering))
@@ -64,7 +64,7 @@ def _is_plugin(node: Node) -> bool:
     return not onnx.defs.has(op) and op not in EXPERIMENTAL
 
 
-def _change(node: Node, start: int, end: int, kernels: Kernels) -> bool:
+def _change(node: Node, start: int, end: int, kernels: KernelCheck) -> bool:
     """Write a node in another opset, and say whether that needs to be verified."""
     if start < end:
         new = [raise_node(node, start, end)]

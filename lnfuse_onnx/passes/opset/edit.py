@@ -19,7 +19,7 @@ from ...graph.schemas import attribute_types, schema_of
 from ...infer.splice import splice
 
 
-class Stuck(Exception):
+class ConvertError(Exception):
     """The node cannot be written in the other opset."""
 
 
@@ -38,13 +38,13 @@ _CONSTANTS = {
 
 def require_known(op: str, opset: int) -> None:
     if schema_of(op, opset) is None and op not in _UNLISTED:
-        raise Stuck("onnx does not know this operator; for a plugin, give --target tensorrt")
+        raise ConvertError("onnx does not know this operator; for a plugin, give --target tensorrt")
 
 
-def require_sound(node: Node, opset: int) -> None:
+def require_well_formed(node: Node, opset: int) -> None:
     """Adapting a malformed node would hide that it is one, or change its meaning."""
     if not node.fits(opset) or _has_stray_attribute(node, opset):
-        raise Stuck("its inputs or attributes are not those of its operator")
+        raise ConvertError("its inputs or attributes are not those of its operator")
 
 
 def _has_stray_attribute(node: Node, opset: int) -> bool:
@@ -56,7 +56,7 @@ def _has_stray_attribute(node: Node, opset: int) -> bool:
     return any(attribute.type != types.get(attribute.name) for attribute in node.proto.attribute)
 
 
-class Draft:
+class NodeEdit:
     """A node on its way to another opset, with the nodes that it gains before and after it."""
 
     def __init__(self, node: Node, opset: int) -> None:
@@ -95,19 +95,19 @@ class Draft:
             return None
         value = self.value(index)
         if value is None:
-            raise Stuck(f"its input '{what}' is not constant")
+            raise ConvertError(f"its input '{what}' is not constant")
         if value.dtype.kind not in "iu":
             raise Malformed(f"its input '{what}' holds no integers")
         return list(value.ravel().tolist())
 
     def known_rank(self) -> int:
         if self.rank is None:
-            raise Stuck("the rank of its input is unknown")
+            raise ConvertError("the rank of its input is unknown")
         return self.rank
 
     def known_type(self, index: int = 0) -> int:
         if not self.fact(index).dtype:
-            raise Stuck("the type of an input is unknown, or differs between calls")
+            raise ConvertError("the type of an input is unknown, or differs between calls")
         return self.fact(index).dtype
 
     def ints(self, value: Any) -> str:
@@ -167,7 +167,9 @@ class Draft:
         if attribute.type not in _CONSTANTS or None in self.node.choices(attribute):
             raise Varies(f"attribute '{name}' differs between calls")
         if self.opset < 12:
-            raise Stuck(f"its attribute '{name}' differs between calls, which needs opset 12")
+            raise ConvertError(
+                f"its attribute '{name}' differs between calls, which needs opset 12"
+            )
         holder, own_type = _CONSTANTS[attribute.type]
         result = self.before.op("Constant")
         self.before.nodes[-1].attribute.add(
@@ -185,7 +187,7 @@ class Draft:
             self.to_input(name, index, numpy_type(self.dtype), default)
         elif (value := self.pop(name, default)) is not None:
             if self.opset < 15:
-                raise Stuck("the type of its input is unknown")
+                raise ConvertError("the type of its input is unknown")
             bound = self.before.constant(value, np.float32, name)
             self.set_input(index, self.before.op("CastLike", bound, self.node.inputs[0]))
 
@@ -207,7 +209,7 @@ class Draft:
     def drop_outputs(self, why: str) -> None:
         """Keep the first result alone, if the others are unread."""
         if any(map(self.node.graph.is_needed, self.proto.output[1:])):
-            raise Stuck(why)
+            raise ConvertError(why)
         del self.proto.output[1:]
 
     def divert_output(self, role: str) -> tuple[str, str]:
@@ -224,7 +226,7 @@ class Draft:
         self.replaced = True
 
     def apply(self) -> tuple[Node | None, list[Node]]:
-        """Put the draft in the node's place. Gives the new node, if one is left, and the others."""
+        """Put the edit in the node's place. Gives the new node, if one is left, and the others."""
         if not self.replaced and self.proto == self.node.proto:
             return self.node, []
         place = len(self.before.nodes)

@@ -8,56 +8,56 @@ from typing import Any
 import numpy as np
 
 from ...base.dtypes import FLOAT, numpy_type
-from .edit import Draft, Stuck
+from .edit import ConvertError, NodeEdit
 
 
-def _number(draft: Draft, values: Any) -> str:
+def _number(edit: NodeEdit, values: Any) -> str:
     """onnxruntime has these operators for float32 alone, so that is what an unknown type is."""
-    return draft.before.constant(values, numpy_type(draft.dtype or FLOAT))
+    return edit.before.constant(values, numpy_type(edit.dtype or FLOAT))
 
 
-def _times(draft: Draft, attribute: str) -> str:
-    return draft.before.op("Mul", draft.proto.input[0], _number(draft, draft.get(attribute, 1.0)))
+def _times(edit: NodeEdit, attribute: str) -> str:
+    return edit.before.op("Mul", edit.proto.input[0], _number(edit, edit.get(attribute, 1.0)))
 
 
-def _affine(draft: Draft) -> None:
-    draft.become("Add", _times(draft, "alpha"), _number(draft, draft.get("beta", 0.0)))
+def _affine(edit: NodeEdit) -> None:
+    edit.become("Add", _times(edit, "alpha"), _number(edit, edit.get("beta", 0.0)))
 
 
-def _image_scaler(draft: Draft) -> None:
-    per_channel = np.reshape(draft.get("bias", [0.0]), (-1, 1, 1))
-    draft.become("Add", _times(draft, "scale"), _number(draft, per_channel))
+def _image_scaler(edit: NodeEdit) -> None:
+    per_channel = np.reshape(edit.get("bias", [0.0]), (-1, 1, 1))
+    edit.become("Add", _times(edit, "scale"), _number(edit, per_channel))
 
 
-def _scale(draft: Draft) -> None:
-    draft.become("Mul", draft.proto.input[0], _number(draft, draft.get("scale", 1.0)))
+def _scale(edit: NodeEdit) -> None:
+    edit.become("Mul", edit.proto.input[0], _number(edit, edit.get("scale", 1.0)))
 
 
-def _scaled(function: str) -> Callable[[Draft], None]:
+def _scaled(function: str) -> Callable[[NodeEdit], None]:
     """alpha · function(beta · x)"""
 
-    def adapter(draft: Draft) -> None:
-        inner = draft.before.op(function, _times(draft, "beta"))
-        draft.become("Mul", inner, _number(draft, draft.get("alpha", 1.0)))
+    def adapter(edit: NodeEdit) -> None:
+        inner = edit.before.op(function, _times(edit, "beta"))
+        edit.become("Mul", inner, _number(edit, edit.get("alpha", 1.0)))
 
     return adapter
 
 
-def _crop(draft: Draft) -> None:
-    border, size = draft.get("border", ()), draft.get("scale")
+def _crop(edit: NodeEdit) -> None:
+    border, size = edit.get("border", ()), edit.get("scale")
     if len(border) != 4 or len(size or (0, 0)) != 2:
-        raise Stuck("its border or its scale has the wrong number of items")
+        raise ConvertError("its border or its scale has the wrong number of items")
     left, top, right, bottom = border
     to_the_end = np.iinfo(np.int64).max
     ends = [top + size[0], left + size[1]] if size else [-n or to_the_end for n in (bottom, right)]
-    draft.become("Slice", draft.proto.input[0], *map(draft.ints, ([top, left], ends, [2, 3])))
+    edit.become("Slice", edit.proto.input[0], *map(edit.ints, ([top, left], ends, [2, 3])))
 
 
-def _dynamic_slice(draft: Draft) -> None:
-    draft.become("Slice", *draft.proto.input)
+def _dynamic_slice(edit: NodeEdit) -> None:
+    edit.become("Slice", *edit.proto.input)
 
 
-EXPERIMENTAL: dict[str, Callable[[Draft], None]] = {
+EXPERIMENTAL: dict[str, Callable[[NodeEdit], None]] = {
     "Affine": _affine,
     "Crop": _crop,
     "DynamicSlice": _dynamic_slice,

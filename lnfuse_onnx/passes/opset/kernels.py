@@ -10,14 +10,14 @@ from onnx import helper
 from ...base.dtypes import FLOAT, INT64
 from ...base.protos import runnable_ir
 from ...graph.node import Node
-from .edit import Stuck
+from .edit import ConvertError
 from .types import accepts
 
 Loads = Callable[[bytes], bool]
 """Whether onnxruntime loads a small model."""
 
 
-class Kernels:
+class KernelCheck:
     """Loads the first node of each operator and set of types, and takes the rest to be like it."""
 
     def __init__(self, loads: Loads) -> None:
@@ -30,7 +30,7 @@ class Kernels:
         lacking = [node.op for node in new if not self._has(node, end)]
         if lacking and self._has(old, start):
             what = "it" if lacking[0] == old.op else f"its {lacking[0]}"
-            raise Stuck(
+            raise ConvertError(
                 f"the installed onnxruntime has no kernel for {what} there, with these types"
             )
 

@@ -12,8 +12,8 @@ from ...graph.node import Node
 from ...graph.schemas import interface_of, schema_of
 from . import types
 from .bodies import inline_body
-from .edit import Draft, Stuck, require_known, require_sound
-from .lowering_adapters import DESCENTS, NEW_VALUES
+from .edit import ConvertError, NodeEdit, require_known, require_well_formed
+from .lowering_adapters import LOWERING_ADAPTERS, NEW_VALUES
 from .substitutes import SUBSTITUTES
 
 LOWEST = 11
@@ -32,18 +32,20 @@ def lower_node(node: Node, start: int, end: int) -> list[Node]:
     if schema is None or schema.since_version <= end:
         return [node]
     if schema.since_version > _NEWEST_STUDIED:
-        raise Stuck("the operator changed in a way that this release of lnfuse does not know")
-    require_sound(node, start)
+        raise ConvertError(
+            "the operator changed in a way that this release of lnfuse does not know"
+        )
+    require_well_formed(node, start)
     older = schema_of(op, end)
     if op in NORMS:
-        raise Stuck("that opset has no such norm")
-    draft = Draft(node, end)
+        raise ConvertError("that opset has no such norm")
+    edit = NodeEdit(node, end)
     written_in = start
     if older is None:
-        written_in = _substitute(draft, schema, start)
+        written_in = _substitute(edit, schema, start)
     else:
-        _descend(draft, schema, older)
-    own, added = draft.apply()
+        _adapt(edit, schema, older)
+    own, added = edit.apply()
     lowered = []
     if own and older:
         types.require_allowed(own, older)
@@ -57,53 +59,53 @@ def lower_node(node: Node, start: int, end: int) -> list[Node]:
 def _lower_part(part: Node, start: int, end: int) -> list[Node]:
     try:
         return lower_node(part, start, end)
-    except Stuck as stuck:
-        raise Stuck(f"written out, it has a {part.op}, for which {stuck}") from None
+    except ConvertError as error:
+        raise ConvertError(f"written out, it has a {part.op}, for which {error}") from None
 
 
-def _substitute(draft: Draft, schema: OpSchema, start: int) -> int:
+def _substitute(edit: NodeEdit, schema: OpSchema, start: int) -> int:
     """Write out an operator that is yet to come, and give the opset of the new nodes."""
     if substitute := SUBSTITUTES.get(schema.name):
-        substitute(draft)
+        substitute(edit)
         return start
-    return inline_body(draft, schema, start)
+    return inline_body(edit, schema, start)
 
 
-def _descend(draft: Draft, schema: OpSchema, older: OpSchema) -> None:
+def _adapt(edit: NodeEdit, schema: OpSchema, older: OpSchema) -> None:
     """Undo each change to the operator, from the latest back."""
-    for version in range(schema.since_version, draft.opset, -1):
+    for version in range(schema.since_version, edit.opset, -1):
         if (schema.name, version) in NEW_VALUES:
-            _refuse_new_value(draft, *NEW_VALUES[schema.name, version])
-        if descent := DESCENTS.get((schema.name, version)):
-            descent(draft)
-        if draft.replaced:
+            _refuse_new_value(edit, *NEW_VALUES[schema.name, version])
+        if adapter := LOWERING_ADAPTERS.get((schema.name, version)):
+            adapter(edit)
+        if edit.replaced:
             return
     for name, attribute in schema.attributes.items():
         if name not in older.attributes:
-            _drop_default(draft, attribute)
-    for names in (draft.proto.input, draft.proto.output):
-        while names and not names[-1] and draft.proto != draft.node.proto:
+            _drop_default(edit, attribute)
+    for names in (edit.proto.input, edit.proto.output):
+        while names and not names[-1] and edit.proto != edit.node.proto:
             names.pop()
-    types.widen(draft, older)
-    interface = interface_of(schema.name, draft.opset)
-    if interface and not interface.admits(draft.proto, draft.proto.input, draft.proto.output):
-        raise Stuck("the operator does not take these inputs and outputs there")
+    types.widen(edit, older)
+    interface = interface_of(schema.name, edit.opset)
+    if interface and not interface.admits(edit.proto, edit.proto.input, edit.proto.output):
+        raise ConvertError("the operator does not take these inputs and outputs there")
 
 
-def _refuse_new_value(draft: Draft, name: str, earlier: tuple[str, ...]) -> None:
-    value = draft.get(name, earlier[0].encode()).decode(errors="replace")
+def _refuse_new_value(edit: NodeEdit, name: str, earlier: tuple[str, ...]) -> None:
+    value = edit.get(name, earlier[0].encode()).decode(errors="replace")
     if value not in earlier:
-        raise Stuck(f"that opset has no {name}={value}")
+        raise ConvertError(f"that opset has no {name}={value}")
 
 
-def _drop_default(draft: Draft, attribute: OpSchema.Attribute) -> None:
+def _drop_default(edit: NodeEdit, attribute: OpSchema.Attribute) -> None:
     """An attribute that was added later keeps the old behaviour at its default."""
-    if all(given.name != attribute.name for given in draft.proto.attribute):
+    if all(given.name != attribute.name for given in edit.proto.attribute):
         return
     default = None
     if attribute.default_value.type:
         default = helper.get_attribute_value(attribute.default_value)
-    value = draft.pop(attribute.name, default)
+    value = edit.pop(attribute.name, default)
     if value != default:
         shown = value.decode(errors="replace") if isinstance(value, bytes) else value
-        raise Stuck(f"that opset has no {attribute.name}={shown}")
+        raise ConvertError(f"that opset has no {attribute.name}={shown}")

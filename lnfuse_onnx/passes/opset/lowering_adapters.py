@@ -9,58 +9,58 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from . import numeric, structural
-from .edit import Draft, Stuck
+from .edit import ConvertError, NodeEdit
 from .raising_adapters import LATE_REDUCTIONS
 
 
-def _dropping(*names: str) -> Callable[[Draft], None]:
+def _dropping(*names: str) -> Callable[[NodeEdit], None]:
     """For attributes that only concern types which came with them."""
 
-    def descent(draft: Draft) -> None:
+    def adapter(edit: NodeEdit) -> None:
         for name in names:
-            draft.drop(name)
+            edit.drop(name)
 
-    return descent
-
-
-def _roi_align(draft: Draft) -> None:
-    if draft.pop("coordinate_transformation_mode", b"half_pixel") != b"output_half_pixel":
-        raise Stuck("that opset has no coordinate_transformation_mode=half_pixel")
+    return adapter
 
 
-def _grid_sample(draft: Draft) -> None:
-    if draft.known_rank() != 4:
-        raise Stuck("it samples only images of two axes there")
-    if mode := {b"linear": "bilinear", b"cubic": "bicubic"}.get(draft.get("mode")):
-        draft.set("mode", mode)
+def _roi_align(edit: NodeEdit) -> None:
+    if edit.pop("coordinate_transformation_mode", b"half_pixel") != b"output_half_pixel":
+        raise ConvertError("that opset has no coordinate_transformation_mode=half_pixel")
 
 
-def _dft(draft: Draft) -> None:
-    [axis, *_] = draft.integers(2, "axis") or [-2]
-    draft.set("axis", axis + draft.rank if axis < 0 and draft.rank else axis)
-    del draft.proto.input[2:]
+def _grid_sample(edit: NodeEdit) -> None:
+    if edit.known_rank() != 4:
+        raise ConvertError("it samples only images of two axes there")
+    if mode := {b"linear": "bilinear", b"cubic": "bicubic"}.get(edit.get("mode")):
+        edit.set("mode", mode)
 
 
-def _hamming_window(draft: Draft) -> None:
-    given = draft.pop("alpha", 0.54), draft.pop("beta", 0.46)
+def _dft(edit: NodeEdit) -> None:
+    [axis, *_] = edit.integers(2, "axis") or [-2]
+    edit.set("axis", axis + edit.rank if axis < 0 and edit.rank else axis)
+    del edit.proto.input[2:]
+
+
+def _hamming_window(edit: NodeEdit) -> None:
+    given = edit.pop("alpha", 0.54), edit.pop("beta", 0.46)
     if abs(given[0] - 25 / 46) + abs(given[1] - 21 / 46) > 1e-7:
-        raise Stuck("its coefficients are 25/46 and 21/46 there")
+        raise ConvertError("its coefficients are 25/46 and 21/46 there")
 
 
-def _attention_24(draft: Draft) -> None:
+def _attention_24(edit: NodeEdit) -> None:
     """Opset 24 pads a mask that is too short, and aligns a causal one with the cache."""
-    mask, keys = draft.fact(3).shape, draft.fact(1).shape
+    mask, keys = edit.fact(3).shape, edit.fact(1).shape
     covers = bool(mask and keys and len(keys) > 1 and mask[-1] == keys[-2])
-    if any(draft.node.inputs[4:]) or (draft.node.input(3) and not covers):
-        raise Stuck("a cache, or a mask that may be short, has another meaning there")
+    if any(edit.node.inputs[4:]) or (edit.node.input(3) and not covers):
+        raise ConvertError("a cache, or a mask that may be short, has another meaning there")
 
 
-def _attention_scores(draft: Draft) -> None:
-    if any(draft.proto.output[3:]):
-        raise Stuck("its fourth output has another meaning there")
+def _attention_scores(edit: NodeEdit) -> None:
+    if any(edit.proto.output[3:]):
+        raise ConvertError("its fourth output has another meaning there")
 
 
-DESCENTS: dict[tuple[str, int], Callable[[Draft], None]] = {
+LOWERING_ADAPTERS: dict[tuple[str, int], Callable[[NodeEdit], None]] = {
     **{(op, 12): structural.last_index for op in ("ArgMax", "ArgMin")},
     **{(op, 12): numeric.extreme for op in ("Max", "Min")},
     ("Clip", 12): numeric.clip,

@@ -9,7 +9,7 @@ from onnx import TensorProto
 
 from ...base.dtypes import DOUBLE, FLOAT, FLOAT16, FLOATS, INT64, holding, numpy_type, rounded
 from ...graph.node import axis_index
-from .edit import Draft, Stuck
+from .edit import ConvertError, NodeEdit
 from .types import narrow_result
 
 _LONG_INTEGERS = (TensorProto.INT32, INT64, TensorProto.UINT32, TensorProto.UINT64)
@@ -17,169 +17,169 @@ _LONG_INTEGERS = (TensorProto.INT32, INT64, TensorProto.UINT32, TensorProto.UINT
 _BYTES = (TensorProto.INT8, TensorProto.UINT8)
 
 
-def _compute_in(draft: Draft, wide: int) -> None:
+def _compute_in(edit: NodeEdit, wide: int) -> None:
     """Cast every input to one type, and the result back to that of the first."""
-    for index, name in enumerate(draft.node.inputs):
-        if draft.fact(index).dtype == wide:
+    for index, name in enumerate(edit.node.inputs):
+        if edit.fact(index).dtype == wide:
             continue
-        if (value := draft.fact(index).constant) is not None:
-            draft.set_input(index, draft.before.constant(value.astype(numpy_type(wide))))
+        if (value := edit.fact(index).constant) is not None:
+            edit.set_input(index, edit.before.constant(value.astype(numpy_type(wide))))
         else:
-            draft.set_input(index, draft.before.op("Cast", name, to=wide))
-    if draft.dtype != wide:
-        narrow_result(draft, draft.dtype, wide)
+            edit.set_input(index, edit.before.op("Cast", name, to=wide))
+    if edit.dtype != wide:
+        narrow_result(edit, edit.dtype, wide)
 
 
-def extreme(draft: Draft) -> None:
-    if draft.dtype not in _LONG_INTEGERS:
+def extreme(edit: NodeEdit) -> None:
+    if edit.dtype not in _LONG_INTEGERS:
         return
-    beats = "Greater" if draft.node.op == "Max" else "Less"
-    best, *rest = draft.node.inputs
+    beats = "Greater" if edit.node.op == "Max" else "Less"
+    best, *rest = edit.node.inputs
     for other in rest:
-        best = draft.before.op("Where", draft.before.op(beats, other, best), other, best)
-    draft.replace_by(best)
+        best = edit.before.op("Where", edit.before.op(beats, other, best), other, best)
+    edit.replace_by(best)
 
 
-def clip(draft: Draft) -> None:
-    if draft.dtype not in _LONG_INTEGERS:
+def clip(edit: NodeEdit) -> None:
+    if edit.dtype not in _LONG_INTEGERS:
         return
-    result = draft.node.inputs[0]
-    for op, bound in zip(("Max", "Min"), draft.node.inputs[1:], strict=False):
+    result = edit.node.inputs[0]
+    for op, bound in zip(("Max", "Min"), edit.node.inputs[1:], strict=False):
         if bound:
-            result = draft.before.op(op, result, bound)
-    draft.replace_by(result)
+            result = edit.before.op(op, result, bound)
+    edit.replace_by(result)
 
 
-def relu(draft: Draft) -> None:
-    if draft.dtype in _LONG_INTEGERS:
-        zero = draft.before.constant(0, numpy_type(draft.dtype))
-        draft.replace_by(draft.before.op("Max", draft.node.inputs[0], zero))
+def relu(edit: NodeEdit) -> None:
+    if edit.dtype in _LONG_INTEGERS:
+        zero = edit.before.constant(0, numpy_type(edit.dtype))
+        edit.replace_by(edit.before.op("Max", edit.node.inputs[0], zero))
 
 
-def power(draft: Draft) -> None:
+def power(edit: NodeEdit) -> None:
     """Before opset 12, the base and the exponent are floats of one type."""
-    base, exponent = draft.known_type(0), draft.known_type(1)
-    value = draft.value(1)
+    base, exponent = edit.known_type(0), edit.known_type(1)
+    value = edit.value(1)
     if base in FLOATS and value is not None and np.array_equal(rounded(value, base), value):
-        _compute_in(draft, base)
+        _compute_in(edit, base)
     elif base in FLOATS and exponent in FLOATS:
-        _compute_in(draft, holding(base, exponent))
+        _compute_in(edit, holding(base, exponent))
     elif base != INT64:
-        _compute_in(draft, DOUBLE)
+        _compute_in(edit, DOUBLE)
     elif value is not None and value.shape == () and value.item() in range(1, 9):
-        result = data = draft.node.inputs[0]
+        result = data = edit.node.inputs[0]
         for _ in range(int(value) - 1):
-            result = draft.before.op("Mul", result, data)
-        draft.replace_by(result)
+            result = edit.before.op("Mul", result, data)
+        edit.replace_by(result)
     else:
-        raise Stuck("the operator takes no int64 there, and no float holds every int64")
+        raise ConvertError("the operator takes no int64 there, and no float holds every int64")
 
 
-def batch_norm(draft: Draft) -> None:
+def batch_norm(edit: NodeEdit) -> None:
     """The data, the affine and the statistics had one type."""
-    if draft.proto.input != draft.node.proto.input:  # cast already, for opset 15
+    if edit.proto.input != edit.node.proto.input:  # cast already, for opset 15
         return
-    dtypes = {draft.fact(index).dtype for index in range(len(draft.node.inputs))}
-    if len(dtypes) > 1 and dtypes <= FLOATS and not any(draft.proto.output[1:]):
-        _compute_in(draft, holding(*dtypes))
+    dtypes = {edit.fact(index).dtype for index in range(len(edit.node.inputs))}
+    if len(dtypes) > 1 and dtypes <= FLOATS and not any(edit.proto.output[1:]):
+        _compute_in(edit, holding(*dtypes))
 
 
-def mod(draft: Draft) -> None:
+def mod(edit: NodeEdit) -> None:
     """Before opset 28, the remainder of floats has the sign of the dividend."""
-    if draft.get("fmod", 0) or draft.known_type() not in FLOATS:
+    if edit.get("fmod", 0) or edit.known_type() not in FLOATS:
         return
-    build, divisor = draft.before, draft.node.inputs[1]
-    remainder = build.op("Mod", *draft.node.inputs, fmod=1)
+    build, divisor = edit.before, edit.node.inputs[1]
+    remainder = build.op("Mod", *edit.node.inputs, fmod=1)
     signs = build.op("Mul", build.op("Sign", remainder), build.op("Sign", divisor))
-    opposed = build.op("Less", signs, build.constant(0, numpy_type(draft.dtype)))
-    draft.replace_by(build.op("Where", opposed, build.op("Add", remainder, divisor), remainder))
+    opposed = build.op("Less", signs, build.constant(0, numpy_type(edit.dtype)))
+    edit.replace_by(build.op("Where", opposed, build.op("Add", remainder, divisor), remainder))
 
 
-def bit_shift(draft: Draft) -> None:
-    amounts = draft.value(1)
+def bit_shift(edit: NodeEdit) -> None:
+    amounts = edit.value(1)
     if amounts is None or (amounts >= 8 * amounts.itemsize).any():
-        raise Stuck("it may shift by the whole width of its type, which is undefined there")
+        raise ConvertError("it may shift by the whole width of its type, which is undefined there")
 
 
-def cast_24(draft: Draft) -> None:
-    draft.drop("round_mode")  # for float8e8m0 alone, which came with it
+def cast_24(edit: NodeEdit) -> None:
+    edit.drop("round_mode")  # for float8e8m0 alone, which came with it
     unsigned_zero = (TensorProto.FLOAT8E4M3FNUZ, TensorProto.FLOAT8E5M2FNUZ)
-    result = draft.node.graph.fact(draft.node.outputs[0])
-    if result.dtype in unsigned_zero and draft.get("saturate", 1):
-        raise Stuck("an infinity saturates to NaN there, in this type")
+    result = edit.node.graph.fact(edit.node.outputs[0])
+    if result.dtype in unsigned_zero and edit.get("saturate", 1):
+        raise ConvertError("an infinity saturates to NaN there, in this type")
 
 
-def scale_type(name: str) -> Callable[[Draft], None]:
+def scale_type(name: str) -> Callable[[NodeEdit], None]:
     """For an attribute that names a type, where that of the scale was taken before."""
 
-    def descent(draft: Draft) -> None:
-        if draft.get(name) == draft.fact(1).dtype:
-            draft.drop(name)
+    def adapter(edit: NodeEdit) -> None:
+        if edit.get(name) == edit.fact(1).dtype:
+            edit.drop(name)
 
-    return descent
+    return adapter
 
 
-def quantize_21(draft: Draft) -> None:
+def quantize_21(edit: NodeEdit) -> None:
     """The zero point alone gave the result's type."""
-    dtype = draft.pop("output_dtype", 0)
-    if dtype in (0, TensorProto.UINT8) or draft.node.input(2):
+    dtype = edit.pop("output_dtype", 0)
+    if dtype in (0, TensorProto.UINT8) or edit.node.input(2):
         return
     if dtype not in _BYTES:
-        raise Stuck("it has output_dtype in the place of a zero point")
-    build, scale = draft.before, draft.fact(1).shape
+        raise ConvertError("it has output_dtype in the place of a zero point")
+    build, scale = edit.before, edit.fact(1).shape
     if scale is None or not all(isinstance(length, int) for length in scale):
-        raise Stuck("the shape of its scale is unknown")
-    draft.set_input(2, build.constant(np.zeros(np.array(scale, int), numpy_type(dtype))))
+        raise ConvertError("the shape of its scale is unknown")
+    edit.set_input(2, build.constant(np.zeros(np.array(scale, int), numpy_type(dtype))))
 
 
-def quantize_19(draft: Draft) -> None:
-    draft.drop("saturate")  # for float8 alone, which came with it
+def quantize_19(edit: NodeEdit) -> None:
+    edit.drop("saturate")  # for float8 alone, which came with it
     for index in (0, 1):
-        if draft.fact(index).dtype == FLOAT16:
-            draft.set_input(index, draft.before.op("Cast", draft.node.inputs[index], to=FLOAT))
+        if edit.fact(index).dtype == FLOAT16:
+            edit.set_input(index, edit.before.op("Cast", edit.node.inputs[index], to=FLOAT))
 
 
-def dequantize_19(draft: Draft) -> None:
-    if (dtype := draft.fact(1).dtype) in FLOATS - {FLOAT}:
-        draft.set_input(1, draft.before.op("Cast", draft.node.inputs[1], to=FLOAT))
-        narrow_result(draft, dtype, FLOAT)
+def dequantize_19(edit: NodeEdit) -> None:
+    if (dtype := edit.fact(1).dtype) in FLOATS - {FLOAT}:
+        edit.set_input(1, edit.before.op("Cast", edit.node.inputs[1], to=FLOAT))
+        narrow_result(edit, dtype, FLOAT)
 
 
-def _per_axis(draft: Draft) -> list[str]:
+def _per_axis(edit: NodeEdit) -> list[str]:
     """The scale and any zero point, as floats that broadcast. Nothing if they are scalars."""
-    if draft.fact(1).shape in ((), (1,)) or draft.get("block_size", 0):
-        draft.drop("axis")
+    if edit.fact(1).shape in ((), (1,)) or edit.get("block_size", 0):
+        edit.drop("axis")
         return []
-    build, rank = draft.before, draft.known_rank()
-    column = draft.ints([-1] + [1] * (rank - 1 - axis_index(draft.get("axis", 1), rank)))
-    given = filter(None, draft.proto.input[1:])
+    build, rank = edit.before, edit.known_rank()
+    column = edit.ints([-1] + [1] * (rank - 1 - axis_index(edit.get("axis", 1), rank)))
+    given = filter(None, edit.proto.input[1:])
     return [build.op("Reshape", build.op("Cast", name, to=FLOAT), column) for name in given]
 
 
-def dequantize_13(draft: Draft) -> None:
+def dequantize_13(edit: NodeEdit) -> None:
     """Before opset 13, one scale serves the whole tensor."""
-    if not (parameters := _per_axis(draft)):
+    if not (parameters := _per_axis(edit)):
         return
-    if draft.get("output_dtype", 0) not in (0, draft.fact(1).dtype):
-        raise Stuck("that opset has no output_dtype")
-    build, (scale, *zero) = draft.before, parameters
-    steps = build.op("Cast", draft.proto.input[0], to=FLOAT)
+    if edit.get("output_dtype", 0) not in (0, edit.fact(1).dtype):
+        raise ConvertError("that opset has no output_dtype")
+    build, (scale, *zero) = edit.before, parameters
+    steps = build.op("Cast", edit.proto.input[0], to=FLOAT)
     if zero:
         steps = build.op("Sub", steps, *zero)
-    draft.replace_by(build.op("Mul", steps, scale))
+    edit.replace_by(build.op("Mul", steps, scale))
 
 
-def quantize_13(draft: Draft) -> None:
-    if not (parameters := _per_axis(draft)):
+def quantize_13(edit: NodeEdit) -> None:
+    if not (parameters := _per_axis(edit)):
         return
-    dtype = draft.node.graph.fact(draft.node.outputs[0]).dtype
-    if dtype not in _BYTES or draft.get("precision", 0) not in (0, draft.fact(1).dtype):
-        raise Stuck("it has a scale for each channel, and types that the opset lacks")
-    build, (scale, *zero) = draft.before, parameters
-    data = build.op("Cast", draft.proto.input[0], to=FLOAT)
+    dtype = edit.node.graph.fact(edit.node.outputs[0]).dtype
+    if dtype not in _BYTES or edit.get("precision", 0) not in (0, edit.fact(1).dtype):
+        raise ConvertError("it has a scale for each channel, and types that the opset lacks")
+    build, (scale, *zero) = edit.before, parameters
+    data = build.op("Cast", edit.proto.input[0], to=FLOAT)
     steps = build.op("Round", build.op("Div", data, scale))
     if zero:
         steps = build.op("Add", steps, *zero)
     limits = np.iinfo(numpy_type(dtype))
     bounds = (build.constant(bound, np.float32) for bound in (limits.min, limits.max))
-    draft.replace_by(build.op("Cast", build.op("Clip", steps, *bounds), to=dtype))
+    edit.replace_by(build.op("Cast", build.op("Clip", steps, *bounds), to=dtype))

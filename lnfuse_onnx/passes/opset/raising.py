@@ -7,9 +7,9 @@ from functools import cache
 from ...base.limits import OLDEST_OPSET
 from ...graph.node import Node
 from ...graph.schemas import schema_of
-from .edit import Draft, Stuck, require_known, require_sound
+from .edit import ConvertError, NodeEdit, require_known, require_well_formed
 from .experimental import EXPERIMENTAL
-from .raising_adapters import ADAPTERS
+from .raising_adapters import RAISING_ADAPTERS
 from .types import accepts
 
 
@@ -17,34 +17,36 @@ def raise_node(node: Node, start: int, end: int) -> Node:
     """Gives the node as it is in the later opset."""
     op = node.proto.op_type
     if start < OLDEST_OPSET:
-        raise Stuck(f"lnfuse reads opsets from {OLDEST_OPSET} on")
+        raise ConvertError(f"lnfuse reads opsets from {OLDEST_OPSET} on")
     if op not in EXPERIMENTAL or start >= 10:
         require_known(op, start)
     raised = node
     if has_adapter(op, start, end):
         raised = _adapted(node, start, end)
     elif _signature_breaks(op, start, end):
-        raise Stuck("the operator changed in a way that this release of lnfuse does not know")
+        raise ConvertError(
+            "the operator changed in a way that this release of lnfuse does not know"
+        )
     dtype = node.graph.fact(node.input(0)).dtype
     if dtype and accepts(op, start, dtype) and not accepts(raised.proto.op_type, end, dtype):
-        raise Stuck("the operator no longer takes its input's type")
+        raise ConvertError("the operator no longer takes its input's type")
     return raised
 
 
 def _adapted(node: Node, start: int, end: int) -> Node:
-    require_sound(node, start)
-    draft = Draft(node, end)
+    require_well_formed(node, start)
+    edit = NodeEdit(node, end)
     for version in range(start + 1, end + 1):
-        if adapter := ADAPTERS.get((draft.proto.op_type, version)):
-            adapter(draft)
-    raised, _ = draft.apply()
+        if adapter := RAISING_ADAPTERS.get((edit.proto.op_type, version)):
+            adapter(edit)
+    raised, _ = edit.apply()
     assert raised
     return raised
 
 
 @cache
 def has_adapter(op: str, start: int, end: int) -> bool:
-    return any((op, version) in ADAPTERS for version in range(start + 1, end + 1))
+    return any((op, version) in RAISING_ADAPTERS for version in range(start + 1, end + 1))
 
 
 @cache

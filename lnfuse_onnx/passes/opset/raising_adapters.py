@@ -15,98 +15,98 @@ from ...base.dtypes import BOOL, DOUBLE, FLOAT, Array, holding, numpy_type
 from ...graph import folding
 from ...graph.errors import Malformed
 from ...graph.sizes import static
-from .edit import Draft, Stuck
+from .edit import ConvertError, NodeEdit
 from .experimental import EXPERIMENTAL
 
 
 def _require_count(what: str, found: int | None, needed: int | None) -> None:
     """Refuse a node that is ill-formed, as its adapted form might pass for a sound one."""
     if found is not None and needed is not None and found != needed:
-        raise Stuck(f"it has {found} {what}, and needs {needed}")
+        raise ConvertError(f"it has {found} {what}, and needs {needed}")
 
 
-def _axes(draft: Draft) -> None:
-    draft.to_input("axes", 1)
+def _axes(edit: NodeEdit) -> None:
+    edit.to_input("axes", 1)
 
 
-def _slice(draft: Draft) -> None:
+def _slice(edit: NodeEdit) -> None:
     for name in ("ends", "axes"):
-        _require_count(name, draft.count(name), draft.count("starts"))
-    if not draft.varies("starts") and draft.get("starts") == []:
-        draft.proto.op_type = "Identity"
+        _require_count(name, edit.count(name), edit.count("starts"))
+    if not edit.varies("starts") and edit.get("starts") == []:
+        edit.proto.op_type = "Identity"
     for index, name in enumerate(("starts", "ends", "axes"), 1):
-        draft.to_input(name, index)
+        edit.to_input(name, index)
 
 
-def _clip(draft: Draft) -> None:
+def _clip(edit: NodeEdit) -> None:
     # The old defaults are float32's limits, and the new ones those of the data's type.
-    double = draft.dtype == DOUBLE
+    double = edit.dtype == DOUBLE
     limit = float(np.finfo(np.float32).max)
-    draft.to_typed_input("min", 1, -limit if double else None)
-    draft.to_typed_input("max", 2, limit if double else None)
+    edit.to_typed_input("min", 1, -limit if double else None)
+    edit.to_typed_input("max", 2, limit if double else None)
 
 
-def _pad(draft: Draft) -> None:
-    if draft.rank is not None:
-        _require_count("pads", draft.count("pads"), 2 * draft.rank)
-    draft.to_input("pads", 1)
-    draft.to_typed_input("value", 2)
+def _pad(edit: NodeEdit) -> None:
+    if edit.rank is not None:
+        _require_count("pads", edit.count("pads"), 2 * edit.rank)
+    edit.to_input("pads", 1)
+    edit.to_typed_input("value", 2)
 
 
-def _scales(draft: Draft) -> Array | None:
+def _scales(edit: NodeEdit) -> Array | None:
     """The scales of an Upsample or an early Resize, where they are constant."""
-    node = draft.node
+    node = edit.node
     if node.input(1):
         scales = folding.constant(node.graph, node.inputs[1])
-    elif draft.varies("scales"):
+    elif edit.varies("scales"):
         return None
     else:
         scales = np.array(node.attribute("scales", ()))
     if scales is None:
         return None
-    _require_count("scales", scales.size, draft.rank)
+    _require_count("scales", scales.size, edit.rank)
     if scales.size == 0 or scales.dtype == object:
         raise Malformed("its scales are no numbers")
     return scales
 
 
-def _upsample_9(draft: Draft) -> None:
-    draft.to_input("scales", 1, np.float32)
-    _scales(draft)
+def _upsample_9(edit: NodeEdit) -> None:
+    edit.to_input("scales", 1, np.float32)
+    _scales(edit)
 
 
-def _upsample_10(draft: Draft) -> None:
-    scales = _scales(draft)
+def _upsample_10(edit: NodeEdit) -> None:
+    scales = _scales(edit)
     if scales is not None and (scales < 1).any():
-        raise Stuck("it has a scale below 1, which Upsample does not allow")
-    draft.proto.op_type = "Resize"
+        raise ConvertError("it has a scale below 1, which Upsample does not allow")
+    edit.proto.op_type = "Resize"
 
 
-def _resize(draft: Draft) -> None:
+def _resize(edit: NodeEdit) -> None:
     """Opset 10 maps coordinates asymmetrically, and rounds down to enlarge and up to shrink."""
-    scales, known = draft.proto.input[1], _scales(draft)
-    draft.set("coordinate_transformation_mode", "asymmetric")
+    scales, known = edit.proto.input[1], _scales(edit)
+    edit.set("coordinate_transformation_mode", "asymmetric")
     # The region of interest is unused, and may be left out from opset 13 on.
-    region = "" if draft.opset >= 13 else draft.before.constant([], np.float32, "roi")
-    if draft.get("mode", b"nearest") == b"nearest":
-        factors = np.ones(1) if draft.node.op == "Upsample" else known  # Upsample never shrinks
+    region = "" if edit.opset >= 13 else edit.before.constant([], np.float32, "roi")
+    if edit.get("mode", b"nearest") == b"nearest":
+        factors = np.ones(1) if edit.node.op == "Upsample" else known  # Upsample never shrinks
         if factors is None or ((factors < 1).any() and (factors > 1).any()):
-            scales, factors = _shrink_first(draft, region, scales, known), np.ones(1)
-        draft.set("nearest_mode", "ceil" if (factors < 1).any() else "floor")
-    draft.set_input(1, region)
-    draft.set_input(2, scales)
+            scales, factors = _shrink_first(edit, region, scales, known), np.ones(1)
+        edit.set("nearest_mode", "ceil" if (factors < 1).any() else "floor")
+    edit.set_input(1, region)
+    edit.set_input(2, scales)
 
 
-def _shrink_first(draft: Draft, region: str, scales: str, known: Array | None) -> str:
+def _shrink_first(edit: NodeEdit, region: str, scales: str, known: Array | None) -> str:
     """Later opsets round all axes alike, so it takes two nodes. Gives the second one's scales."""
-    build = draft.before
+    build = edit.before
     if known is None:
         one = build.constant(1, np.float32)
         down, up = build.op("Min", scales, one), build.op("Max", scales, one)
     else:
         down, up = (build.constant(pick(known, 1), np.float32) for pick in (np.minimum, np.maximum))
     modes: dict[str, Any] = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "ceil"}
-    draft.set_input(0, build.op("Resize", draft.proto.input[0], region, down, **modes))
+    edit.set_input(0, build.op("Resize", edit.proto.input[0], region, down, **modes))
     return up
 
 
@@ -114,170 +114,172 @@ _HALF_A_PIXEL_EARLIER = {b"floor": "round_prefer_ceil", b"round_prefer_floor": "
 """The rounding that picks the same pixel from a coordinate that is less by a half."""
 
 
-def _resize_13(draft: Draft) -> None:
-    if draft.get("coordinate_transformation_mode") == b"tf_half_pixel_for_nn":
-        rounding = _HALF_A_PIXEL_EARLIER.get(draft.get("nearest_mode", b"round_prefer_floor"))
-        if rounding is None or draft.get("mode", b"nearest") != b"nearest":
-            raise Stuck("opset 13 has no equal of tf_half_pixel_for_nn with its mode and rounding")
-        draft.set("coordinate_transformation_mode", "half_pixel")
-        draft.set("nearest_mode", rounding)
-    if len(draft.proto.input) > 3 and draft.proto.input[3]:
-        draft.set_input(2, "")  # beside `sizes`, the empty `scales` must now be absent
+def _resize_13(edit: NodeEdit) -> None:
+    if edit.get("coordinate_transformation_mode") == b"tf_half_pixel_for_nn":
+        rounding = _HALF_A_PIXEL_EARLIER.get(edit.get("nearest_mode", b"round_prefer_floor"))
+        if rounding is None or edit.get("mode", b"nearest") != b"nearest":
+            raise ConvertError(
+                "opset 13 has no equal of tf_half_pixel_for_nn with its mode and rounding"
+            )
+        edit.set("coordinate_transformation_mode", "half_pixel")
+        edit.set("nearest_mode", rounding)
+    if len(edit.proto.input) > 3 and edit.proto.input[3]:
+        edit.set_input(2, "")  # beside `sizes`, the empty `scales` must now be absent
 
 
-def _scatter(draft: Draft) -> None:
-    draft.proto.op_type = "ScatterElements"
+def _scatter(edit: NodeEdit) -> None:
+    edit.proto.op_type = "ScatterElements"
 
 
-def _dropout(draft: Draft) -> None:
-    draft.drop_outputs("its mask is read, and has other values or another type in later opsets")
-    draft.to_input("ratio", 1, np.float32)
+def _dropout(edit: NodeEdit) -> None:
+    edit.drop_outputs("its mask is read, and has other values or another type in later opsets")
+    edit.to_input("ratio", 1, np.float32)
 
 
-def _dropout_mask(draft: Draft) -> None:
-    if draft.node.graph.fact(draft.proto.output[-1]).dtype != BOOL:
-        draft.drop_outputs("its mask is read, and is boolean from opset 10")
+def _dropout_mask(edit: NodeEdit) -> None:
+    if edit.node.graph.fact(edit.proto.output[-1]).dtype != BOOL:
+        edit.drop_outputs("its mask is read, and is boolean from opset 10")
 
 
-def _softmax(draft: Draft) -> None:
+def _softmax(edit: NodeEdit) -> None:
     """Before opset 13, all axes from `axis` on count as one."""
-    source = draft.proto.input[0]
-    if not draft.varies("axis"):
-        axis = draft.get("axis", 1)
-        if draft.rank is not None and not -draft.rank <= axis < draft.rank:
-            raise Stuck(f"it has axis {axis}, and its input has rank {draft.rank}")
-        if axis == -1 or axis + 1 == draft.rank:
+    source = edit.proto.input[0]
+    if not edit.varies("axis"):
+        axis = edit.get("axis", 1)
+        if edit.rank is not None and not -edit.rank <= axis < edit.rank:
+            raise ConvertError(f"it has axis {axis}, and its input has rank {edit.rank}")
+        if axis == -1 or axis + 1 == edit.rank:
             return  # the new default is the last axis too
-    draft.set_input(0, draft.before.op("Flatten", source))
-    draft.before.nodes[-1].attribute.extend(draft.proto.attribute)  # its axis has the same default
-    draft.set("axis", -1)
-    flat, result = draft.divert_output("flat")
-    exact: dict[str, Any] = {"allowzero": 1} if draft.opset >= 14 else {}
-    shape = draft.after.op("Shape", source)
-    draft.after.finish(draft.after.op("Reshape", flat, shape, **exact), result)
+    edit.set_input(0, edit.before.op("Flatten", source))
+    edit.before.nodes[-1].attribute.extend(edit.proto.attribute)  # its axis has the same default
+    edit.set("axis", -1)
+    flat, result = edit.divert_output("flat")
+    exact: dict[str, Any] = {"allowzero": 1} if edit.opset >= 14 else {}
+    shape = edit.after.op("Shape", source)
+    edit.after.finish(edit.after.op("Reshape", flat, shape, **exact), result)
 
 
-def _batch_norm_9(draft: Draft) -> None:
+def _batch_norm_9(edit: NodeEdit) -> None:
     """With spatial=0, the operands have the shape of a whole sample, and simply broadcast."""
-    if draft.pop("spatial", 1):
+    if edit.pop("spatial", 1):
         return
-    if any(draft.node.outputs[1:]):
-        raise Stuck("opset 9 has no spatial=0 for training")
-    if draft.rank is not None:
-        _require_count("axes in its scale for spatial=0", draft.fact(1).rank, draft.rank - 1)
-    x, scale, bias, mean, variance = draft.proto.input
-    op, dtype = draft.before.op, numpy_type(draft.known_type())
-    root = op("Sqrt", op("Add", variance, draft.before.constant(draft.get("epsilon", 1e-5), dtype)))
-    draft.become("Add", op("Mul", op("Sub", x, mean), op("Div", scale, root)), bias)
+    if any(edit.node.outputs[1:]):
+        raise ConvertError("opset 9 has no spatial=0 for training")
+    if edit.rank is not None:
+        _require_count("axes in its scale for spatial=0", edit.fact(1).rank, edit.rank - 1)
+    x, scale, bias, mean, variance = edit.proto.input
+    op, dtype = edit.before.op, numpy_type(edit.known_type())
+    root = op("Sqrt", op("Add", variance, edit.before.constant(edit.get("epsilon", 1e-5), dtype)))
+    edit.become("Add", op("Mul", op("Sub", x, mean), op("Div", scale, root)), bias)
 
 
-def _batch_norm_14(draft: Draft) -> None:
+def _batch_norm_14(edit: NodeEdit) -> None:
     """Further outputs meant training. That is now an attribute, and the last two are gone."""
-    outputs, graph = draft.proto.output, draft.node.graph
+    outputs, graph = edit.proto.output, edit.node.graph
     if not any(outputs[1:]):
         del outputs[1:]
         return
     if any(map(graph.is_needed, outputs[3:])):
-        raise Stuck("its saved mean or variance is read, and opset 14 has no such outputs")
+        raise ConvertError("its saved mean or variance is read, and opset 14 has no such outputs")
     running = [*outputs[1:3], "", ""][:2]
     outputs[1:] = [name or graph.model.new_name(f"{outputs[0]}/running") for name in running]
-    draft.set("training_mode", 1)
+    edit.set("training_mode", 1)
 
 
-def _layer_norm(draft: Draft) -> None:
+def _layer_norm(edit: NodeEdit) -> None:
     """onnxruntime's own LayerNormalization lets the data and the scale differ in type."""
-    data, scale = (draft.node.graph.fact(name).dtype for name in draft.node.inputs[:2])
+    data, scale = (edit.node.graph.fact(name).dtype for name in edit.node.inputs[:2])
     if not data or not scale or data == scale:
         return
     wide = holding(data, scale, FLOAT)
-    for index, name in enumerate(draft.node.inputs):
-        if name and draft.node.graph.fact(name).dtype != wide:
-            draft.set_input(index, draft.before.op("Cast", name, to=wide))
+    for index, name in enumerate(edit.node.inputs):
+        if name and edit.node.graph.fact(name).dtype != wide:
+            edit.set_input(index, edit.before.op("Cast", name, to=wide))
     if wide != scale:  # the result had the scale's type
-        widened, result = draft.divert_output("wide")
-        draft.after.finish(draft.after.op("Cast", widened, to=scale), result)
+        widened, result = edit.divert_output("wide")
+        edit.after.finish(edit.after.op("Cast", widened, to=scale), result)
 
 
-def _split_13(draft: Draft) -> None:
-    _require_count("lengths in 'split'", draft.count("split"), len(draft.proto.output))
-    draft.to_input("split", 1)
+def _split_13(edit: NodeEdit) -> None:
+    _require_count("lengths in 'split'", edit.count("split"), len(edit.proto.output))
+    edit.to_input("split", 1)
 
 
-def _quantize(draft: Draft) -> None:
+def _quantize(edit: NodeEdit) -> None:
     """In opsets 19 to 22 the data has the type of the scale. int32 was divided as a float."""
-    if draft.dtype == onnx.TensorProto.INT32:
-        draft.set_input(0, draft.before.op("Cast", draft.proto.input[0], to=FLOAT))
+    if edit.dtype == onnx.TensorProto.INT32:
+        edit.set_input(0, edit.before.op("Cast", edit.proto.input[0], to=FLOAT))
 
 
-def _hamming_window(draft: Draft) -> None:
+def _hamming_window(edit: NodeEdit) -> None:
     """Opset 29 makes the coefficients attributes, whose defaults are not the old values."""
-    draft.set("alpha", 25 / 46)
-    draft.set("beta", 21 / 46)
+    edit.set("alpha", 25 / 46)
+    edit.set("beta", 21 / 46)
 
 
-def _split_18(draft: Draft) -> None:
-    if not any(draft.proto.input[1:]):
-        draft.set("num_outputs", len(draft.proto.output))
+def _split_18(edit: NodeEdit) -> None:
+    if not any(edit.proto.input[1:]):
+        edit.set("num_outputs", len(edit.proto.output))
 
 
-def _grid_sample(draft: Draft) -> None:
-    if mode := {b"bilinear": "linear", b"bicubic": "cubic"}.get(draft.get("mode")):
-        draft.set("mode", mode)
+def _grid_sample(edit: NodeEdit) -> None:
+    if mode := {b"bilinear": "linear", b"bicubic": "cubic"}.get(edit.get("mode")):
+        edit.set("mode", mode)
 
 
-def _group_norm(draft: Draft) -> None:
+def _group_norm(edit: NodeEdit) -> None:
     """Opset 18 has a scale and a bias for each group, and 21 for each channel."""
-    build = draft.before
+    build = edit.before
     # 18 computes in the data's type, and 21 in float32 unless it is told otherwise.
-    if not draft.dtype or draft.dtype == DOUBLE:
-        draft.set("stash_type", DOUBLE)
-    length = (draft.fact(0).shape or ())[1:2]
-    affine = [draft.value(1), draft.value(2)]
+    if not edit.dtype or edit.dtype == DOUBLE:
+        edit.set("stash_type", DOUBLE)
+    length = (edit.fact(0).shape or ())[1:2]
+    affine = [edit.value(1), edit.value(2)]
     if (known := static(length)) and all(part is not None and part.size for part in affine):
         for index, part in enumerate(affine, 1):
             assert part is not None
-            draft.set_input(index, build.constant(np.repeat(part, known[0] // part.size)))
+            edit.set_input(index, build.constant(np.repeat(part, known[0] // part.size)))
         return
-    channels = build.op("Shape", draft.proto.input[0], start=1, end=2)
-    width = build.op("Div", channels, build.constant([draft.get("num_groups")], np.int64))
+    channels = build.op("Shape", edit.proto.input[0], start=1, end=2)
+    width = build.op("Div", channels, build.constant([edit.get("num_groups")], np.int64))
     for index in (1, 2):
-        column = build.op("Reshape", draft.proto.input[index], build.constant([-1, 1], np.int64))
+        column = build.op("Reshape", edit.proto.input[index], build.constant([-1, 1], np.int64))
         repeated = build.op("Expand", column, width)
-        draft.set_input(index, build.op("Reshape", repeated, channels))
+        edit.set_input(index, build.op("Reshape", repeated, channels))
 
 
-def _top_k(draft: Draft) -> None:
-    if draft.varies("k"):
-        draft.to_input("k", 1)
-        draft.set_input(1, draft.before.op("Reshape", draft.proto.input[1], draft.ints([1])))
+def _top_k(edit: NodeEdit) -> None:
+    if edit.varies("k"):
+        edit.to_input("k", 1)
+        edit.set_input(1, edit.before.op("Reshape", edit.proto.input[1], edit.ints([1])))
     else:
-        draft.set_input(1, draft.before.constant([draft.pop("k")], np.int64))
+        edit.set_input(1, edit.before.constant([edit.pop("k")], np.int64))
 
 
-def _mean_variance_norm(draft: Draft) -> None:
+def _mean_variance_norm(edit: NodeEdit) -> None:
     """onnx.checker rejects the new definition unless the default axes are written out."""
-    axes = draft.get("axes", [0, 2, 3])
+    axes = edit.get("axes", [0, 2, 3])
     if not axes:
         raise Malformed("it has no axes")
-    draft.set("axes", axes)
+    edit.set("axes", axes)
 
 
-def _roi_align(draft: Draft) -> None:
-    draft.set("coordinate_transformation_mode", "output_half_pixel")
+def _roi_align(edit: NodeEdit) -> None:
+    edit.set("coordinate_transformation_mode", "output_half_pixel")
 
 
-def _dft(draft: Draft) -> None:
-    draft.to_input("axis", 2, default=1)
+def _dft(edit: NodeEdit) -> None:
+    edit.to_input("axis", 2, default=1)
 
 
-def _scan(draft: Draft) -> None:
-    raise Stuck("Scan has a batch axis in opset 8, and none in later ones")
+def _scan(edit: NodeEdit) -> None:
+    raise ConvertError("Scan has a batch axis in opset 8, and none in later ones")
 
 
 LATE_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
 """The reductions whose axes became an input in opset 18. ReduceSum's did in 13."""
 
-ADAPTERS: dict[tuple[str, int], Callable[[Draft], None]] = {
+RAISING_ADAPTERS: dict[tuple[str, int], Callable[[NodeEdit], None]] = {
     ("BatchNormalization", 9): _batch_norm_9,
     ("Scan", 9): _scan,
     ("Upsample", 9): _upsample_9,

@@ -13,118 +13,118 @@ from ...base.dtypes import Array, numpy_type
 from ...graph import folding
 from ...graph.errors import Malformed
 from ...graph.node import axis_index
-from .edit import Draft, Stuck
+from .edit import ConvertError, NodeEdit
 
 
-def _passed_on(draft: Draft, name: str) -> bool:
+def _passed_on(edit: NodeEdit, name: str) -> bool:
     """Take an attribute from the function's caller, if the second input is a Constant that does."""
-    maker = draft.node.graph.original_producer(draft.node.input(1))
-    if maker is None or maker.op != "Constant" or len(maker.proto.attribute) != 1:
+    producer = edit.node.graph.original_producer(edit.node.input(1))
+    if producer is None or producer.op != "Constant" or len(producer.proto.attribute) != 1:
         return False
-    [given] = maker.proto.attribute
+    [given] = producer.proto.attribute
     if given.name != "value_ints" or not given.ref_attr_name:
         return False
-    if not all(choice and choice.ints for choice in maker.choices(given)):
+    if not all(choice and choice.ints for choice in producer.choices(given)):
         return False
-    draft.proto.attribute.add(name=name, type=given.INTS, ref_attr_name=given.ref_attr_name)
+    edit.proto.attribute.add(name=name, type=given.INTS, ref_attr_name=given.ref_attr_name)
     return True
 
 
-def _to_attribute(draft: Draft, name: str) -> bool:
+def _to_attribute(edit: NodeEdit, name: str) -> bool:
     """Turn the second input into an attribute. False if it is absent or empty."""
-    del draft.proto.input[1:]
-    if _passed_on(draft, name):
+    del edit.proto.input[1:]
+    if _passed_on(edit, name):
         return True
-    if items := draft.integers(1, name):
-        draft.set(name, items)
+    if items := edit.integers(1, name):
+        edit.set(name, items)
     return bool(items)
 
 
-def reduction(draft: Draft) -> None:
-    if _to_attribute(draft, "axes"):
-        draft.drop("noop_with_empty_axes")
-    elif draft.pop("noop_with_empty_axes", 0):
+def reduction(edit: NodeEdit) -> None:
+    if _to_attribute(edit, "axes"):
+        edit.drop("noop_with_empty_axes")
+    elif edit.pop("noop_with_empty_axes", 0):
         # Over no axes, ReduceL1 still takes magnitudes. So does it over a new axis of length 1.
-        draft.set_input(0, draft.before.op("Unsqueeze", draft.proto.input[0], draft.ints([0])))
-        draft.set("axes", [0])
-        draft.set("keepdims", 0)
+        edit.set_input(0, edit.before.op("Unsqueeze", edit.proto.input[0], edit.ints([0])))
+        edit.set("axes", [0])
+        edit.set("keepdims", 0)
 
 
-def squeeze(draft: Draft) -> None:
-    if _to_attribute(draft, "axes") or not draft.node.input(1):
+def squeeze(edit: NodeEdit) -> None:
+    if _to_attribute(edit, "axes") or not edit.node.input(1):
         return
-    if draft.node.op == "Squeeze":
-        raise Stuck("its list of axes is empty, which runtimes read in two ways")
-    draft.replace_by(draft.node.inputs[0])
+    if edit.node.op == "Squeeze":
+        raise ConvertError("its list of axes is empty, which runtimes read in two ways")
+    edit.replace_by(edit.node.inputs[0])
 
 
-def _slices(draft: Draft, bounds: Sequence[str]) -> None:
+def _slices(edit: NodeEdit, bounds: Sequence[str]) -> None:
     """Write a Split as one Slice between each two bounds."""
-    data, axes = draft.node.inputs[0], draft.ints([draft.get("axis", 0)])
-    draft.replace_by(*(draft.before.op("Slice", data, *pair, axes) for pair in pairwise(bounds)))
+    data, axes = edit.node.inputs[0], edit.ints([edit.get("axis", 0)])
+    edit.replace_by(*(edit.before.op("Slice", data, *pair, axes) for pair in pairwise(bounds)))
 
 
-def split_18(draft: Draft) -> None:
+def split_18(edit: NodeEdit) -> None:
     """With `num_outputs` the last part may be shorter. Before, all had to be equal."""
-    if draft.pop("num_outputs") is None:
+    if edit.pop("num_outputs") is None:
         return
-    build, count, axis = draft.before, len(draft.proto.output), draft.get("axis", 0)
-    lengths = draft.fact(0).shape
+    build, count, axis = edit.before, len(edit.proto.output), edit.get("axis", 0)
+    lengths = edit.fact(0).shape
     length = lengths[axis_index(axis, len(lengths))] if lengths else None
     if not isinstance(length, int):
-        rounded_up = build.op("Add", draft.length([axis]), draft.ints([count - 1]))
-        part = build.op("Div", rounded_up, draft.ints([count]))
-        _slices(draft, [build.op("Mul", part, draft.ints([n])) for n in range(count + 1)])
+        rounded_up = build.op("Add", edit.length([axis]), edit.ints([count - 1]))
+        part = build.op("Div", rounded_up, edit.ints([count]))
+        _slices(edit, [build.op("Mul", part, edit.ints([n])) for n in range(count + 1)])
     elif length % count:
         bounds = np.minimum(np.arange(count + 1) * (length // count + 1), length)
-        if draft.opset < 13:
-            draft.set("split", np.diff(bounds).tolist())
+        if edit.opset < 13:
+            edit.set("split", np.diff(bounds).tolist())
         else:
-            draft.set_input(1, draft.ints(np.diff(bounds)))
+            edit.set_input(1, edit.ints(np.diff(bounds)))
 
 
-def split_13(draft: Draft) -> None:
+def split_13(edit: NodeEdit) -> None:
     try:
-        _to_attribute(draft, "split")
-    except Stuck:
-        build, bounds = draft.before, [draft.ints([0])]
-        for index in range(len(draft.proto.output)):
-            part = build.op("Gather", draft.node.inputs[1], draft.ints([index]))
+        _to_attribute(edit, "split")
+    except ConvertError:
+        build, bounds = edit.before, [edit.ints([0])]
+        for index in range(len(edit.proto.output)):
+            part = build.op("Gather", edit.node.inputs[1], edit.ints([index]))
             bounds.append(build.op("Add", bounds[-1], part))
-        _slices(draft, bounds)
+        _slices(edit, bounds)
 
 
-def softmax(draft: Draft) -> None:
+def softmax(edit: NodeEdit) -> None:
     """Before opset 13, all axes from `axis` on count as one. So it must be the last."""
-    axis = draft.get("axis", -1)
-    if axis == -1 and draft.rank is None:
-        draft.set("axis", -1)
+    axis = edit.get("axis", -1)
+    if axis == -1 and edit.rank is None:
+        edit.set("axis", -1)
         return
-    perm = list(range(draft.known_rank()))
+    perm = list(range(edit.known_rank()))
     axis, last = axis_index(axis, len(perm)), len(perm) - 1
-    draft.set("axis", last)
+    edit.set("axis", last)
     if axis != last:
         perm[axis], perm[last] = last, axis
-        draft.set_input(0, draft.before.op("Transpose", draft.proto.input[0], perm=perm))
-        swapped, result = draft.divert_output("swapped")
-        draft.after.finish(draft.after.op("Transpose", swapped, perm=perm), result)
+        edit.set_input(0, edit.before.op("Transpose", edit.proto.input[0], perm=perm))
+        swapped, result = edit.divert_output("swapped")
+        edit.after.finish(edit.after.op("Transpose", swapped, perm=perm), result)
 
 
-def shape(draft: Draft) -> None:
-    start, end = draft.pop("start", 0), draft.pop("end")
+def shape(edit: NodeEdit) -> None:
+    start, end = edit.pop("start", 0), edit.pop("end")
     if start or end is not None:
-        whole, result = draft.divert_output("whole")
-        bounds = draft.ints([start]), draft.ints([np.iinfo(np.int32).max if end is None else end])
-        draft.after.finish(draft.after.op("Slice", whole, *bounds), result)
+        whole, result = edit.divert_output("whole")
+        bounds = edit.ints([start]), edit.ints([np.iinfo(np.int32).max if end is None else end])
+        edit.after.finish(edit.after.op("Slice", whole, *bounds), result)
 
 
-def reshape(draft: Draft) -> None:
+def reshape(edit: NodeEdit) -> None:
     """Without `allowzero`, a 0 in the target copies the input's length on that axis."""
-    if not draft.pop("allowzero", 0):
+    if not edit.pop("allowzero", 0):
         return
-    target, lengths = draft.fact(1), draft.fact(0).shape or ()
+    target, lengths = edit.fact(1), edit.fact(0).shape or ()
     if not target.shape or not isinstance(rank := target.shape[0], int):
-        raise Stuck("it has allowzero=1, and the rank of its result is unknown")
+        raise ConvertError("it has allowzero=1, and the rank of its result is unknown")
     items = [None] * rank if target.value is None else target.value.ravel().tolist()
     open_axes = [axis for axis, item in enumerate(items) if not isinstance(item, int) or item == 0]
     copied = [axis < len(lengths) and items[axis] == lengths[axis] for axis in open_axes]
@@ -132,102 +132,102 @@ def reshape(draft: Draft) -> None:
         return
     if len(open_axes) == 1:
         items[open_axes[0]] = -1
-        draft.set_input(1, draft.ints(items))
+        edit.set_input(1, edit.ints(items))
         return
     # Give the input a length of 0 wherever the target has one. If none has, this changes nothing.
-    build = draft.before
-    column = build.op("Reshape", draft.node.inputs[0], draft.ints([-1] + [1] * (rank - 1)))
-    nonzero = build.op("Cast", draft.node.inputs[1], to=onnx.TensorProto.BOOL)
+    build = edit.before
+    column = build.op("Reshape", edit.node.inputs[0], edit.ints([-1] + [1] * (rank - 1)))
+    nonzero = build.op("Cast", edit.node.inputs[1], to=onnx.TensorProto.BOOL)
     zeros_and_ones = build.op("Cast", nonzero, to=onnx.TensorProto.INT64)
-    draft.set_input(0, build.op("Expand", column, zeros_and_ones))
+    edit.set_input(0, build.op("Expand", column, zeros_and_ones))
 
 
-def _spread(draft: Draft, index: int, places: list[int], rest: Array | str) -> None:
+def _spread(edit: NodeEdit, index: int, places: list[int], rest: Array | str) -> None:
     """Widen an input that lists some axes to one that lists all. `rest` has the others' items."""
-    build, value = draft.before, draft.value(index)
+    build, value = edit.before, edit.value(index)
     if value is not None and value.shape != (len(places),):
         raise Malformed("its lists do not fit its axes")
     if not isinstance(rest, str):
         if value is not None:
             rest[places] = value
-            draft.set_input(index, build.constant(rest))
+            edit.set_input(index, build.constant(rest))
             return
         rest = build.constant(rest)
-    given = draft.node.inputs[index]
-    draft.set_input(index, build.op("ScatterElements", rest, draft.ints(places), given))
+    given = edit.node.inputs[index]
+    edit.set_input(index, build.op("ScatterElements", rest, edit.ints(places), given))
 
 
-def pad_18(draft: Draft) -> None:
-    axes = draft.integers(3, "axes")
-    del draft.proto.input[3:]
+def pad_18(edit: NodeEdit) -> None:
+    axes = edit.integers(3, "axes")
+    del edit.proto.input[3:]
     if axes is not None:
-        rank = draft.known_rank()
+        rank = edit.known_rank()
         starts = [axis_index(axis, rank) for axis in axes]
-        _spread(draft, 1, starts + [rank + axis for axis in starts], np.zeros(2 * rank, np.int64))
+        _spread(edit, 1, starts + [rank + axis for axis in starts], np.zeros(2 * rank, np.int64))
 
 
-def pad_19(draft: Draft) -> None:
+def pad_19(edit: NodeEdit) -> None:
     """To wrap is to gather at positions that are taken modulo the length."""
-    if draft.get("mode") != b"wrap":
+    if edit.get("mode") != b"wrap":
         return
-    build, result, pads = draft.before, draft.node.inputs[0], draft.integers(1, "pads") or []
-    axes = draft.integers(3, "axes") or range(len(pads) // 2)
+    build, result, pads = edit.before, edit.node.inputs[0], edit.integers(1, "pads") or []
+    axes = edit.integers(3, "axes") or range(len(pads) // 2)
     if min(pads, default=0) < 0:
-        raise Stuck("it both wraps and crops")
+        raise ConvertError("it both wraps and crops")
     for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
         if before or after:
-            length = draft.length(axis)
-            end = build.op("Add", length, draft.ints(after))
-            positions = build.op("Range", draft.ints(-before), end, draft.ints(1))
+            length = edit.length(axis)
+            end = build.op("Add", length, edit.ints(after))
+            positions = build.op("Range", edit.ints(-before), end, edit.ints(1))
             result = build.op("Gather", result, build.op("Mod", positions, length), axis=axis)
-    draft.replace_by(result)
+    edit.replace_by(result)
 
 
-def resize_18(draft: Draft) -> None:
-    by_sizes = bool(draft.node.input(3))
+def resize_18(edit: NodeEdit) -> None:
+    by_sizes = bool(edit.node.input(3))
     if not by_sizes:
-        draft.drop("keep_aspect_ratio_policy")
-    if not (axes := draft.pop("axes")):
+        edit.drop("keep_aspect_ratio_policy")
+    if not (axes := edit.pop("axes")):
         return
-    rank = draft.known_rank()
+    rank = edit.known_rank()
     places = [axis_index(axis, rank) for axis in axes]
     if by_sizes:
-        _spread(draft, 3, places, draft.before.op("Shape", draft.node.inputs[0]))
+        _spread(edit, 3, places, edit.before.op("Shape", edit.node.inputs[0]))
     else:
-        _spread(draft, 2, places, np.ones(rank, np.float32))
-    if draft.get("coordinate_transformation_mode") == b"tf_crop_and_resize":
-        everything = np.repeat([0, 1], rank).astype(numpy_type(draft.known_type(1)))
-        _spread(draft, 1, places + [rank + axis for axis in places], everything)
+        _spread(edit, 2, places, np.ones(rank, np.float32))
+    if edit.get("coordinate_transformation_mode") == b"tf_crop_and_resize":
+        everything = np.repeat([0, 1], rank).astype(numpy_type(edit.known_type(1)))
+        _spread(edit, 1, places + [rank + axis for axis in places], everything)
     else:
-        draft.set_input(1, "")
+        edit.set_input(1, "")
 
 
-def resize_13(draft: Draft) -> None:
+def resize_13(edit: NodeEdit) -> None:
     """The region and the scales could be empty, but not left out."""
     for index, role in ((1, "roi"), (2, "scales")):
-        if not any(draft.proto.input[index : index + 1]):
-            draft.set_input(index, draft.before.constant([], np.float32, role))
+        if not any(edit.proto.input[index : index + 1]):
+            edit.set_input(index, edit.before.constant([], np.float32, role))
 
 
-def undilated(draft: Draft) -> None:
-    if set(draft.get("dilations", ())) <= {1}:
-        draft.drop("dilations")
+def undilated(edit: NodeEdit) -> None:
+    if set(edit.get("dilations", ())) <= {1}:
+        edit.drop("dilations")
 
 
-def ceil_mode(draft: Draft) -> None:
+def ceil_mode(edit: NodeEdit) -> None:
     """From opset 22, a pool leaves out a last window that would start in the padding."""
-    if not draft.get("ceil_mode", 0) or draft.get("auto_pad", b"").startswith(b"SAME"):
+    if not edit.get("ceil_mode", 0) or edit.get("auto_pad", b"").startswith(b"SAME"):
         return
-    kernel = np.array(draft.get("kernel_shape"))
+    kernel = np.array(edit.get("kernel_shape"))
     try:
-        reach = (kernel - 1) * draft.get("dilations", 1) + 1
-        stride = np.broadcast_to(draft.get("strides", 1), kernel.shape)
-        before, after = np.reshape(draft.get("pads", [0, 0] * kernel.size), (2, kernel.size))
+        reach = (kernel - 1) * edit.get("dilations", 1) + 1
+        stride = np.broadcast_to(edit.get("strides", 1), kernel.shape)
+        before, after = np.reshape(edit.get("pads", [0, 0] * kernel.size), (2, kernel.size))
     except ValueError:
         raise Malformed("its lists do not fit its kernel") from None
     if (stride + after <= reach).all():
         return
-    lengths = (draft.fact(0).shape or ())[2:]
+    lengths = (edit.fact(0).shape or ())[2:]
     if len(lengths) == kernel.size and all(isinstance(length, int) for length in lengths):
         room = before + lengths + after - reach
         overhang = -room % stride
@@ -235,46 +235,46 @@ def ceil_mode(draft: Draft) -> None:
         if not left_out.any():
             return
         if np.array_equal(left_out, overhang > 0):
-            draft.set("ceil_mode", 0)
+            edit.set("ceil_mode", 0)
             return
-    raise Stuck("with ceil_mode, its last window may start in the padding, and counts there")
+    raise ConvertError("with ceil_mode, its last window may start in the padding, and counts there")
 
 
-def last_index(draft: Draft) -> None:
+def last_index(edit: NodeEdit) -> None:
     """The last of equal extremes is the first, counted from the other end."""
-    if not draft.pop("select_last_index", 0):
+    if not edit.pop("select_last_index", 0):
         return
-    axis, back = draft.get("axis", 0), draft.ints([-1])
-    beyond = draft.ints([np.iinfo(np.int64).min + 1])
-    flipped = draft.before.op("Slice", draft.node.inputs[0], back, beyond, draft.ints([axis]), back)
-    draft.set_input(0, flipped)
-    last = draft.before.op("Sub", draft.length(axis), draft.ints(1))
-    from_end, result = draft.divert_output("from_end")
-    draft.after.finish(draft.after.op("Sub", last, from_end), result)
+    axis, back = edit.get("axis", 0), edit.ints([-1])
+    beyond = edit.ints([np.iinfo(np.int64).min + 1])
+    flipped = edit.before.op("Slice", edit.node.inputs[0], back, beyond, edit.ints([axis]), back)
+    edit.set_input(0, flipped)
+    last = edit.before.op("Sub", edit.length(axis), edit.ints(1))
+    from_end, result = edit.divert_output("from_end")
+    edit.after.finish(edit.after.op("Sub", last, from_end), result)
 
 
-def constant(draft: Draft) -> None:
-    names = [attribute.name for attribute in draft.proto.attribute]
+def constant(edit: NodeEdit) -> None:
+    names = [attribute.name for attribute in edit.proto.attribute]
     if names in (["value"], ["sparse_value"]):
         return
-    tensor = folding.literal(draft.node)
+    tensor = folding.literal(edit.node)
     if tensor is None:
-        text = draft.get(names[0])
+        text = edit.get(names[0])
         if text is None:
-            raise Stuck("no call of its function gives it a value")
+            raise ConvertError("no call of its function gives it a value")
         tensor = numpy_helper.from_array(np.array(text, object))
-    draft.drop(names[0])
-    draft.set("value", tensor)
+    edit.drop(names[0])
+    edit.set("value", tensor)
 
 
-def dropout(draft: Draft) -> None:
+def dropout(edit: NodeEdit) -> None:
     """Outside training it passes its input on, and its mask is all true."""
-    training = draft.value(2)
-    if draft.node.input(2) and (training is None or training.any()):
-        raise Stuck("it may be in training mode")
-    build, data = draft.before, draft.node.inputs[0]
+    training = edit.value(2)
+    if edit.node.input(2) and (training is None or training.any()):
+        raise ConvertError("it may be in training mode")
+    build, data = edit.before, edit.node.inputs[0]
     results = [data]
-    if any(draft.proto.output[1:]):
+    if any(edit.proto.output[1:]):
         true = numpy_helper.from_array(np.array([True]))
         results.append(build.op("ConstantOfShape", build.op("Shape", data), value=true))
-    draft.replace_by(*results)
+    edit.replace_by(*results)

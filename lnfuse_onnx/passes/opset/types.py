@@ -13,7 +13,7 @@ from ...base.dtypes import BFLOAT16, BOOL, FLOAT, FLOAT16, INT64, numpy_type, ty
 from ...graph.graph import Graph
 from ...graph.node import Node
 from ...graph.schemas import formal_at, schema_of
-from .edit import Draft, Stuck
+from .edit import ConvertError, NodeEdit
 
 _INT32: int = TensorProto.INT32
 _SMALL = (BOOL, TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16)
@@ -48,31 +48,31 @@ def accepts(op: str, opset: int, dtype: int, index: int = 0) -> bool:
     return _takes(schema, formal_at(schema.inputs, index), dtype)
 
 
-def widen(draft: Draft, schema: OpSchema) -> None:
+def widen(edit: NodeEdit, schema: OpSchema) -> None:
     """Where the operator lacks a type, compute in a wider one, between Casts."""
     if schema.name not in _SAME_WHEN_WIDER:
         return
     widened = {}
-    for index, name in enumerate(draft.proto.input):
-        dtype, formal = draft.fact(index).dtype, formal_at(schema.inputs, index)
+    for index, name in enumerate(edit.proto.input):
+        dtype, formal = edit.fact(index).dtype, formal_at(schema.inputs, index)
         if not name or not dtype or _takes(schema, formal, dtype):
             continue
         fitting = [wide for wide in _WIDER.get(dtype, ()) if _takes(schema, formal, wide)]
         if fitting:
-            draft.set_input(index, draft.before.op("Cast", name, to=fitting[0]))
+            edit.set_input(index, edit.before.op("Cast", name, to=fitting[0]))
             widened[formal.type_str] = dtype, fitting[0]
     if schema.outputs[0].type_str in widened:
-        narrow_result(draft, *widened[schema.outputs[0].type_str])
+        narrow_result(edit, *widened[schema.outputs[0].type_str])
 
 
-def narrow_result(draft: Draft, dtype: int, wide: int) -> None:
+def narrow_result(edit: NodeEdit, dtype: int, wide: int) -> None:
     """Give the first result its own type again, after the node has computed it in a wider one."""
-    computed, result = draft.divert_output("wide")
+    computed, result = edit.divert_output("wide")
     if dtype == BOOL:  # the maximum of no elements is negative, and must be false
-        narrow = draft.after.op("Greater", computed, draft.after.constant(0, numpy_type(wide)))
+        narrow = edit.after.op("Greater", computed, edit.after.constant(0, numpy_type(wide)))
     else:
-        narrow = draft.after.op("Cast", computed, to=dtype)
-    draft.after.finish(narrow, result)
+        narrow = edit.after.op("Cast", computed, to=dtype)
+    edit.after.finish(narrow, result)
 
 
 def require_allowed(node: Node, schema: OpSchema) -> None:
@@ -83,12 +83,12 @@ def require_allowed(node: Node, schema: OpSchema) -> None:
         if not dtype:
             container = _container(graph, name)
             if container and not any(t.startswith(container) for t in _allowed(schema, formal)):
-                raise Stuck("the operator takes no sequence or optional value there")
+                raise ConvertError("the operator takes no sequence or optional value there")
         elif not _takes(schema, formal, dtype):
             kind = "text" if dtype == TensorProto.STRING else type_name(dtype)
-            raise Stuck(f"the operator takes no {kind} there")
+            raise ConvertError(f"the operator takes no {kind} there")
         elif formal.is_homogeneous and bound.setdefault(formal.type_str, dtype) != dtype:
-            raise Stuck("its operands must have one type there")
+            raise ConvertError("its operands must have one type there")
 
 
 def _operands(

@@ -13,7 +13,7 @@ from ....graph.site import Declined
 from ....graph.sizes import product
 from ....targets.target import INSTANCE_NORM, Change, Objection, Operator, Target
 from ....targets.uses import Use, is_branch
-from ..recognise.operand import ROOMY
+from ..recognise.operand import MAX_ELEMENTS
 from .plan import Plan, in_order
 from .views import View, view
 
@@ -57,7 +57,7 @@ def choose(
         target = target.at_any_speed()
     plain = Form(plan, target.preferred(operators), dtype)
     if plan.channels and plan.norm.rank < 3:  # the operator needs a spatial axis
-        plain = plain._replace(changes=(Change.RAISED,))
+        plain = plain._replace(changes=(Change.UNSQUEEZED,))
     for form in chain(_with_stored_weights(plain), _variants(plain)):
         is_allowed = set(form.changes) <= target.changes
         can_be_written = form.view is None or form.view.there is not None
@@ -78,14 +78,14 @@ def _with_stored_weights(plain: Form) -> Iterator[Form]:
     if plain.operator.op_type != "LayerNormalization" or norm.open or not plan.spreads_constants:
         return
     channels = product(norm.length(axis) for axis in plan.order[1 : -len(plan.along)])
-    if not isinstance(channels, int) or channels > ROOMY:
+    if not isinstance(channels, int) or channels > MAX_ELEMENTS:
         channels = 1
     by_rows = plain._replace(plan=replace(plan, groups=channels))
     changes = [Change.AS_INSTANCE]
     if plain.dtype == FLOAT16:  # it has no stash_type
         changes.append(Change.IN_FLOAT32)
     yield _changed(by_rows, changes)
-    yield _changed(by_rows, [*changes, Change.RAISED])
+    yield _changed(by_rows, [*changes, Change.UNSQUEEZED])
 
 
 def _variants(plain: Form) -> Iterator[Form]:
@@ -101,8 +101,8 @@ def _possible_changes(form: Form) -> Iterator[Change]:
     if len(plan.along) > 1 and not norm.open:
         yield Change.FLATTENED
     if not norm.open:
-        yield Change.RAISED
-        yield Change.LOWERED
+        yield Change.UNSQUEEZED
+        yield Change.AXES_MERGED
     yield Change.AFFINE_OUTSIDE
     if form.dtype == FLOAT16:
         yield Change.IN_FLOAT32
@@ -139,7 +139,7 @@ def _use(form: Form, old: Sequence[Node]) -> Use:
     has_pair = not in_order(plan.order) and plan.order != norm.perm
     is_textbook = old_ops == _TEXTBOOK and norm.axes == (-1,) and plan.stores_affine
     # A new first axis of length 1 is the batch.
-    has_new_batch = Change.RAISED in form.changes and not plan.channels
+    has_new_batch = Change.UNSQUEEZED in form.changes and not plan.channels
     return Use(
         form.operator.name,
         form.dtype,

@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 
 from ....graph.sizes import Shape, product, static
 from ..recognise.norm import Norm
-from ..recognise.operand import ONE, ROOMY, ZERO, Operand
+from ..recognise.operand import MAX_ELEMENTS, ONE, ZERO, Operand
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +56,7 @@ class Plan:
         shape = static(self.affine_shape)
         if operand.array is None or not shape:
             return False
-        return bool(product(shape) <= max(ROOMY, operand.array.size))
+        return bool(product(shape) <= max(MAX_ELEMENTS, operand.array.size))
 
     @property
     def stores_affine(self) -> bool:
@@ -95,7 +95,7 @@ class Plan:
             return operand.reshapes_to(self.along)
         if static(shape) is None:
             return len(self.along) == 1
-        return static(self.affine_shape) is not None and product(self.affine_shape) <= ROOMY
+        return static(self.affine_shape) is not None and product(self.affine_shape) <= MAX_ELEMENTS
 
 
 def in_order(axes: Sequence[int]) -> bool:

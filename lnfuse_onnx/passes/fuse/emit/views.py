@@ -32,9 +32,9 @@ def view(plan: Plan, changes: Collection[Change]) -> View | None:
         seen = (*arranged[: -len(plan.along)], product(plan.affine_shape))
     if Change.AS_INSTANCE in changes:
         seen = _as_instance(arranged, plan)
-    if Change.LOWERED in changes:
-        seen = _lowered(seen, plan, Change.FLATTENED in changes)
-    if Change.RAISED in changes:
+    if Change.AXES_MERGED in changes:
+        seen = _merged(seen, plan, Change.FLATTENED in changes)
+    if Change.UNSQUEEZED in changes:
         has_channels = plan.channels or Change.AS_INSTANCE in changes
         seen = (*seen, 1) if has_channels else (1, *seen)
     if seen == arranged:
@@ -51,7 +51,7 @@ def _as_instance(shape: Shape, plan: Plan) -> Shape:
     return (quotient(product(rows), plan.groups), plan.groups, product(plan.affine_shape))
 
 
-def _lowered(shape: Shape, plan: Plan, is_flat: bool) -> Shape:
+def _merged(shape: Shape, plan: Plan, is_flat: bool) -> Shape:
     if plan.channels:
         return (*shape[:2], product(shape[2:]))
     first = -1 if is_flat else -len(plan.along)

@@ -27,7 +27,7 @@ _GUARDS = {
 }
 
 
-class Nearness(NamedTuple):
+class Approximation(NamedTuple):
     """What keeps a norm from being exactly the operator."""
 
     refusal: Refusal
@@ -45,7 +45,9 @@ def misplaced(guards: Sequence[Guard], axes: frozenset[int], centred: bool) -> R
     return None
 
 
-def approximated(guards: Sequence[Guard], epsilon: float, centred: bool) -> tuple[float, Nearness]:
+def approximated(
+    guards: Sequence[Guard], epsilon: float, centred: bool
+) -> tuple[float, Approximation]:
     """The epsilon that stands in for the guards, so that no row is divided by 0."""
     added = sum(guard.size for guard in guards) ** 2
     new = max(epsilon + added, _LEAST_EPSILON)
@@ -66,4 +68,4 @@ def approximated(guards: Sequence[Guard], epsilon: float, centred: bool) -> tupl
             "only a constant row differs, and comes out as the bias, give or take the rounding "
             f"of its mean times {new**-0.5:.2g} times the scale"
         )
-    return new, Nearness(Refusal(code, found, needed, first.node, _REMEDY), differs)
+    return new, Approximation(Refusal(code, found, needed, first.node, _REMEDY), differs)

@@ -94,7 +94,7 @@ def _reported(
     return look_alikes[0] if look_alikes else None
 
 
-def concludes(node: Node) -> bool:
+def ends_norm(node: Node) -> bool:
     """Whether a node is the last of a norm that is still decomposed."""
     output = node.outputs[0]
     reductions = Matcher(REDUCTION)
@@ -141,10 +141,10 @@ def _follow(algebra: Algebra, anchor: Node) -> Finding:
         if verdict:  # this path goes on, as x·a may yet have mean·a taken from it
             uncentred.append(LookAlike(algebra.x, output, verdict))
 
-        for reader in _onward(node, value):
-            if reader not in distance:
-                distance[reader] = distance[node] + 1
-                heapq.heappush(pending, (reader.position, reader))
+        for consumer in _onward(node, value):
+            if consumer not in distance:
+                distance[consumer] = distance[node] + 1
+                heapq.heappush(pending, (consumer.position, consumer))
     look_alikes = final + uncentred
     return Finding(norms, look_alikes[0] if look_alikes else None)
 
@@ -172,15 +172,15 @@ def _still_uncentred(
 
 
 def _onward(node: Node, value: Value) -> Iterator[Node]:
-    """The readers of a node's value that may be part of the same norm."""
+    """The consumers of a node's value that may be part of the same norm."""
     meets_x = any(map(poly.degree, value.polynomial))
-    for reader in node.graph.consumers(node.outputs[0]):
-        if reader.graph is not node.graph or not understands(reader):
+    for consumer in node.graph.consumers(node.outputs[0]):
+        if consumer.graph is not node.graph or not understands(consumer):
             continue
-        if meets_x and reduces(reader):  # a statistic of the result belongs to the next norm
+        if meets_x and reduces(consumer):  # a statistic of the result belongs to the next norm
             continue
-        if any(reader.outputs[:1]):
-            yield reader
+        if any(consumer.outputs[:1]):
+            yield consumer
 
 
 def _lengths_of_scale(algebra: Algebra, moment: Value, output: str) -> dict[str, Dim]:
@@ -190,10 +190,10 @@ def _lengths_of_scale(algebra: Algebra, moment: Value, output: str) -> dict[str,
         value = algebra.value(output)
         if value and (lengths := _lengths_of_parameters(algebra, value, axes)):
             return lengths
-        reader = algebra.graph.sole_consumer(output)
-        if reader is None or not reader.outputs:
+        consumer = algebra.graph.sole_consumer(output)
+        if consumer is None or not consumer.outputs:
             break
-        output = reader.outputs[0]
+        output = consumer.outputs[0]
     return {}
 
 

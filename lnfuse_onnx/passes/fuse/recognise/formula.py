@@ -120,10 +120,10 @@ def _downstream(algebra: Algebra, anchor: Node) -> Iterator[tuple[str, Value]]:
         if value is None or value.flaw or value.doubt:
             continue
         yield output, value
-        for reader in graph.consumers(output):
-            if reader.graph is graph and reader not in seen and _is_followed(reader):
-                seen.add(reader)
-                heapq.heappush(pending, (reader.position, reader))
+        for consumer in graph.consumers(output):
+            if consumer.graph is graph and consumer not in seen and _is_followed(consumer):
+                seen.add(consumer)
+                heapq.heappush(pending, (consumer.position, consumer))
 
 
 def _keeps_axes(algebra: Algebra, value: Value) -> bool:

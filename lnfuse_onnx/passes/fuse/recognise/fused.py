@@ -28,19 +28,19 @@ SKIPS = {
 """Those that normalise a sum, likewise."""
 
 
-def of_fused(node: Node) -> Norm | None:
+def read_fused(node: Node) -> Norm | None:
     """The record of a node that is one of FUSED or SKIPS, or a GroupNormalization."""
     try:
         if node.op in SKIPS:
-            return _of_skip(node)
+            return _read_skip(node)
         if node.op == "GroupNormalization":
-            return _of_groups(node)
-        return _of_plain(node)
+            return _read_groups(node)
+        return _read_plain(node)
     except Unreadable:
         return None
 
 
-def _of_plain(node: Node) -> Norm | None:
+def _read_plain(node: Node) -> Norm | None:
     graph, source, output = node.graph, node.inputs[0], node.outputs[0]
     gives_statistics = any(node.outputs[1:])
     if gives_statistics or not {graph.fact(source).dtype, graph.fact(output).dtype} <= FLOATS:
@@ -84,7 +84,7 @@ def _of_plain(node: Node) -> Norm | None:
     )
 
 
-def _of_skip(node: Node) -> Norm | None:
+def _read_skip(node: Node) -> Norm | None:
     graph, source, centred = node.graph, node.inputs[0], SKIPS[node.op]
     shape = graph.fact(source).shape
     is_open = shape is None
@@ -114,7 +114,7 @@ def _of_skip(node: Node) -> Norm | None:
     return replace(norm, lengths=norm.assuming(norm.scale))
 
 
-def _of_groups(node: Node) -> Norm | None:
+def _read_groups(node: Node) -> Norm | None:
     """Before opset 21 the operator had another affine. That version is withdrawn."""
     graph, source = node.graph, node.inputs[0]
     shape, groups = graph.fact(source).shape or (), node.attribute("num_groups", 0)

@@ -10,7 +10,7 @@ from ....base.dtypes import FLOAT, holding
 from ....graph.graph import Graph
 from ....graph.node import Node
 from ....graph.sizes import Dim, Shape, substitute
-from .approximation import Nearness
+from .approximation import Approximation
 from .operand import ONE, ZERO, Operand
 
 
@@ -46,7 +46,7 @@ class Norm:
     """What a Skip operator adds to the source before it normalises."""
     total: str = ""
     """The name of that sum, where something reads it."""
-    near: Nearness | None = None
+    approximation: Approximation | None = None
     """Set if it is the operator only on rows that are not nearly zero or constant."""
 
     @property

@@ -13,7 +13,7 @@ from ....graph.errors import Malformed
 from ....graph.sizes import Shape, product, refine, static
 from ....infer.shapes import broadcast
 
-ROOMY = 1 << 16
+MAX_ELEMENTS = 1 << 16
 """A constant may grow to this many elements when it is folded or broadcast."""
 
 ARITHMETIC = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}
@@ -100,7 +100,7 @@ class Operand:
             shape = tuple(new[a] if a in spanned else 1 for a in range(-len(new), 0))
             if product(shape) == product(leaf.shape):
                 return leaf.reshaped(shape)
-            if leaf.array is None or static(shape) is None or product(shape) > ROOMY:
+            if leaf.array is None or static(shape) is None or product(shape) > MAX_ELEMENTS:
                 return None
             own = [dim if axis in leaf.axes else 1 for axis, _, dim in factors]
             full = [dim if new_axis in spanned else 1 for _, new_axis, dim in factors]
@@ -155,7 +155,7 @@ def combine(op: str, left: Operand, right: Operand) -> Operand:
     stored_types = {left.dtype, right.dtype} - {0}
     dtype = holding(*stored_types) if stored_types else 0
     if left.array is not None and right.array is not None:
-        if product(shape or ()) <= max(ROOMY, left.array.size, right.array.size):
+        if product(shape or ()) <= max(MAX_ELEMENTS, left.array.size, right.array.size):
             with np.errstate(all="ignore"):
                 return Operand.of(ARITHMETIC[op](left.array, right.array), dtype)
     return Operand(shape, dtype, op=op, parts=(left, right))

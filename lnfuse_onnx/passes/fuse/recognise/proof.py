@@ -235,36 +235,36 @@ class _Check:
             return self.count(poly.atom(Length(names[0])), poly.moments(base)[0].axes)
         weights = _weights(base)
         names = weights or names
-        reader = self.first(lambda node: names[0] in node.inputs)
-        reader = reader or next(iter(graph.consumers(names[0])), None)
+        consumer = self.first(lambda node: names[0] in node.inputs)
+        consumer = consumer or next(iter(graph.consumers(names[0])), None)
         terms = [monomial for monomial in base if has_atom([monomial], Parameter)]
         if not has_atom(terms, Input):  # it is only added, as an epsilon is
-            return self.epsilon(names[0], reader)
+            return self.epsilon(names[0], consumer)
         for name in names:
             node = graph.original_producer(name)
             if node and reduces(node) and not weights:
                 found = f"'{self.algebra.x}' is centred on a statistic of '{node.input(0)}'"
                 return Refusal("mean-of-another-tensor", found, "its own mean", node)
         found = f"'{names[0]}' goes into the statistics, as a weight, a count or an offset"
-        return Refusal("weighted-statistics", found, "the plain mean and variance", reader)
+        return Refusal("weighted-statistics", found, "the plain mean and variance", consumer)
 
     def is_dynamic_count(self, name: str) -> bool:
         graph = self.algebra.graph
         return graph.fact(name).constant is None and folding.measures(graph, name)
 
-    def epsilon(self, name: str, reader: Node | None) -> Refusal:
+    def epsilon(self, name: str, consumer: Node | None) -> Refusal:
         """Why a tensor that is added to the variance is not one constant number."""
         graph = self.algebra.graph
         if folding.constant(graph, name) is not None:
             shape = list(graph.fact(name).shape or ())
             found = f"epsilon '{name}' has shape {shape}, and differs along it or widens the data"
-            return Refusal("epsilon-not-scalar", found, "one finite number", reader)
+            return Refusal("epsilon-not-scalar", found, "one finite number", consumer)
         scope = graph.scope_of(name)
         if scope and name in scope.inputs:
             found = f"epsilon '{name}' is an input, which a caller can set"
         else:
             found = f"epsilon '{name}' is computed at run time"
-        return Refusal("epsilon-not-constant", found, "a constant", reader)
+        return Refusal("epsilon-not-constant", found, "a constant", consumer)
 
     def axes(self, polynomial: Polynomial) -> Refusal | None:
         """Every mean must be over the axes of the moment."""

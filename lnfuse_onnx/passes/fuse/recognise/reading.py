@@ -7,7 +7,7 @@ from ....graph import folding, ops
 from ....graph.graph import Graph
 from ....graph.sizes import Shape, product, static
 from ....infer.shapes import broadcast
-from .operand import ARITHMETIC, ROOMY, Operand
+from .operand import ARITHMETIC, MAX_ELEMENTS, Operand
 
 
 def read(graph: Graph, name: str, against: Shape) -> Operand:
@@ -38,7 +38,7 @@ def _unspread(graph: Graph, name: str, against: Shape, depth: int = 4) -> Array 
             return None
         arrays.append(array)
     shape = static(broadcast([array.shape for array in arrays]))
-    if shape is None or product(shape) > ROOMY:
+    if shape is None or product(shape) > MAX_ELEMENTS:
         return None
     return folding.fold(node, arrays, fact.dtype, shape)
 

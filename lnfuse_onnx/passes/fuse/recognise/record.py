@@ -51,8 +51,8 @@ def record(algebra: Algebra, proof: Proof, value: Value, last: Node) -> Norm | R
         lengths=algebra.lengths,
     )
     if value.guards:
-        epsilon, near = approximated(value.guards, proof.epsilon, proof.centred)
-        norm = replace(norm, epsilon=epsilon, near=near)
+        epsilon, approximation = approximated(value.guards, proof.epsilon, proof.centred)
+        norm = replace(norm, epsilon=epsilon, approximation=approximation)
     lengths = {**norm.assuming(bias), **norm.assuming(scale)}
     if lengths != norm.lengths:
         norm = replace(norm, lengths=lengths)

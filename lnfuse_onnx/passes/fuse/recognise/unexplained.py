@@ -29,7 +29,7 @@ class _Path(NamedTuple):
     """Whether a sum was divided by something before its root was taken, unlike an L2 norm."""
     rooted: bool = False
     inverted: bool = False
-    stranger: Node | None = None
+    unknown_node: Node | None = None
     """The first node on it that the algebra does not know."""
 
 
@@ -73,15 +73,15 @@ def _divisions(anchor: Node) -> Iterator[tuple[_Path, str]]:
     seen = {anchor}
     for path in paths:  # grows as it is walked
         name = path.node.outputs[0]
-        for reader in anchor.graph.consumers(name):
-            if reader in seen or not _keeps_statistic(anchor.graph, reader):
+        for consumer in anchor.graph.consumers(name):
+            if consumer in seen or not _keeps_statistic(anchor.graph, consumer):
                 continue
-            seen.add(reader)
-            longer = _extended(path, reader)
+            seen.add(consumer)
+            longer = _extended(path, consumer)
             paths.append(longer)
             divides = longer.averaged and longer.rooted and longer.inverted
-            if divides and reader.op in ("Mul", "Div"):
-                yield from ((longer, other) for other in data_operands(reader) if other != name)
+            if divides and consumer.op in ("Mul", "Div"):
+                yield from ((longer, other) for other in data_operands(consumer) if other != name)
 
 
 def _keeps_statistic(graph: Graph, node: Node) -> bool:
@@ -106,14 +106,14 @@ def _extended(path: _Path, node: Node) -> _Path:
         averaged=path.averaged or counts,
         rooted=path.rooted or abs(exponent) == 0.5,
         inverted=path.inverted != (exponent < 0),
-        stranger=path.stranger or (None if understands(node) else node),
+        unknown_node=path.unknown_node or (None if understands(node) else node),
     )
 
 
 def _refusal(anchor: Node, path: _Path) -> Refusal:
-    if path.stranger:
-        found = f"{path.stranger} changes a value inside it"
-        return Refusal("altered-inside", found, "the plain mean and variance", path.stranger)
+    if path.unknown_node:
+        found = f"{path.unknown_node} changes a value inside it"
+        return Refusal("altered-inside", found, "the plain mean and variance", path.unknown_node)
     if anchor.op == "AveragePool":
         found = f"{anchor} takes its statistic over windows that are not shown to be whole axes"
         return Refusal("unknown-form", found, "one statistic over whole axes", anchor)

@@ -11,7 +11,7 @@ from ....match.pattern import Pattern
 from ....options import Options
 from ....targets.catalogue import TARGETS
 from ....targets.target import Target
-from .protocol import Memo, Proposal, Proposer, answers, module_of
+from .protocol import Memo, Proposal, Proposer, module_of, proposals_at
 
 
 class Suggestions:
@@ -29,7 +29,7 @@ class Suggestions:
 
     def try_at(self, anchor: Node, memo: Memo, can_build: Callable[[Proposal], bool]) -> None:
         for rule, matcher in list(self.untried.items()):
-            said = answers(rule, matcher, anchor, memo)
+            said = proposals_at(rule, matcher, anchor, memo)
             if any(isinstance(answer, Proposal) and can_build(answer) for answer in said):
                 self._fitting.append(rule.name)
                 del self.untried[rule]

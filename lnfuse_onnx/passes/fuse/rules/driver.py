@@ -23,7 +23,7 @@ from ..emit.sketch import Sketch
 from . import constants, legalise
 from .advice import Suggestions, useless_rules
 from .custom import adapted
-from .protocol import Memo, Proposal, Proposer, Unfit, answers
+from .protocol import Memo, Proposal, Proposer, Unfit, proposals_at
 
 Offer = tuple[Proposer, Proposal]
 Search = Sequence[tuple[Proposer, Matcher]]
@@ -145,7 +145,7 @@ class Driver:
         rivals: dict[Node, list[Offer]] = {}
         unfit = None
         for rule, matcher in search:
-            for answer in answers(rule, matcher, anchor, memo):
+            for answer in proposals_at(rule, matcher, anchor, memo):
                 if isinstance(answer, Unfit):
                     unfit = unfit or answer
                 else:
@@ -205,8 +205,8 @@ class Driver:
         site.op, site.before = sketch.title, proposal.nodes
         site.differs, site.warning = sketch.differs, sketch.warning
         site.boundary = replace(boundary, approximate=True) if sketch.differs else boundary
-        makers = dict.fromkeys(graph.producers[name] for name in boundary.outputs)
-        site.after = sketch.splice(list(makers))
+        producers = dict.fromkeys(graph.producers[name] for name in boundary.outputs)
+        site.after = sketch.splice(list(producers))
 
     def _allowed_opset(self, sketch: Sketch, op: str) -> int:
         """The opset that a sketch needs. Raises Declined if the output may not have it."""

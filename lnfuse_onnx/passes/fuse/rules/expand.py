@@ -101,7 +101,7 @@ def propose(match: Match, memo: Memo) -> Iterator[Proposal]:
     for candidate in norms.recognised(match, memo).candidates:
         plan = layer_norm.choose(candidate.extents)
         if plan and candidate.safe_type(plan.norm) == FLOAT16:
-            yield norms.proposal(candidate, plan, _respell, [_PRIMITIVES], dtype=FLOAT)
+            yield norms.proposal(candidate, plan, _emit_primitives, [_PRIMITIVES], dtype=FLOAT)
 
 
 def _expand(node: Node, sketch: Sketch, target: Target) -> str:
@@ -125,7 +125,7 @@ def _expand(node: Node, sketch: Sketch, target: Target) -> str:
     return draw.result(result, types[1])
 
 
-def _respell(frame: Frame) -> str:
+def _emit_primitives(frame: Frame) -> str:
     draw, centred = Primitives(frame.sketch), frame.norm.centred
     result = draw.normalised(frame.input, range(frame.axis, 0), frame.epsilon, centred).result
     result = frame.sketch.op("Mul", result, frame.scale())

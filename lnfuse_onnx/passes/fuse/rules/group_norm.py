@@ -44,8 +44,8 @@ def _groupings(norm: Norm, core: Norm) -> Iterator[Plan | None]:
     is_dynamic = static([norm.length(axis) for axis in norm.axes]) is None
     if not is_pytorchs and (norm.rank < 3 or not (is_regrouped or is_dynamic)):
         return
-    maker = norm.graph.original_producer(core.source)
-    takes_reshape = maker is not None and maker.op == "Reshape" and norm.source != core.source
+    producer = norm.graph.original_producer(core.source)
+    takes_reshape = producer is not None and producer.op == "Reshape" and norm.source != core.source
     second, last = 1 - norm.rank, -1
     channel_axes = [second, last] if norm.rank > 3 else [second]
     for channel in channel_axes:

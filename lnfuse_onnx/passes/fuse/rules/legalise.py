@@ -12,10 +12,10 @@ from types import ModuleType
 from ....graph.node import Node
 from ....match.matcher import Match
 from ....match.pattern import op
-from ....targets.target import ONNXRUNTIMES, Target
+from ....targets.target import ONNXRUNTIME_ONLY, Target
 from ....targets.uses import name_of, use_of
 from ..emit.plan import Plan, over_last_axes, per_channel
-from ..recognise.fused import of_fused
+from ..recognise.fused import read_fused
 from ..recognise.norm import Norm
 from . import group_norm, instance_norm, layer_norm, norms, rms_norm
 from .protocol import Memo, Proposal, Proposer
@@ -38,7 +38,7 @@ _RULES = (
 
 def proposers(target: Target, opset_is_given: bool) -> Iterator[Proposer]:
     def is_unwanted(node: Node) -> bool:
-        if opset_is_given and name_of(node) in ONNXRUNTIMES - target.extra:
+        if opset_is_given and name_of(node) in ONNXRUNTIME_ONLY - target.extra:
             return True
         return target.objection(use_of(node)) is not None
 
@@ -48,7 +48,7 @@ def proposers(target: Target, opset_is_given: bool) -> Iterator[Proposer]:
 
 def _propose(rule: ModuleType, match: Match, memo: Memo) -> Iterator[Proposal]:
     [node] = match.nodes
-    norm = of_fused(node)
+    norm = read_fused(node)
     if norm and (plan := _plan(node, norm)):
         candidate = norms.Candidate(norm, [node], [norm])
         yield norms.proposal(candidate, plan, rule.emit, rule.OPERATORS, optional=True)

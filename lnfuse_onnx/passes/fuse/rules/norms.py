@@ -19,7 +19,7 @@ from ..emit.frame import Frame
 from ..emit.plan import Plan
 from ..emit.sketch import Sketch
 from ..recognise import core, surroundings
-from ..recognise.fused import FUSED, of_fused
+from ..recognise.fused import FUSED, read_fused
 from ..recognise.norm import Norm
 from .protocol import Memo, Proposal, Unfit
 
@@ -66,7 +66,7 @@ def recognised(match: Match, memo: Memo) -> Recognition:
 def _recognise(anchor: Node) -> Recognition:
     graph, unfit = anchor.graph, None
     if anchor.op in FUSED:
-        cores = list(filter(None, [of_fused(anchor)]))
+        cores = list(filter(None, [read_fused(anchor)]))
     else:
         cores, look_alike = core.examine(anchor)
         if look_alike:
@@ -97,10 +97,10 @@ def proposal(
     """
 
     def build(sketch: Sketch, target: Target) -> str:
-        if norm.near and not sketch.may_approximate:
-            raise Declined(*norm.near.refusal)
-        if norm.near:
-            sketch.differs = norm.near.differs
+        if norm.approximation and not sketch.may_approximate:
+            raise Declined(*norm.approximation.refusal)
+        if norm.approximation:
+            sketch.differs = norm.approximation.differs
         form = forms.choose(plan, operators, dtype or norm.dtype, target, nodes)
         frame = Frame(form, sketch, target)
         return frame.finish(emit(frame))

@@ -69,7 +69,9 @@ def module_of(rule: BuiltIn) -> Any:
     return import_module(f".{rule.name.replace('-', '_')}", __package__)
 
 
-def answers(rule: Proposer, matcher: Matcher, node: Node, memo: Memo) -> list[Proposal | Unfit]:
+def proposals_at(
+    rule: Proposer, matcher: Matcher, node: Node, memo: Memo
+) -> list[Proposal | Unfit]:
     """What a rule says to the first match at this node that it has anything to say to."""
     if not matcher.may_end_in(node):
         return []

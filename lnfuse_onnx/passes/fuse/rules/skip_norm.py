@@ -16,7 +16,7 @@ from ....match.pattern import op
 from ....targets.target import Operator
 from ..emit.frame import Frame
 from ..emit.plan import Plan, best, over_last_axes
-from ..recognise.core import concludes
+from ..recognise.core import ends_norm
 from ..recognise.norm import Norm
 from . import norms
 from .protocol import Memo, Proposal
@@ -29,7 +29,7 @@ _LAYER, _RMS = OPERATORS = tuple(
 )
 
 # An Add that ends a norm is that norm's bias, and no residual.
-_RESIDUAL = op("Add", "input", "skip", where=lambda add: not concludes(add))
+_RESIDUAL = op("Add", "input", "skip", where=lambda add: not ends_norm(add))
 
 Addends = tuple[str, str]
 """The input and the skip, which may be the smaller."""
