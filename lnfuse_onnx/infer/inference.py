@@ -78,10 +78,9 @@ def _results(node: Node, inputs: list[Fact], opset: int) -> list[Fact]:
         return []
     if not _is_usable(result.shape or ()):
         return [Fact(result.dtype)]
-    try:
-        return [values.with_elements(node, result)]
-    except Unreadable:
-        return [result]
+    with suppress(Unreadable):
+        return [values.with_elements(node, result), *shapes.later_outputs(node, inputs)]
+    return [result]
 
 
 def _is_usable(shape: Shape) -> bool:

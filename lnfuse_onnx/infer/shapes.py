@@ -13,13 +13,13 @@ from fractions import Fraction
 
 from onnx import helper
 
-from ..base.dtypes import BOOL, FLOAT, INT64, rounded
+from ..base.dtypes import BOOL, FLOAT, FLOATS, INT64, rounded
 from ..base.limits import MAX_RANK
+from ..graph import ops
 from ..graph.errors import Malformed, Unreadable
 from ..graph.facts import UNKNOWN, Fact
 from ..graph.folding import filler, integers, slices
 from ..graph.node import Node, axis_index, permutation, same_length
-from ..graph.ops import ARITHMETIC, COMPARISONS, REDUCTIONS
 from ..graph.sizes import Dim, Shape, Size, product, quotient, static, unknown
 
 ShapeFunction = Callable[[Node, list[Fact]], Fact]
@@ -30,23 +30,10 @@ Partial = list[Dim | None]
 
 UNARY = frozenset(
     {"Abs", "Clip", "Erf", "Erfc", "Exp", "Identity", "Log", "Neg", "Reciprocal", "Relu", "Sigmoid"}
-    | {
-        "Sqrt",
-        "Tanh",
-        "Softmax",
-        "InstanceNormalization",
-        "GroupNormalization",
-        "BatchNormalization",
-    }
+    | {"Sqrt", "Tanh", "Softmax", "BatchNormalization", *ops.CHANNEL_NORMS}
 )
 # Operators that onnx may have no schema for, whose first result has the first input's shape.
-_SAME_SHAPE = frozenset(
-    f"com.microsoft::{name}"
-    for name in (
-        *("BiasGelu", "FastGelu", "Gelu", "QuickGelu", "RotaryEmbedding"),
-        *("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"),
-    )
-)
+_SAME_SHAPE = ops.ONNXRUNTIME_GELUS | ops.SKIP_NORMS | {"com.microsoft::RotaryEmbedding"}
 
 
 def broadcast(shapes: Sequence[Shape | None]) -> Shape | None:
@@ -113,7 +100,7 @@ def _any_type(inputs: list[Fact]) -> int:
 
 
 def _elementwise(node: Node, inputs: list[Fact]) -> Fact:
-    if node.op in COMPARISONS:
+    if node.op in ops.COMPARISONS:
         dtype = BOOL
     elif node.op == "Pow":
         dtype = inputs[0].dtype
@@ -445,10 +432,24 @@ def _layer_norm(node: Node, inputs: list[Fact]) -> Fact:
     return Fact(inputs[1].dtype or inputs[0].dtype, inputs[0].shape)
 
 
+def later_outputs(node: Node, inputs: list[Fact]) -> list[Fact]:
+    """The facts of a norm's optional outputs: its statistics, and a skip norm's sum."""
+    if len(node.outputs) == 1 or node.op not in ops.NORMS:
+        return []
+    x, shape = _like_first(node, inputs), None
+    if x.shape is not None:
+        axis = axis_index(node.attribute("axis", -1), len(x.shape))
+        shape = x.shape[:axis] + (1,) * (len(x.shape) - axis)
+    dtype = node.attribute("stash_type", FLOAT)
+    statistic = Fact(dtype, shape) if dtype in FLOATS else UNKNOWN
+    return [statistic, statistic, x] if node.op in ops.SKIP_NORMS else [statistic, statistic]
+
+
 SHAPE_FUNCTIONS: dict[str, ShapeFunction] = {
-    **dict.fromkeys((*ARITHMETIC, *COMPARISONS, "Pow", "Where"), _elementwise),
-    **dict.fromkeys((*REDUCTIONS, "ReduceLogSum", "ReduceLogSumExp"), _reduce),
+    **dict.fromkeys((*ops.ARITHMETIC, *ops.COMPARISONS, "Pow", "Where"), _elementwise),
+    **dict.fromkeys((*ops.REDUCTIONS, "ReduceLogSum", "ReduceLogSumExp"), _reduce),
     **dict.fromkeys((*UNARY, *_SAME_SHAPE), _like_first),
+    **dict.fromkeys((ops.LAYER_NORM, ops.SIMPLIFIED_NORM), _layer_norm),
     "Cast": _cast,
     "CastLike": _typed_like_second,
     "Concat": _concat,
@@ -458,12 +459,10 @@ SHAPE_FUNCTIONS: dict[str, ShapeFunction] = {
     "Expand": _expand,
     "Flatten": _flatten,
     "Gather": _gather,
-    "LayerNormalization": _layer_norm,
     "MeanVarianceNormalization": _like_first,
     "Range": _range,
     "Reshape": _reshape,
     "Resize": _resize,
-    "SimplifiedLayerNormalization": _layer_norm,
     "Size": lambda node, inputs: Fact(INT64, ()),
     "Slice": _slice,
     "Squeeze": _squeeze,

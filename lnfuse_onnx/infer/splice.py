@@ -35,9 +35,10 @@ def splice(
     for node in added:
         if node.op == "Shape":
             model.measured.update(symbols(graph.fact(node.inputs[0]).shape or ()))
-        if any(name not in graph.facts for name in node.outputs):
+        if any(name and name not in graph.facts for name in node.outputs):
             for name, fact in zip(node.outputs, results(node, opset), strict=False):
-                graph.facts.setdefault(name, fact)
+                if name:
+                    graph.facts.setdefault(name, fact)
     return added
 
 

@@ -5,9 +5,11 @@ import onnx
 import pytest
 
 from lnfuse_onnx.files.weights import Weights
+from lnfuse_onnx.graph.facts import Fact
 from lnfuse_onnx.graph.model import Model
 from lnfuse_onnx.graph.sizes import Size, refine, substitute, unknown, unrounded
 from lnfuse_onnx.infer.inference import infer
+from lnfuse_onnx.infer.splice import splice
 from tests.support import model, session, weights
 
 SHAPES = """
@@ -70,6 +72,58 @@ def test_facts_hold_at_run_time(lengths):
             else:
                 assert claim == actual, name
     assert open_ <= {"y"}
+
+
+@pytest.mark.parametrize("kind", ["float", "float16"])
+@pytest.mark.parametrize(
+    "body, statistics",
+    [
+        ("y, mean, inverse = LayerNormalization (x, g, b)", (2, 5, 1)),
+        ("y, mean, inverse = LayerNormalization <axis = 1> (x, wide)", (2, 1, 1)),
+        ("y, inverse = SimplifiedLayerNormalization <axis = -2> (x, wide)", (2, 1, 1)),
+        ("y, mean, inverse, sum = com.microsoft.SkipLayerNormalization (x, x, g)", (2, 5, 1)),
+        (
+            "y, mean, inverse, sum = com.microsoft.SkipSimplifiedLayerNormalization (x, x, g)",
+            (2, 5, 1),
+        ),
+    ],
+)
+def test_every_output_of_a_norm_has_its_type_and_shape(body, statistics, kind):
+    dtype = np.dtype("float32" if kind == "float" else kind)
+    made = model(
+        body,
+        f"{kind}[2,5,8] x",
+        f"{kind}[] y",
+        opset=17,
+        dtype=dtype,
+        imports=', "com.microsoft": 1',
+        wide=weights(5, 8),
+    )
+    index = Model(made, Weights())
+    infer(index)
+    for name in made.graph.node[0].output:
+        fact = index.main.fact(name)
+        found = onnx.helper.tensor_dtype_to_np_dtype(fact.dtype), fact.shape
+        assert found == ((dtype, (2, 5, 8)) if name in ("y", "sum") else (np.float32, statistics))
+
+
+def test_the_statistics_of_a_norm_have_its_stash_type():
+    body = "y, mean = LayerNormalization <stash_type = 16> (x, g)"
+    index = Model(model(body, "float[] x", "float[] y", opset=17), Weights())
+    infer(index)
+    assert index.main.fact("mean") == Fact(onnx.TensorProto.BFLOAT16)
+
+
+def test_a_spliced_skip_norm_has_a_fact_for_its_sum_and_none_for_outputs_left_out():
+    index = Model(model("y = Mul (x, g)"), Weights())
+    infer(index)
+    graph, outputs = index.main, ["y", "", "", "sum"]
+    node = onnx.helper.make_node(
+        "SkipLayerNormalization", ["x", "x", "g"], outputs, domain="com.microsoft"
+    )
+    splice(graph, list(graph.nodes), [node], [], 13)
+    assert graph.fact("sum") == graph.fact("x")
+    assert graph.fact("") == Fact()
 
 
 def test_two_shapes_split_into_common_factors():
