@@ -3,113 +3,105 @@
 from __future__ import annotations
 
 from functools import reduce
-from typing import TYPE_CHECKING
 
 from ..base.dtypes import FLOATS
-from ..graph.node import Node
+from ..graph.graph import Node
 from . import polynomial as poly
 from .broadcast import broadcast
-from .operations import (
-    absolute,
-    added,
-    guarded_sum,
-    raised,
-)
+from .context import Context
+from .operations import absolute, added, guarded_sum, raised
 from .value import Value, Values, doubted, flawed, only_first
 
-if TYPE_CHECKING:
-    from .evaluate import Algebra
 
-
-def identity(algebra: Algebra, node: Node, values: Values) -> Value:
+def identity(context: Context, node: Node, values: Values) -> Value:
     return only_first(values)
 
 
-def cast(algebra: Algebra, node: Node, values: Values) -> Value:
+def cast(context: Context, node: Node, values: Values) -> Value:
     value = only_first(values)
-    if algebra.graph.fact(node.outputs[0]).dtype in FLOATS:
+    if context.graph.fact(node.outputs[0]).dtype in FLOATS:
         return value
     return flawed(value, "rounded", node)
 
 
-def quantise(algebra: Algebra, node: Node, values: Values) -> Value:
+def quantise(context: Context, node: Node, values: Values) -> Value:
     return flawed(only_first(values), "quantised", node)
 
 
-def negate(algebra: Algebra, node: Node, values: Values) -> Value:
+def negate(context: Context, node: Node, values: Values) -> Value:
     value = only_first(values)
     return value.holding(poly.scaled(value.polynomial, -1))
 
 
-def add(algebra: Algebra, node: Node, values: Values) -> Value:
+def add(context: Context, node: Node, values: Values) -> Value:
     """Add, Sub, Sum and Mean."""
-    addends, result = broadcast(algebra, node, values)
+    addends, result = broadcast(context, node, values)
     if node.op == "Sub":
         addends[1] = poly.scaled(addends[1], -1)
     elif node.op == "Mean":
         addends = [poly.scaled(addend, 1 / len(addends)) for addend in addends]
-    return guarded_sum(algebra, node, result, addends)
+    return guarded_sum(context, node, result, addends)
 
 
-def multiply(algebra: Algebra, node: Node, values: Values) -> Value:
-    factors, result = broadcast(algebra, node, values)
+def multiply(context: Context, node: Node, values: Values) -> Value:
+    factors, result = broadcast(context, node, values)
     return result.holding(reduce(poly.multiply, factors))
 
 
-def divide(algebra: Algebra, node: Node, values: Values) -> Value:
-    (dividend, divisor), result = broadcast(algebra, node, values)
-    inverse = raised(algebra, node, result.holding(divisor), -1)
+def divide(context: Context, node: Node, values: Values) -> Value:
+    (dividend, divisor), result = broadcast(context, node, values)
+    inverse = raised(context, node, result.holding(divisor), -1)
     return inverse.holding(poly.multiply(dividend, inverse.polynomial))
 
 
-def square_root(algebra: Algebra, node: Node, values: Values) -> Value:
-    return raised(algebra, node, only_first(values), 0.5)
+def square_root(context: Context, node: Node, values: Values) -> Value:
+    return raised(context, node, only_first(values), 0.5)
 
 
-def reciprocal(algebra: Algebra, node: Node, values: Values) -> Value:
-    return raised(algebra, node, only_first(values), -1)
+def reciprocal(context: Context, node: Node, values: Values) -> Value:
+    return raised(context, node, only_first(values), -1)
 
 
-def power(algebra: Algebra, node: Node, values: Values) -> Value | None:
-    (base, exponent), result = broadcast(algebra, node, values)
+def power(context: Context, node: Node, values: Values) -> Value | None:
+    (base, exponent), result = broadcast(context, node, values)
     value = result.holding(base)
     if set(exponent) == {poly.UNIT}:
-        return raised(algebra, node, value, exponent[poly.UNIT])
+        return raised(context, node, value, exponent[poly.UNIT])
     if values[1]:
         return None
     # An exponent that is quantised, or an input, is read as the one that a norm has there.
     likely = 0.5 if poly.moments(base) else 2
-    return raised(algebra, node, flawed(value, "exponent", node), likely)
+    return raised(context, node, flawed(value, "exponent", node), likely)
 
 
-def magnitude(algebra: Algebra, node: Node, values: Values) -> Value:
-    return absolute(algebra, only_first(values))
+def magnitude(context: Context, node: Node, values: Values) -> Value:
+    return absolute(context, only_first(values))
 
 
-def function(algebra: Algebra, node: Node, values: Values) -> Value:
+def function(context: Context, node: Node, values: Values) -> Value:
     """Erf, Tanh, Exp or Log of anything."""
     value = only_first(values)
     return value.holding(poly.function(node.op, value.polynomial))
 
 
-def erfc(algebra: Algebra, node: Node, values: Values) -> Value:
+def erfc(context: Context, node: Node, values: Values) -> Value:
     """ONNX has no such operator, and Keras exports it all the same."""
     value = only_first(values)
     erf = poly.function("Erf", value.polynomial)
     return value.holding(poly.add(poly.number(1), poly.scaled(erf, -1)))
 
 
-def log_of_moment(algebra: Algebra, node: Node, values: Values) -> Value | None:
+def log_of_moment(context: Context, node: Node, values: Values) -> Value | None:
     """A Log, where it may be the first half of a root of a variance: exp(−½ · log v)."""
     value = only_first(values)
     if not poly.moments(value.polynomial):
         return None
     if not poly.is_non_negative(value.polynomial):
         value = doubted(value, "sign", node)
-    return function(algebra, node, [value])
+    return function(context, node, [value])
 
 
-def exp_of_log(algebra: Algebra, node: Node, values: Values) -> Value | None:
+def exp_of_log(context: Context, node: Node, values: Values) -> Value | None:
     """exp(c · log v) is v to the power c."""
     value = only_first(values)
     if len(value.polynomial) != 1:
@@ -118,10 +110,10 @@ def exp_of_log(algebra: Algebra, node: Node, values: Values) -> Value | None:
     inner = poly.lone_atom(monomial)
     if not isinstance(inner, poly.Function) or inner.op != "Log":
         return None
-    return raised(algebra, node, value.holding(inner.argument), factor)
+    return raised(context, node, value.holding(inner.argument), factor)
 
 
-def alter(algebra: Algebra, node: Node, values: Values) -> Value | None:
+def alter(context: Context, node: Node, values: Values) -> Value | None:
     """An operator that no norm holds. Before any mean it starts a new x; later it is a flaw."""
     value = next(filter(None, values))
     if any(isinstance(item, poly.Mean) for item in poly.atoms(value.polynomial)):
@@ -129,7 +121,7 @@ def alter(algebra: Algebra, node: Node, values: Values) -> Value | None:
     return None
 
 
-def accumulate(algebra: Algebra, node: Node, values: Values) -> Value | None:
+def accumulate(context: Context, node: Node, values: Values) -> Value | None:
     """A CumSum of squares or of a statistic is a flaw. One of the data starts a new x."""
     value = only_first(values)
     has_mean = any(isinstance(item, poly.Mean) for item in poly.atoms(value.polynomial))
@@ -138,19 +130,19 @@ def accumulate(algebra: Algebra, node: Node, values: Values) -> Value | None:
     return None
 
 
-def batch_norm(algebra: Algebra, node: Node, values: Values) -> Value | None:
+def batch_norm(context: Context, node: Node, values: Values) -> Value | None:
     """Keras hands BatchNormalization the statistics of its own input."""
     first = values[0]
     training = node.attribute("training_mode") or any(node.outputs[1:])
-    if first is None or algebra.open or training or not node.attribute("spatial", 1):
+    if first is None or context.open or training or not node.attribute("spatial", 1):
         return None
     # The four other operands lie along axis 1, and so before the spatial axes.
     spatial = max(len(first.layout) - 2, 0)
-    operands, result = broadcast(algebra, node, values, trailing=[0, *[spatial] * 4])
+    operands, result = broadcast(context, node, values, trailing=[0, *[spatial] * 4])
     data, scale, bias, mean, variance = operands
     epsilon = poly.number(node.attribute("epsilon", 1e-5))
 
-    inverse_root = raised(algebra, node, added(node, result, [variance, epsilon]), -0.5)
+    inverse_root = raised(context, node, added(node, result, [variance, epsilon]), -0.5)
     centred = added(node, inverse_root, [data, poly.scaled(mean, -1)])
     scaled = reduce(poly.multiply, (centred.polynomial, inverse_root.polynomial, scale))
     return added(node, centred, [scaled, bias])

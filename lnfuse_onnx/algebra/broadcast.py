@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from ..graph.node import Node
+from ..graph.graph import Node
 from ..graph.sizes import Shape
 from . import layout as layouts
 from . import polynomial as poly
+from .context import Context
 from .errors import Unsupported
 from .layout import Layout, Slot
 from .polynomial import Parameter, Polynomial
 from .value import Flaw, Value, Values
 
-if TYPE_CHECKING:
-    from .evaluate import Algebra
-
 
 def broadcast(
-    algebra: Algebra, node: Node, values: Values, trailing: Sequence[int] = ()
+    context: Context, node: Node, values: Values, trailing: Sequence[int] = ()
 ) -> tuple[list[Polynomial], Value]:
     """The polynomial of each operand, and the node's value but for its polynomial.
 
@@ -33,9 +30,9 @@ def broadcast(
         if value:
             polynomials.append(value.polynomial)
             continue
-        polynomial, layout = _free_operand(algebra, node, name, layout, ones)
+        polynomial, layout = _free_operand(context, node, name, layout, ones)
         polynomials.append(polynomial)
-        floor = max(floor, algebra.graph.fact(name).rank or 0)
+        floor = max(floor, context.graph.fact(name).rank or 0)
     return polynomials, met._replace(polynomial={}, layout=layout, floor=floor)
 
 
@@ -65,38 +62,38 @@ def _met(node: Node, values: Values, trailing: Sequence[int]) -> Value:
 
 
 def _free_operand(
-    algebra: Algebra, node: Node, name: str, layout: Layout, ones: int
+    context: Context, node: Node, name: str, layout: Layout, ones: int
 ) -> tuple[Polynomial, Layout]:
     """An operand that is free of x, and the layout once it has been broadcast into it.
 
     It is a number or a length if all its elements are the same, and otherwise a parameter.
     """
-    shape = algebra.graph.fact(name).shape
+    shape = context.graph.fact(name).shape
     if shape is None:
-        return _unranked_parameter(algebra, name, layout)
-    along = _axes_met(algebra, layout, shape + (1,) * ones)
+        return _unranked_parameter(context, name, layout)
+    along = _axes_met(context, layout, shape + (1,) * ones)
     parameter = Parameter(name, along[: len(shape)])
     layout = _filled(layout, along)
 
-    number = algebra.uniform(name) if _has_lengths_of_x(algebra, parameter, shape) else None
+    number = context.uniform(name) if _has_lengths_of_x(context, parameter, shape) else None
     erases = node.op == "Mul" and number == 0  # a scale of zeros must not erase the norm
     if number is None or erases:
         return poly.atom(parameter), layout
     return poly.number(number), layout
 
 
-def _unranked_parameter(algebra: Algebra, name: str, layout: Layout) -> tuple[Polynomial, Layout]:
+def _unranked_parameter(context: Context, name: str, layout: Layout) -> tuple[Polynomial, Layout]:
     """A tensor of unknown rank may vary along any axis, so each axis must be in its place."""
-    own = layouts.own(algebra.shape)
+    own = layouts.own(context.shape)
     along = tuple(slot.axes for slot in layout)
     if along != tuple(slot.axes for slot in own):
         raise Unsupported("a tensor of unknown rank meets axes that have moved")
     return poly.atom(Parameter(name, along)), own
 
 
-def _axes_met(algebra: Algebra, layout: Layout, shape: Shape) -> tuple[tuple[int, ...], ...]:
+def _axes_met(context: Context, layout: Layout, shape: Shape) -> tuple[tuple[int, ...], ...]:
     """For each axis of an operand, the axes of x that it varies along: none if its length is 1."""
-    rank = len(algebra.shape)
+    rank = len(context.shape)
     slots = layouts.padded(layout, len(shape))
     along: list[tuple[int, ...]] = []
     for axis, dim in enumerate(shape, -len(shape)):
@@ -124,12 +121,12 @@ def _filled(layout: Layout, along: Sequence[tuple[int, ...]]) -> Layout:
     return filled
 
 
-def _has_lengths_of_x(algebra: Algebra, parameter: Parameter, shape: Shape) -> bool:
+def _has_lengths_of_x(context: Context, parameter: Parameter, shape: Shape) -> bool:
     """Whether each axis of a parameter has length 1 or that of x, so that it cannot widen x."""
     for axes, dim in zip(parameter.along, shape, strict=True):
         if not axes:
             continue
-        is_new = min(axes) < -len(algebra.shape)
-        if is_new or dim != layouts.length(algebra.shape, axes):
+        is_new = min(axes) < -len(context.shape)
+        if is_new or dim != layouts.length(context.shape, axes):
             return False
     return True

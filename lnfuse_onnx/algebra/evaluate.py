@@ -2,37 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from functools import partial
-from typing import Any
 
 from ..graph import ops
 from ..graph.errors import Unreadable
-from ..graph.graph import Graph
-from ..graph.node import Node, data_inputs
-from ..graph.sizes import Dim, Shape, substitute
+from ..graph.graph import Graph, Node, data_inputs
+from ..graph.sizes import Dim
 from . import constants, domain
 from . import layout as layouts
 from . import polynomial as poly
+from .context import Context
 from .meanings import MEANING, POINTWISE_MEANING, understands
-from .polynomial import Polynomial
 from .value import Value, doubted
 
 _DEEPEST = 48
 _MOST_TENSORS = 400
 """How many may be evaluated on the way to one value."""
-_OPEN_RANK = 6
-"""An x of unknown rank is given this many axes, and only negative ones may be named."""
 
 _RESCALING = frozenset({"Mul", "Div", "Pow", "Einsum", *ops.CASTS})
 """The operators whose result may be too large or too small for its type."""
 
 
-class Algebra:
+class Algebra(Context):
     """The values of a graph's tensors in terms of one of them, x.
 
-    `lengths` are assumed for the symbols in the shape of x. With `pointwise`, Erf, Tanh, Exp and
-    Log of any value are part of a polynomial, and do not end it.
+    With `pointwise`, Erf, Tanh, Exp and Log are part of a polynomial, and do not end it.
     """
 
     def __init__(
@@ -43,21 +38,9 @@ class Algebra:
         *,
         pointwise: bool = False,
     ) -> None:
-        self.graph = graph
-        self.x = x
-        self.lengths = {symbol: dim for symbol, dim in (lengths or {}).items() if dim != 0}
-        """No length is taken to be 0, as a mean divides by it."""
+        super().__init__(graph, x, lengths or {})
         self.pointwise = pointwise
-        shape = graph.fact(x).shape
-        self.open = shape is None
-        """Whether the rank of x is unknown. `shape` then holds only its last axes."""
-        if shape is None:
-            shape = tuple(graph.trailing(x, axis) for axis in range(-_OPEN_RANK, 0))
-        self.shape: Shape = shape
-        layout = layouts.own(shape)
-        self.input = poly.Input(frozenset(layouts.full_axes(layout)))
-        """x, as an atom."""
-        value = Value(poly.atom(self.input), layout)
+        value = Value(poly.atom(self.input), layouts.own(self.shape))
         self._values: dict[str, Value | None] = {x: value}
         self._most_values = _MOST_TENSORS
         origin = self._add_views(value)
@@ -83,7 +66,6 @@ class Algebra:
         return node
 
     def value(self, name: str, depth: int = 0) -> Value | None:
-        """A tensor in terms of x; None if it is free of x or made in some other way."""
         if name in self._values:
             return self._values[name]
         if not depth:
@@ -109,11 +91,3 @@ class Algebra:
             if domain.leaves_range(result.polynomial, dtype, partial(constants.peak, self.graph)):
                 return doubted(result, "range", node)
         return result
-
-    def count(self, axes: Collection[int]) -> Polynomial:
-        """The number of elements along some axes of x."""
-        return poly.number(substitute(layouts.length(self.shape, axes), self.lengths))
-
-    def uniform(self, name: str) -> Any:
-        """The finite number, or the length, that every element of a tensor is; otherwise None."""
-        return constants.uniform(self.graph, name, self.shape, self.lengths)

@@ -6,21 +6,19 @@ Each is read as if it were not there, and is noted in the value as a `Guard`.
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ..graph.node import Node
+from ..graph.graph import Node
 from ..infer.shapes import reduced_axes
 from . import arithmetic, movement
 from . import layout as layouts
 from . import polynomial as poly
 from .broadcast import broadcast
+from .context import Context
 from .errors import Unsupported
 from .layout import Slot
 from .operations import added, as_deviation, guarded_sum, raised
 from .value import Guard, Value, Values, guarded, only_first
-
-if TYPE_CHECKING:
-    from .evaluate import Algebra
 
 _MVN_EPSILON = 1e-9
 """What ONNX's definition of MeanVarianceNormalization adds to the deviation."""
@@ -30,26 +28,26 @@ _TINY_FLOOR = 3e-5
 """The largest floor that is a guard. It changes a row of spread 3e-3 by 5e-5 of itself."""
 
 
-def clamp(algebra: Algebra, node: Node, values: Values) -> Value | None:
+def clamp(context: Context, node: Node, values: Values) -> Value | None:
     """Max, Relu and Clip of a variance or its root: nothing at 0, and a guard at a tiny floor."""
-    value, floor = _floored(algebra, node, values)
+    value, floor = _floored(context, node, values)
     is_floor = isinstance(floor, int | float) and floor >= 0
-    size = as_deviation(algebra, value.polynomial, floor) if is_floor else None
+    size = as_deviation(context, value.polynomial, floor) if is_floor else None
     if size is None or size > _TINY_FLOOR:
-        return arithmetic.alter(algebra, node, [value])
+        return arithmetic.alter(context, node, [value])
     if floor == 0:
         return value
     return guarded(value, Guard("floor", node, poly.moments(value.polynomial)[0].axes, size))
 
 
-def _floored(algebra: Algebra, node: Node, values: Values) -> tuple[Value, Any]:
+def _floored(context: Context, node: Node, values: Values) -> tuple[Value, Any]:
     """What a node clamps, and its floor; None in the place of that if it does more."""
     value = next(filter(None, values))
     if node.op != "Max":
         high = _limit(node, 2, "max", math.inf)
         is_open = isinstance(high, int | float) and high >= _NO_LIMIT
         return value, _limit(node, 1, "min", 0) if is_open else None
-    operands, result = broadcast(algebra, node, values)
+    operands, result = broadcast(context, node, values)
     numbers = [operand.get(poly.UNIT, 0) for operand in operands if set(operand) <= {poly.UNIT}]
     only_numbers = len(numbers) == len(operands) - 1
     return result.holding(value.polynomial), max(numbers, default=0) if only_numbers else None
@@ -62,82 +60,82 @@ def _limit(clip: Node, index: int, attribute: str, default: float) -> Any:
     return clip.attribute(attribute, default)
 
 
-def lp_normalization(algebra: Algebra, node: Node, values: Values) -> Value | None:
+def lp_normalization(context: Context, node: Node, values: Values) -> Value | None:
     """x / √Σx², except that a row of zeros stays zero."""
     if node.attribute("p", 2) != 2:
         return None
-    value, axes = _over(algebra, node, only_first(values), [node.attribute("axis", -1)])
+    value, axes = _over(context, node, only_first(values), [node.attribute("axis", -1)])
     mean_square = poly.mean(poly.power(value.polynomial, 2), axes)
-    total = value.holding(poly.multiply(mean_square, algebra.count(axes)))
-    inverse = raised(algebra, node, total, -0.5)
+    total = value.holding(poly.multiply(mean_square, context.count(axes)))
+    inverse = raised(context, node, total, -0.5)
     result = inverse.holding(poly.multiply(value.polynomial, inverse.polynomial))
     return guarded(result, Guard("zero", node, axes))
 
 
-def mean_variance_normalization(algebra: Algebra, node: Node, values: Values) -> Value | None:
+def mean_variance_normalization(context: Context, node: Node, values: Values) -> Value | None:
     """(x − E[x]) / (√Var[x] + 1e-9). Before opset 9 the operator had other attributes."""
     if node.graph.opset < 9:
         return None
-    value, axes = _over(algebra, node, only_first(values), node.attribute("axes", [0, 2, 3]))
+    value, axes = _over(context, node, only_first(values), node.attribute("axes", [0, 2, 3]))
     data = value.polynomial
     centred = added(node, value, [data, poly.scaled(poly.mean(data, axes), -1)])
-    deviation = raised(algebra, node, centred.holding(poly.variance(data, axes)), 0.5)
+    deviation = raised(context, node, centred.holding(poly.variance(data, axes)), 0.5)
     addends = [deviation.polynomial, poly.number(_MVN_EPSILON)]
-    divisor = guarded_sum(algebra, node, deviation, addends)
-    inverse = raised(algebra, node, divisor, -1)
+    divisor = guarded_sum(context, node, deviation, addends)
+    inverse = raised(context, node, divisor, -1)
     return inverse.holding(poly.multiply(centred.polynomial, inverse.polynomial))
 
 
-def _over(algebra: Algebra, node: Node, value: Value, named: list[int]) -> tuple[Value, poly.Axes]:
+def _over(context: Context, node: Node, value: Value, named: list[int]) -> tuple[Value, poly.Axes]:
     """The value, and the axes of x that a node's own axes stand for."""
-    positions, value = movement.named_slots(algebra, node, value, named, len(value.layout))
+    positions, value = movement.named_slots(context, node, value, named, len(value.layout))
     return value, frozenset(layouts.full_axes([value.layout[place] for place in positions]))
 
 
-def where(algebra: Algebra, node: Node, values: Values) -> Value | None:
+def where(context: Context, node: Node, values: Values) -> Value | None:
     """A Where that puts one number in the place of constant rows is its other branch."""
     condition, filler, _ = node.inputs
-    rows = _constant_rows(algebra, condition)
-    if rows is None or values[2] is None or algebra.graph.fact(filler).uniform is None:
-        return movement.where(algebra, node, values)
+    rows = _constant_rows(context, condition)
+    if rows is None or values[2] is None or context.graph.fact(filler).uniform is None:
+        return movement.where(context, node, values)
     test, axes = rows
-    (_, number, polynomial), result = broadcast(algebra, node, [test, values[1], values[2]])
+    (_, number, polynomial), result = broadcast(context, node, [test, values[1], values[2]])
     if not set(number) <= {poly.UNIT}:
         raise Unsupported("the filler widens the data")
     return guarded(result.holding(polynomial), Guard("constant", node, axes))
 
 
-def _constant_rows(algebra: Algebra, condition: str) -> tuple[Value, poly.Axes] | None:
+def _constant_rows(context: Context, condition: str) -> tuple[Value, poly.Axes] | None:
     """The layout of a condition, and the axes along which x is constant wherever it holds."""
-    test = algebra.graph.original_producer(condition)
+    test = context.graph.original_producer(condition)
     if test is None or test.op not in ("And", "Equal"):
         return None
     if test.op == "Equal":
-        return _equal_extremes(algebra, test)
-    shape = algebra.graph.fact(condition).shape
+        return _equal_extremes(context, test)
+    shape = context.graph.fact(condition).shape
     for operand in test.inputs:  # the other one only makes the condition rarer
-        inner = algebra.graph.original_producer(operand)
-        same_shape = shape is not None and algebra.graph.fact(operand).shape == shape
+        inner = context.graph.original_producer(operand)
+        same_shape = shape is not None and context.graph.fact(operand).shape == shape
         if same_shape and inner and inner.op == "Equal":
-            if rows := _equal_extremes(algebra, inner):
+            if rows := _equal_extremes(context, inner):
                 return rows
     return None
 
 
-def _equal_extremes(algebra: Algebra, equal: Node) -> tuple[Value, poly.Axes] | None:
+def _equal_extremes(context: Context, equal: Node) -> tuple[Value, poly.Axes] | None:
     """The same, for a test of min(x) = max(x)."""
-    ends = list(filter(None, map(algebra.graph.original_producer, equal.inputs)))
+    ends = list(filter(None, map(context.graph.original_producer, equal.inputs)))
     if sorted(end.op for end in ends) != ["ReduceMax", "ReduceMin"]:
         return None
-    value = algebra.value(ends[0].inputs[0])
+    value = context.value(ends[0].inputs[0])
     if value is None or ends[0].inputs[0] != ends[1].inputs[0]:
         return None
-    if value.polynomial != poly.atom(algebra.input):
+    if value.polynomial != poly.atom(context.input):
         return None
     rank = len(value.layout)
     named = [reduced_axes(end, rank) for end in ends]
     if named[0] != named[1] or not all(end.attribute("keepdims", 1) for end in ends):
         return None
-    value, axes = _over(algebra, equal, value, named[0])
+    value, axes = _over(context, equal, value, named[0])
     layout = tuple(Slot(slot.axes) if axes & set(slot.axes) else slot for slot in value.layout)
     return value._replace(layout=layout), axes

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from ..graph import ops
-from ..graph.node import Node
+from ..graph.graph import Node
 from ..infer.products import PRODUCTS
 from . import arithmetic, guards, movement, reductions
+from .context import Context
 from .reductions import reduces
 from .value import Value, Values
 
-if TYPE_CHECKING:
-    from .evaluate import Algebra
-
-Meaning = Callable[["Algebra", Node, Values], Value | None]
+Meaning = Callable[[Context, Node, Values], Value | None]
 """Gives a node's value from those of its operands, of which at least one depends on x.
 Where there is none, it returns None or raises `Unsupported`."""
 

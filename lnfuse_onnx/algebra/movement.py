@@ -2,34 +2,30 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from ..graph import folding
-from ..graph.node import Node
+from ..graph.graph import Node
 from ..graph.sizes import Shape, Size, refine, symbols
 from . import arithmetic
 from . import layout as layouts
 from . import polynomial as poly
+from .context import Context
 from .errors import Unsupported
 from .layout import Slot
 from .value import Value, Values, flawed, only_first
 
-if TYPE_CHECKING:
-    from .evaluate import Algebra
-
 
 def named_slots(
-    algebra: Algebra, node: Node, value: Value, axes: list[int], rank: int
+    context: Context, node: Node, value: Value, axes: list[int], rank: int
 ) -> tuple[set[int], Value]:
     """The positions among `rank` slots of the axes that a node names, and the value.
 
     The value gains a flaw if the node counts from the front of a tensor of unknown rank.
     """
-    if not algebra.open and not _has_a_slot_for_each_axis(node, value):
+    if not context.open and not _has_a_slot_for_each_axis(node, value):
         raise Unsupported("the rank of the operand is not known")
     if not all(-rank <= axis < rank for axis in axes):
         raise Unsupported("an axis is out of range")
-    if algebra.open and any(axis >= 0 for axis in axes):
+    if context.open and any(axis >= 0 for axis in axes):
         value = flawed(value, "rank", node)
     return {axis % rank for axis in axes}, value
 
@@ -38,9 +34,9 @@ def _has_a_slot_for_each_axis(node: Node, value: Value) -> bool:
     return node.graph.fact(node.inputs[0]).rank == len(value.layout)
 
 
-def transpose(algebra: Algebra, node: Node, values: Values) -> Value | None:
+def transpose(context: Context, node: Node, values: Values) -> Value | None:
     value = only_first(values)
-    if algebra.open or not _has_a_slot_for_each_axis(node, value):
+    if context.open or not _has_a_slot_for_each_axis(node, value):
         return None
     axes = list(range(len(value.layout)))
     perm = node.attribute("perm") or axes[::-1]
@@ -49,46 +45,46 @@ def transpose(algebra: Algebra, node: Node, values: Values) -> Value | None:
     return value._replace(layout=tuple(value.layout[axis] for axis in perm))
 
 
-def reshape(algebra: Algebra, node: Node, values: Values) -> Value | None:
+def reshape(context: Context, node: Node, values: Values) -> Value | None:
     """Reshape, Flatten, Squeeze and Unsqueeze. All are read from the shape of their result."""
     value = only_first(values)
     axes = folding.integers(node, "axes", 1) if node.op in ("Squeeze", "Unsqueeze") else None
-    if algebra.open and axes:  # there is no such shape, but the axes say enough
-        return _squeezed_or_unsqueezed(algebra, node, value, axes)
+    if context.open and axes:  # there is no such shape, but the axes say enough
+        return _squeezed_or_unsqueezed(context, node, value, axes)
 
-    target = algebra.graph.fact(node.outputs[0]).shape
-    if algebra.open or target is None:
-        return _misplaced_statistic(algebra, node, value)
-    layout = layouts.regrouped(value.layout, algebra.shape, target)
+    target = context.graph.fact(node.outputs[0]).shape
+    if context.open or target is None:
+        return _misplaced_statistic(context, node, value)
+    layout = layouts.regrouped(value.layout, context.shape, target)
     if layout is not None:
         return value._replace(layout=layout, floor=0)
     if _is_statistic(value):
-        return _misplaced_statistic(algebra, node, value)
-    return _split(algebra, node, value, target)
+        return _misplaced_statistic(context, node, value)
+    return _split(context, node, value, target)
 
 
-def _squeezed_or_unsqueezed(algebra: Algebra, node: Node, value: Value, axes: list[int]) -> Value:
+def _squeezed_or_unsqueezed(context: Context, node: Node, value: Value, axes: list[int]) -> Value:
     slots = list(value.layout)
     if node.op == "Unsqueeze":
-        positions, value = named_slots(algebra, node, value, axes, len(slots) + len(axes))
+        positions, value = named_slots(context, node, value, axes, len(slots) + len(axes))
         for position in sorted(positions):
             slots.insert(position, Slot())
     else:
-        positions, value = named_slots(algebra, node, value, axes, len(slots))
+        positions, value = named_slots(context, node, value, axes, len(slots))
         if any(slots[position].full for position in positions):
             raise Unsupported("an axis that is squeezed may have any length")
         slots = [slot for position, slot in enumerate(slots) if position not in positions]
-    return value._replace(layout=layouts.labelled(tuple(slots), algebra.shape))
+    return value._replace(layout=layouts.labelled(tuple(slots), context.shape))
 
 
-def _split(algebra: Algebra, node: Node, value: Value, target: Shape) -> Value | None:
+def _split(context: Context, node: Node, value: Value, target: Shape) -> Value | None:
     """Data after a Reshape that splits an axis of x, which no layout can express.
 
     The result is a new x. It is followed here, with a flaw, only to explain a norm that takes its
     statistics after the split and applies them before it.
     """
-    in_order = layouts.full_axes(value.layout) == layouts.full_axes(layouts.own(algebra.shape))
-    pieces = refine(algebra.shape, target) if in_order else None
+    in_order = layouts.full_axes(value.layout) == layouts.full_axes(layouts.own(context.shape))
+    pieces = refine(context.shape, target) if in_order else None
     if not pieces:
         return None
     slots = []
@@ -103,7 +99,7 @@ def _is_statistic(value: Value) -> bool:
     return not any(poly.degree(monomial) for monomial in value.polynomial)
 
 
-def _misplaced_statistic(algebra: Algebra, node: Node, value: Value) -> Value | None:
+def _misplaced_statistic(context: Context, node: Node, value: Value) -> Value | None:
     """The result of a node through which axes cannot be followed.
 
     A statistic is put back where it came from, with a flaw, so that its norm can be explained.
@@ -111,41 +107,41 @@ def _misplaced_statistic(algebra: Algebra, node: Node, value: Value) -> Value | 
     if not _is_statistic(value):
         return None
     full = layouts.full_axes(value.layout)
-    layout = tuple(Slot((axis,), axis in full) for axis in range(-len(algebra.shape), 0))
+    layout = tuple(Slot((axis,), axis in full) for axis in range(-len(context.shape), 0))
     return flawed(value._replace(layout=layout), "reshaped", node)
 
 
-def gather(algebra: Algebra, node: Node, values: Values) -> Value | None:
-    return _misplaced_statistic(algebra, node, only_first(values))
+def gather(context: Context, node: Node, values: Values) -> Value | None:
+    return _misplaced_statistic(context, node, only_first(values))
 
 
-def expand(algebra: Algebra, node: Node, values: Values) -> Value | None:
+def expand(context: Context, node: Node, values: Values) -> Value | None:
     """Expand and Tile."""
     value = only_first(values)
-    if model := _expanded_like(algebra, node):
+    if model := _expanded_like(context, node):
         if layout := layouts.merged(value.layout, model.layout):
             return value._replace(layout=layout)
-    return _stretched(algebra, node, value) or _misplaced_statistic(algebra, node, value)
+    return _stretched(context, node, value) or _misplaced_statistic(context, node, value)
 
 
-def _expanded_like(algebra: Algebra, node: Node) -> Value | None:
+def _expanded_like(context: Context, node: Node) -> Value | None:
     """The value of t, if the node is Expand(…, Shape(t)). That needs no known rank."""
-    shape = algebra.graph.original_producer(node.inputs[1])
+    shape = context.graph.original_producer(node.inputs[1])
     if node.op != "Expand" or shape is None or shape.op != "Shape" or shape.proto.attribute:
         return None
-    return algebra.value(shape.inputs[0])
+    return context.value(shape.inputs[0])
 
 
-def _stretched(algebra: Algebra, node: Node, value: Value) -> Value | None:
+def _stretched(context: Context, node: Node, value: Value) -> Value | None:
     """A value repeated to the node's shape, which may only give axes of x their length back."""
-    target = algebra.graph.fact(node.outputs[0]).shape
+    target = context.graph.fact(node.outputs[0]).shape
     if target is None:
         return None
     if len(target) < len(value.layout):
         raise Unsupported("the result has fewer axes than the operand")
     slots = []
     for slot, dim in zip(layouts.padded(value.layout, len(target)), target, strict=True):
-        if dim != 1 and dim != layouts.length(algebra.shape, slot.axes):
+        if dim != 1 and dim != layouts.length(context.shape, slot.axes):
             return None
         slots.append(Slot(slot.axes, full=dim != 1))
     if not value.flaw and layouts.repeats_an_axis(slots):
@@ -153,41 +149,41 @@ def _stretched(algebra: Algebra, node: Node, value: Value) -> Value | None:
     return value._replace(layout=tuple(slots))
 
 
-def where(algebra: Algebra, node: Node, values: Values) -> Value | None:
+def where(context: Context, node: Node, values: Values) -> Value | None:
     """A Where whose condition is known is one branch, broadcast with the other two operands."""
     condition, if_true, if_false = node.inputs
-    holds = _verdict(algebra, condition)
+    holds = _verdict(context, condition)
     if holds is None:
-        return arithmetic.alter(algebra, node, values)
+        return arithmetic.alter(context, node, values)
     value, unused = (values[1], if_false) if holds else (values[2], if_true)
     if value is None:
         return None
-    if algebra.graph.fact(condition).rank == 0 and algebra.graph.fact(unused).rank == 0:
+    if context.graph.fact(condition).rank == 0 and context.graph.fact(unused).rank == 0:
         return value
-    return _stretched(algebra, node, value)
+    return _stretched(context, node, value)
 
 
-def _verdict(algebra: Algebra, condition: str) -> bool | None:
+def _verdict(context: Context, condition: str) -> bool | None:
     """Whether a condition holds, if it is constant or compares a count of x's elements with 0.
 
     Exporters guard a mean against a count of 0, for which the result is empty anyway.
     """
-    graph = algebra.graph
+    graph = context.graph
     if (constant := graph.fact(condition).uniform) is not None:
         return bool(constant)
     test = graph.original_producer(condition)
     if test is None or test.op not in ("Equal", "Greater", "Less"):
         return None
     left, right = (graph.fact(name).uniform for name in test.inputs)
-    if _is_count(algebra, left) and right == 0:
+    if _is_count(context, left) and right == 0:
         return test.op == "Greater"
-    if left == 0 and _is_count(algebra, right):
+    if left == 0 and _is_count(context, right):
         return test.op == "Less"
     return None
 
 
-def _is_count(algebra: Algebra, number: object) -> bool:
+def _is_count(context: Context, number: object) -> bool:
     """Whether a number is made of the dynamic lengths of x, and positive unless x is empty."""
     if not isinstance(number, Size):
         return False
-    return number.factor > 0 and set(symbols([number])) <= set(symbols(algebra.shape))
+    return number.factor > 0 and set(symbols([number])) <= set(symbols(context.shape))

@@ -4,17 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from ..graph.node import Node
+from ..graph.graph import Node
 from . import domain
 from . import polynomial as poly
+from .context import Context
 from .polynomial import Polynomial
 from .value import Guard, Value, doubted, guarded
-
-if TYPE_CHECKING:
-    from .evaluate import Algebra
-
 
 _TINY_EPSILON = 1.5e-7
 """The largest that is a guard outside a root. It changes a row of spread 3e-3 by 5e-5 of itself."""
@@ -28,14 +24,14 @@ def added(node: Node, value: Value, addends: Sequence[Polynomial]) -> Value:
     return total
 
 
-def guarded_sum(algebra: Algebra, node: Node, value: Value, addends: Sequence[Polynomial]) -> Value:
+def guarded_sum(context: Context, node: Node, value: Value, addends: Sequence[Polynomial]) -> Value:
     """A sum, in which a tiny number that is added to a deviation is a guard."""
     total = added(node, value, addends)
     epsilon = total.polynomial.get(poly.UNIT, 0)
     if epsilon <= 0 or len(total.polynomial) != 2:
         return total
     rest = poly.add(total.polynomial, poly.number(-epsilon))
-    size = as_deviation(algebra, rest, epsilon) if _root_of(rest) else None
+    size = as_deviation(context, rest, epsilon) if _root_of(rest) else None
     if size is None or size > _TINY_EPSILON:
         return total
     return guarded(total.holding(rest), Guard("outside", node, poly.moments(rest)[0].axes, size))
@@ -53,12 +49,12 @@ def _root_of(polynomial: Polynomial) -> Polynomial | None:
     return root.base if isinstance(root, poly.Power) and times == 0.5 else None
 
 
-def as_deviation(algebra: Algebra, statistic: Polynomial, number: float) -> float | None:
+def as_deviation(context: Context, statistic: Polynomial, number: float) -> float | None:
     """A bound on the deviation of x at which a variance, or its root, reaches a number."""
     if _root_of(statistic):
         statistic, number = poly.power(statistic, 2), number * number
     factor = poly.leading_factor(statistic)
-    if factor is None or not _is_variance(algebra, statistic):
+    if factor is None or not _is_variance(context, statistic):
         return None
     [(lengths, coefficient)] = factor.items()
     if number and any(times < 0 for _, times in lengths):  # it may be as small as it likes
@@ -66,31 +62,31 @@ def as_deviation(algebra: Algebra, statistic: Polynomial, number: float) -> floa
     return math.sqrt(number / coefficient)
 
 
-def raised(algebra: Algebra, node: Node, value: Value, exponent: float) -> Value:
+def raised(context: Context, node: Node, value: Value, exponent: float) -> Value:
     base = value.polynomial
     is_root = exponent % 1 != 0
     if is_root and not poly.is_non_negative(base):
         value = doubted(value, "sign", node)
     if (is_root or exponent < 0) and (factor := poly.leading_factor(base)):
         # N·E[x²] is a sum of squares that has not been divided by its count N.
-        counts = (algebra.count(moment.axes) for moment in poly.moments(base))
+        counts = (context.count(moment.axes) for moment in poly.moments(base))
         value = value._replace(summed=any(poly.equal(factor, count) for count in counts))
     return value.holding(poly.power(base, exponent))
 
 
-def absolute(algebra: Algebra, value: Value) -> Value:
+def absolute(context: Context, value: Value) -> Value:
     """|v| = √(v²). A variance is left as it is."""
-    if _is_variance(algebra, value.polynomial):
+    if _is_variance(context, value.polynomial):
         return value
     return value.holding(poly.power(poly.power(value.polynomial, 2), 0.5))
 
 
-def _is_variance(algebra: Algebra, polynomial: Polynomial) -> bool:
+def _is_variance(context: Context, polynomial: Polynomial) -> bool:
     """Whether this is c·E[x²] or c·Var[x], with c positive, plus a number that is not negative."""
     factor = poly.leading_factor(polynomial)
     if factor is None or polynomial.get(poly.UNIT, 0) < 0:
         return False
-    x, axes = poly.atom(algebra.input), poly.moments(polynomial)[0].axes
+    x, axes = poly.atom(context.input), poly.moments(polynomial)[0].axes
     forms = (poly.mean(poly.power(x, 2), axes), poly.variance(x, axes))
     without_number = {term: value for term, value in polynomial.items() if term != poly.UNIT}
     return any(poly.equal(without_number, poly.multiply(factor, form)) for form in forms)

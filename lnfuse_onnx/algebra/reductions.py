@@ -4,25 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from ..base.dtypes import FLOAT
 from ..graph.errors import Unreadable, Varies
-from ..graph.node import Node
+from ..graph.graph import Node
 from ..graph.sizes import unrounded
 from ..infer import products
 from ..infer.shapes import reduced_axes
 from . import arithmetic
 from . import layout as layouts
 from . import polynomial as poly
+from .context import Context
 from .errors import Unsupported
 from .layout import Slot
 from .movement import named_slots
 from .operations import absolute, added, raised
 from .value import Value, Values, flawed, only_first
-
-if TYPE_CHECKING:
-    from .evaluate import Algebra
 
 _POOLS = frozenset({"GlobalAveragePool", "AveragePool"})
 _MEANS = _POOLS | {"ReduceMean"}
@@ -40,10 +37,10 @@ def reduces(node: Node) -> bool:
     return node.op in REDUCTIONS or node.op in NORMALISERS
 
 
-def reduction(algebra: Algebra, node: Node, values: Values) -> Value:
+def reduction(context: Context, node: Node, values: Values) -> Value:
     """The Reduce operators, the pools and Einsum."""
     if node.op == "Einsum":
-        value = arithmetic.multiply(algebra, node, values)
+        value = arithmetic.multiply(context, node, values)
     else:
         value = only_first(values)
     rank = len(value.layout)
@@ -51,14 +48,14 @@ def reduction(algebra: Algebra, node: Node, values: Values) -> Value:
         axes = _axes_of(node, rank)
     except Varies:
         axes, value = [-1], flawed(value, "axes", node)
-    positions, value = named_slots(algebra, node, value, axes, rank)
+    positions, value = named_slots(context, node, value, axes, rank)
     along = layouts.full_axes([value.layout[position] for position in positions])
 
     if node.op == "ReduceL1":
-        value = absolute(algebra, value)
+        value = absolute(context, value)
     elif node.op in ("ReduceSumSquare", "ReduceL2"):
         value = value.holding(poly.power(value.polynomial, 2))
-    value = _mean(node, value, along) if node.op in _MEANS else _sum(algebra, node, value, along)
+    value = _mean(node, value, along) if node.op in _MEANS else _sum(context, node, value, along)
 
     keeps_axes = node.op != "Einsum" and node.attribute("keepdims", 1) == 1
     slots = []
@@ -68,14 +65,14 @@ def reduction(algebra: Algebra, node: Node, values: Values) -> Value:
         elif keeps_axes:
             slots.append(Slot(slot.axes, full=False))
     value = value._replace(layout=tuple(slots))
-    return raised(algebra, node, value, 0.5) if node.op == "ReduceL2" else value
+    return raised(context, node, value, 0.5) if node.op == "ReduceL2" else value
 
 
-def product(algebra: Algebra, node: Node, values: Values) -> Value | None:
+def product(context: Context, node: Node, values: Values) -> Value | None:
     """A MatMul, Gemm or Conv whose weights are one number is that number times a sum."""
     value, summation = only_first(values), products.summation(node)
-    factor = algebra.uniform(node.inputs[1])
-    offset = algebra.uniform(node.inputs[2]) if node.input(2) else 0.0
+    factor = context.uniform(node.inputs[1])
+    offset = context.uniform(node.inputs[2]) if node.input(2) else 0.0
     if summation is None or factor is None or offset is None:
         return None
     slots = list(value.layout)
@@ -87,20 +84,20 @@ def product(algebra: Algebra, node: Node, values: Values) -> Value | None:
     else:
         slots[summation.axis] = Slot(along, full=summation.copies > 1)
 
-    total = _sum(algebra, node, value, along)._replace(layout=tuple(slots))
+    total = _sum(context, node, value, along)._replace(layout=tuple(slots))
     scaled = poly.multiply(
-        total.polynomial, poly.number(factor * _coefficient(algebra, node, "alpha"))
+        total.polynomial, poly.number(factor * _coefficient(context, node, "alpha"))
     )
-    bias = poly.number(offset * _coefficient(algebra, node, "beta"))
+    bias = poly.number(offset * _coefficient(context, node, "beta"))
     return added(node, total, [scaled, bias])
 
 
-def _coefficient(algebra: Algebra, node: Node, name: str) -> float:
+def _coefficient(context: Context, node: Node, name: str) -> float:
     """A Gemm's alpha or beta, which is 1 for the other products. It may be a rounded 1/N."""
     number = node.attribute(name, 1.0)
     if not math.isfinite(number):
         raise Unsupported("a coefficient is not finite")
-    return unrounded(number, FLOAT, algebra.shape)
+    return unrounded(number, FLOAT, context.shape)
 
 
 def _mean(node: Node, value: Value, along: Sequence[int]) -> Value:
@@ -110,19 +107,19 @@ def _mean(node: Node, value: Value, along: Sequence[int]) -> Value:
     return added(node, value, means)
 
 
-def _sum(algebra: Algebra, node: Node, value: Value, along: Sequence[int]) -> Value:
-    if not value.flaw and _is_widened(algebra, node, value, along):
+def _sum(context: Context, node: Node, value: Value, along: Sequence[int]) -> Value:
+    if not value.flaw and _is_widened(context, node, value, along):
         raise Unsupported("a parameter has given an axis another length than x has")
     mean = _mean(node, value, along)
-    return mean.holding(poly.multiply(mean.polynomial, algebra.count(along)))
+    return mean.holding(poly.multiply(mean.polynomial, context.count(along)))
 
 
-def _is_widened(algebra: Algebra, node: Node, value: Value, along: Sequence[int]) -> bool:
+def _is_widened(context: Context, node: Node, value: Value, along: Sequence[int]) -> bool:
     """Whether a sum may have another number of addends than x has elements along its axes."""
-    shape = algebra.graph.fact(node.inputs[0]).shape or ()
+    shape = context.graph.fact(node.inputs[0]).shape or ()
     for slot, dim in zip(reversed(value.layout), reversed(shape), strict=False):
         is_summed = slot.full and slot.axes[0] in along
-        if is_summed and isinstance(dim, int) and dim != layouts.length(algebra.shape, slot.axes):
+        if is_summed and isinstance(dim, int) and dim != layouts.length(context.shape, slot.axes):
             return True
     return False
 

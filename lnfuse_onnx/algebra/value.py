@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..graph.node import Node
+from ..graph.graph import Node
 from .errors import Unsupported
 from .layout import Layout
 from .polynomial import Axes, Polynomial

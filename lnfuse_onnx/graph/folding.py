@@ -18,8 +18,8 @@ from ..base.limits import MAX_FOLDED
 from . import elements
 from .elements import by_numpy, is_symbolic
 from .errors import Malformed, Unreadable, Varies
-from .graph import Graph
-from .node import Node, axis_index, data_inputs, permutation, same_length
+from .graph import Graph, Node, data_inputs
+from .node import axis_index, permutation, same_length
 from .ops import CASTS, RESHAPES
 from .sizes import static
 

@@ -1,22 +1,172 @@
-"""A searchable view of one scope of a model: the main graph, a subgraph or a function's body."""
+"""The searchable graph of one scope: the main graph, a subgraph or a function's body.
+
+A graph holds its nodes and a node holds its subgraphs, so the two classes are defined together.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import onnx
+from onnx import helper
 
 from ..base.errors import damaged
-from ..base.protos import OWN_DOMAIN, subgraphs
+from ..base.protos import OWN_DOMAIN, STANDARD, FunctionKey, TensorReader, subgraphs
+from .errors import Malformed, Varies
 from .facts import UNKNOWN, Fact
-from .node import Node, data_inputs
-from .order import in_dependency_order
+from .order import topological_order
+from .schemas import interface_of
 from .sizes import Dim, Size, unknown
 
-if TYPE_CHECKING:
-    from .model import Model
+_MALFORMED = "malformed::"
+
+
+class ModelIndex(Protocol):
+    """What the graphs of one model share. `Model` implements and documents these members."""
+
+    proto: onnx.ModelProto
+    weights: TensorReader
+    functions: dict[FunctionKey, onnx.FunctionProto]
+    trained: set[str]
+    sometimes_one: set[str]
+    measured: set[str]
+    graphs: list[Graph]
+    main: Graph
+    bodies: dict[FunctionKey, Graph]
+
+    def new_name(self, wanted: str) -> str: ...
+
+    def import_domain(self, domain: str, graph: Graph) -> None: ...
+
+
+class Node:
+    """One operator in a graph."""
+
+    __slots__ = (
+        "bodies",
+        "graph",
+        "inputs",
+        "is_new",
+        "op",
+        "opset",
+        "outputs",
+        "position",
+        "proto",
+    )
+
+    def __init__(self, proto: onnx.NodeProto, graph: Graph, position: float) -> None:
+        self.proto = proto
+        self.graph = graph
+        self.position = position
+        # Going through a slice of a repeated field takes half as long as going through the field.
+        self.inputs: tuple[str, ...] = tuple(proto.input[:])
+        self.outputs: tuple[str, ...] = tuple(proto.output[:])
+        standard = proto.domain in STANDARD and not self.function
+        self.op: str = proto.op_type if standard else f"{proto.domain}::{proto.op_type}"
+        """The operator's type, after `domain::` unless it is a standard one.
+
+        A node that must not be looked into has a domain of its own, so that nothing matches it.
+        """
+        self.bodies: dict[str, Graph] = {}
+        self.is_new = False
+        """Whether this run made the node. No later rewrite looks into such a node."""
+        self.opset: int | None = graph.opset
+        """The opset that it is written for; None if it means the same in all later ones."""
+
+    @property
+    def function(self) -> onnx.FunctionProto | None:
+        """The local function that this node calls."""
+        functions, proto = self.graph.model.functions, self.proto
+        if not functions:
+            return None
+        return functions.get((proto.domain, proto.op_type, proto.overload))
+
+    @property
+    def label(self) -> str:
+        """The node's name, or that of its result where it has none."""
+        return str(self.proto.name or next(filter(None, self.outputs), self.proto.op_type))
+
+    def __str__(self) -> str:
+        return f"{self.op.removeprefix(_MALFORMED)} '{self.label}'"
+
+    @property
+    def malformed(self) -> bool:
+        """Whether it was found not to fit its operator, and so is hidden from every match."""
+        return self.op.startswith(_MALFORMED)
+
+    def fits(self, opset: int) -> bool:
+        """Whether it has the inputs, outputs and attributes that its operator takes in an opset."""
+        interface = interface_of(self.op.removeprefix(_MALFORMED), opset)
+        return interface is None or interface.admits(self.proto, self.inputs, self.outputs)
+
+    def hide_if_malformed(self) -> None:
+        if not self.fits(self.graph.opset):
+            self.op = _MALFORMED + self.op
+
+    def input(self, index: int) -> str:
+        """The name of an input; empty if it is left out."""
+        return self.inputs[index] if index < len(self.inputs) else ""
+
+    def choices(self, attribute: onnx.AttributeProto) -> Sequence[onnx.AttributeProto | None]:
+        """What an attribute is at each call of the enclosing function; None where it is unset."""
+        if not attribute.ref_attr_name:
+            return [attribute]
+        calls = self.graph.root.calls
+        return [call.get(attribute.ref_attr_name) for call in calls] or [None]
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        """An attribute's value. One that a function's caller gives may be `Unreadable`."""
+        for attribute in self.proto.attribute[:]:
+            if attribute.name != name:
+                continue
+            if attribute.ref_attr_name:
+                return self._passed_in(attribute, default)
+            return _value_of(attribute, default)
+        return default
+
+    def _passed_in(self, reference: onnx.AttributeProto, default: Any) -> Any:
+        """The value that every call of the enclosing function gives to an attribute."""
+        name, choices = reference.name, self.choices(reference)
+        interface = interface_of(self.op, self.graph.opset)
+        if interface and not all(interface.admits_value(name, choice) for choice in choices):
+            raise Malformed(f"a call leaves out attribute '{name}' of {self}, or mistypes it")
+        first, *rest = (_value_of(choice, default) for choice in choices)
+        if any(other != first for other in rest):
+            raise Varies(f"attribute '{name}' of {self} differs between calls")
+        return first
+
+    def at_first_call(self) -> onnx.NodeProto:
+        """A copy that stands alone: it has the attributes that its function's first call gives."""
+        proto = helper.make_node(self.proto.op_type, self.inputs, self.outputs)
+        for attribute in self.proto.attribute:
+            if (choice := self.choices(attribute)[0]) is not None:
+                proto.attribute.append(choice)
+                proto.attribute[-1].name = attribute.name
+        return proto
+
+    def reads(self) -> Iterator[str]:
+        """The names that it needs, with those that its subgraphs take from outside."""
+        yield from filter(None, self.inputs)
+        for body in self.bodies.values():
+            needed = [name for node in body.nodes for name in node.reads()] + body.outputs
+            yield from (name for name in needed if name not in body.defined)
+
+
+def _value_of(attribute: onnx.AttributeProto | None, default: Any) -> Any:
+    if attribute is None or attribute.type == attribute.UNDEFINED:
+        return default
+    if attribute.ref_attr_name:
+        raise Malformed(f"the default of attribute '{attribute.name}' is itself a reference")
+    return helper.get_attribute_value(attribute)
+
+
+def data_inputs(node: Node) -> tuple[str, ...]:
+    """The inputs whose values a node reads, and not only their shape or type."""
+    if node.op in ("Shape", "Size"):
+        return ()
+    return node.inputs[:1] if node.op == "CastLike" else node.inputs
 
 
 class Graph:
@@ -25,7 +175,7 @@ class Graph:
     def __init__(
         self,
         proto: onnx.GraphProto | onnx.FunctionProto,
-        model: Model,
+        model: ModelIndex,
         key: tuple[str, ...],
         opset: int,
         parent: Graph | None = None,
@@ -113,7 +263,14 @@ class Graph:
             scope._consumers.setdefault(name, {})[node] = None
 
     def _sort(self) -> None:
-        self.nodes = dict.fromkeys(in_dependency_order(self.nodes, self.producers))
+        """Sort the nodes topologically, and number their positions from 0."""
+        nodes = sorted(self.nodes, key=lambda node: node.position)
+        places = {node: place for place, node in enumerate(nodes)}
+        producers = (filter(None, map(self.producers.get, node.reads())) for node in nodes)
+        needs = [{places[producer] for producer in found} for found in producers]
+        self.nodes = dict.fromkeys(topological_order(nodes, needs))
+        for position, node in enumerate(self.nodes):
+            node.position = position
 
     @property
     def is_editable(self) -> bool:

@@ -34,8 +34,8 @@ class Model:
         self.measured: set[str] = set()
         """The symbols of the dynamic lengths that new nodes read with a Shape."""
         self.graphs: list[Graph] = []
-        self.main = Graph(proto.graph, self, (), self.opset)
-        self.bodies = {
+        self.main: Graph = Graph(proto.graph, self, (), self.opset)
+        self.bodies: dict[FunctionKey, Graph] = {
             key: Graph(body, self, ("function", *key), opset_of(body.opset_import) or self.opset)
             for key, body in self.functions.items()
         }

@@ -1,38 +1,22 @@
-"""Put nodes into dependency order."""
+"""Sort nodes topologically."""
 
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterable, Mapping
+from typing import TypeVar
 
 from ..base.errors import damaged
-from .node import Node
+
+T = TypeVar("T")
 
 
-def in_dependency_order(unsorted: Iterable[Node], producers: Mapping[str, Node]) -> list[Node]:
-    """The nodes, of which as few as possible have moved. Each gets its index as its position."""
-    nodes = sorted(unsorted, key=lambda node: node.position)
-    _renumber(nodes)
-    needs = [_source_positions(node, producers) for node in nodes]
-    in_order = all(max(need, default=-1) < position for position, need in enumerate(needs))
-    if not in_order:
-        nodes = _ordered(nodes, needs)
-        _renumber(nodes)
-    return nodes
+def topological_order(nodes: list[T], needs: list[set[int]]) -> list[T]:
+    """The nodes with each after its producers, and as few of them moved as possible.
 
-
-def _source_positions(node: Node, producers: Mapping[str, Node]) -> set[int]:
-    sources = filter(None, map(producers.get, node.reads()))
-    return {int(source.position) for source in sources}
-
-
-def _renumber(nodes: list[Node]) -> None:
-    for position, node in enumerate(nodes):
-        node.position = position
-
-
-def _ordered(nodes: list[Node], needs: list[set[int]]) -> list[Node]:
-    """Sort topologically, taking the earliest ready node each time. `needs` holds positions."""
+    `needs` holds the positions of each node's producers, and is used up.
+    """
+    if all(max(need, default=-1) < position for position, need in enumerate(needs)):
+        return nodes
     waiting: list[list[int]] = [[] for _ in nodes]
     for position, need in enumerate(needs):
         for source in need:

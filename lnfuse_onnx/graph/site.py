@@ -11,7 +11,7 @@ from ..base.codes import BY_REQUEST
 from ..base.limits import MAX_RANK
 from . import folding
 from .facts import Fact
-from .node import Node
+from .graph import Node
 from .sizes import Dim
 
 

@@ -10,9 +10,8 @@ import onnx
 
 from ..base.protos import function_key
 from ..graph.facts import Fact, renamed, symbols_of
-from ..graph.graph import Graph
+from ..graph.graph import Graph, Node
 from ..graph.model import Model
-from ..graph.node import Node
 from ..graph.sizes import unknown
 
 Attributes = dict[str, onnx.AttributeProto]

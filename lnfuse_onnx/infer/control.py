@@ -13,8 +13,8 @@ import onnx
 from ..base.dtypes import BOOL, INT64
 from ..graph.errors import Malformed
 from ..graph.facts import Fact, common, declared, renamed
-from ..graph.graph import Graph
-from ..graph.node import Node, axis_index, same_length
+from ..graph.graph import Graph, Node
+from ..graph.node import axis_index, same_length
 from ..graph.sizes import Dim, symbols, unknown
 
 _DEEPEST_LOOP = 3

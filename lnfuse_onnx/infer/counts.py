@@ -12,8 +12,7 @@ from functools import cached_property
 
 from ..graph import elements
 from ..graph.facts import renamed, symbols_of
-from ..graph.graph import Graph
-from ..graph.node import Node
+from ..graph.graph import Graph, Node
 from ..graph.sizes import Dim, Size, is_integral, product, quotient, serial, symbols, unknown
 
 

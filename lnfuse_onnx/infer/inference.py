@@ -12,12 +12,12 @@ import onnx
 
 from ..base.dtypes import BOOL, FLOATS, TYPES
 from ..base.limits import MAX_RANK
+from ..base.protos import TensorReader
 from ..graph import folding, ops
 from ..graph.errors import Unreadable
 from ..graph.facts import SMALL, UNKNOWN, Fact, common, declared, renamed, signature, symbols_of
-from ..graph.graph import Graph
+from ..graph.graph import Graph, Node
 from ..graph.model import Model
-from ..graph.node import Node
 from ..graph.schemas import schema_of
 from ..graph.sizes import Dim, Shape, is_length, unknown
 from . import calls, shapes, values
@@ -42,7 +42,7 @@ def infer(model: Model) -> None:
         _Inference(model, use_stored=False).run()
 
 
-def tensor_fact(model: Model, tensor: onnx.TensorProto) -> Fact:
+def tensor_fact(weights: TensorReader, tensor: onnx.TensorProto) -> Fact:
     """The fact of an initializer, or of a Constant's tensor."""
     dtype, shape = tensor.data_type, tuple(tensor.dims)
     if dtype not in TYPES:
@@ -50,7 +50,7 @@ def tensor_fact(model: Model, tensor: onnx.TensorProto) -> Fact:
     if not _is_usable(shape):
         return Fact(dtype)
     if dtype in _WITH_VALUES and math.prod(shape) <= SMALL:
-        return Fact(dtype, shape, model.weights.read(tensor))
+        return Fact(dtype, shape, weights.read(tensor))
     return Fact(dtype, shape)
 
 
@@ -68,7 +68,7 @@ def results(node: Node, opset: int) -> list[Fact]:
 def _results(node: Node, inputs: list[Fact], opset: int) -> list[Fact]:
     if node.op == "Constant":
         tensor = folding.literal(node)
-        return [] if tensor is None else [tensor_fact(node.graph.model, tensor)]
+        return [] if tensor is None else [tensor_fact(node.graph.model.weights, tensor)]
     if measured := values.measurement(node, inputs):
         return [measured]
     if node.op not in shapes.SHAPE_FUNCTIONS:
@@ -128,7 +128,7 @@ class _Inference:
         facts = graph.facts = dict(zip(graph.inputs, inputs, strict=False))
         graph.lengths = {}
         for name, tensor in graph.initializers.items():
-            facts[name] = tensor_fact(self.model, tensor)
+            facts[name] = tensor_fact(self.model.weights, tensor)
         stored, counts = _stored_types(graph), Counts(graph)
         for node in graph.nodes:
             found = self.node(node)

@@ -8,8 +8,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
-from ..graph.graph import Graph
-from ..graph.node import Node
+from ..graph.graph import Graph, Node
 from ..graph.ops import ARITHMETIC, CASTS
 from ..graph.sizes import symbols
 from .calls import callee

@@ -14,7 +14,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from ..graph.facts import UNKNOWN, Fact, declared
-from ..graph.node import Node, same_length
+from ..graph.graph import Node
+from ..graph.node import same_length
 from ..graph.schemas import schema_of
 from ..graph.sizes import Dim, Shape, Size, unknown
 

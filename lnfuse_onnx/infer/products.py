@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 from ..graph import folding, ops
 from ..graph.errors import Unreadable
-from ..graph.graph import Graph
-from ..graph.node import Node
+from ..graph.graph import Graph, Node
 from ..graph.sizes import Shape, static
 
 PRODUCTS = frozenset({"MatMul", "Gemm", "Conv"})

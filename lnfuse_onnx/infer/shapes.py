@@ -19,7 +19,8 @@ from ..graph import ops
 from ..graph.errors import Malformed, Unreadable
 from ..graph.facts import UNKNOWN, Fact
 from ..graph.folding import filler, integers, slices
-from ..graph.node import Node, axis_index, permutation, same_length
+from ..graph.graph import Node
+from ..graph.node import axis_index, permutation, same_length
 from ..graph.sizes import Dim, Shape, Size, product, quotient, static, unknown
 
 ShapeFunction = Callable[[Node, list[Fact]], Fact]

@@ -7,9 +7,7 @@ from collections.abc import Sequence
 import onnx
 
 from ..base.protos import STANDARD, function_key
-from ..graph.graph import Graph
-from ..graph.model import Model
-from ..graph.node import Node
+from ..graph.graph import Graph, ModelIndex, Node
 from ..graph.sizes import symbols
 from .inference import results, tensor_fact
 
@@ -31,7 +29,7 @@ def splice(
             model.import_domain(proto.domain, graph)
     added = graph.replace(old, nodes, tensors)
     for tensor in tensors:
-        graph.facts[tensor.name] = tensor_fact(model, tensor)
+        graph.facts[tensor.name] = tensor_fact(model.weights, tensor)
     for node in added:
         if node.op == "Shape":
             model.measured.update(symbols(graph.fact(node.inputs[0]).shape or ()))
@@ -42,7 +40,7 @@ def splice(
     return added
 
 
-def _add_function(model: Model, function: onnx.FunctionProto) -> None:
+def _add_function(model: ModelIndex, function: onnx.FunctionProto) -> None:
     if function_key(function) in model.functions:
         return
     model.proto.functions.append(function)

@@ -14,7 +14,8 @@ import numpy as np
 from ..base.dtypes import FLOATS, INT64, Array
 from ..graph import elements, folding
 from ..graph.facts import SMALL, Fact
-from ..graph.node import Node, axis_index
+from ..graph.graph import Node
+from ..graph.node import axis_index
 from ..graph.sizes import product, static, unknown
 from .shapes import reduced_axes
 

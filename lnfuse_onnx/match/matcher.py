@@ -5,16 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from ..base.dtypes import Array
 from ..graph import folding
-from ..graph.graph import Graph
-from ..graph.node import Node
-
-if TYPE_CHECKING:
-    from .pattern import Pattern
-
+from ..graph.graph import Graph, Node
 
 Reason = Callable[[], str]
 """Why an attempt failed. Most attempts do, so the words are made only when someone asks."""
@@ -72,6 +67,18 @@ class Edge(NamedTuple):
 
     def __str__(self) -> str:
         return f"operand {self.operand} of {self.reader}" if self.reader else f"'{self.tensor}'"
+
+
+class Pattern:
+    """A description of how a tensor is made. Build one with `op`, `const`, `only` and the rest."""
+
+    def fit(self, edge: Edge, match: Match, matcher: Matcher) -> Iterator[Match]:
+        """Each way to extend `match` so that this pattern describes the edge's tensor."""
+        raise NotImplementedError
+
+    def roots(self) -> frozenset[str] | None:
+        """The operator types that the last node of a match can have; None for any."""
+        return frozenset()  # a tensor or a constant alone covers no node
 
 
 class Matcher:

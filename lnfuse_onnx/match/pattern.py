@@ -18,26 +18,13 @@ import numpy as np
 from ..base.dtypes import Array, rounded
 from ..base.protos import STANDARD
 from ..graph import folding
-from ..graph.graph import Graph
-from ..graph.node import Node
-from .matcher import Edge, Match, Matcher
+from ..graph.graph import Graph, Node
+from .matcher import Edge, Match, Matcher, Pattern
 
 _COMMUTATIVE = frozenset({"Add", "Mul", "Sum", "Mean", "Max", "Min", "And", "Or", "Xor", "Equal"})
 _MOST_PERMUTED = 4
 
 Predicate = Callable[[Node], bool]
-
-
-class Pattern:
-    """A description of how a tensor is made. Build one with `op`, `const`, `only` and the rest."""
-
-    def fit(self, edge: Edge, match: Match, matcher: Matcher) -> Iterator[Match]:
-        """Each way to extend `match` so that this pattern describes the edge's tensor."""
-        raise NotImplementedError
-
-    def roots(self) -> frozenset[str] | None:
-        """The operator types that the last node of a match can have; None for any."""
-        return frozenset()  # a tensor or a constant alone covers no node
 
 
 def _bind(name: str | None, edge: Edge, match: Match, matcher: Matcher) -> Match | None:

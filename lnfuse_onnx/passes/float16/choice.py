@@ -10,9 +10,8 @@ from ...base.dtypes import FLOAT, FLOAT16, FLOATS, LEAST_NORMAL
 from ...base.limits import LARGEST_FLOAT16
 from ...base.protos import function_key
 from ...graph import folding, ops
-from ...graph.graph import Graph, Tensor
+from ...graph.graph import Graph, Node, Tensor, data_inputs
 from ...graph.model import Model
-from ...graph.node import Node, data_inputs
 from .operands import tied
 from .ranges import Ranges
 

@@ -8,8 +8,7 @@ from typing import NamedTuple
 from ...base.dtypes import FLOATS, Array
 from ...graph import folding, ops
 from ...graph.facts import Fact
-from ...graph.graph import Graph, Tensor
-from ...graph.node import Node, data_inputs
+from ...graph.graph import Graph, Node, Tensor, data_inputs
 
 
 class Constant(NamedTuple):

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from ....algebra.meanings import understands
 from ....algebra.reductions import NORMALISERS, reduces
-from ....graph.graph import Graph
-from ....graph.node import Node, data_inputs
+from ....graph.graph import Graph, Node, data_inputs
 
 _MOST_TENSORS = 24
 SQUARING_REDUCTIONS = NORMALISERS | frozenset({"ReduceSumSquare", "ReduceL2", "Einsum"})

@@ -21,8 +21,7 @@ from ....algebra.reductions import reduces
 from ....algebra.value import Value
 from ....base.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, FLOATS, ULP, narrowest
 from ....graph import folding
-from ....graph.graph import Graph
-from ....graph.node import Node, data_inputs
+from ....graph.graph import Graph, Node, data_inputs
 from .terms import Formula, Term
 
 _MOST_SOURCES = 16

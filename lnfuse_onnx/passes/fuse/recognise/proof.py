@@ -22,7 +22,7 @@ from ....algebra.reductions import reduces
 from ....algebra.value import Value
 from ....base.dtypes import FLOAT, rounded
 from ....graph import folding
-from ....graph.node import Node, data_inputs
+from ....graph.graph import Node, data_inputs
 from ....graph.site import Refusal
 from .approximation import misplaced
 from .flaws import explain_flaw
