@@ -25,6 +25,7 @@ def test_a_published_model(name):
     assert report["verification"]["model"]["status"] == "passed" or name != "MiniLM"
 
 
+@pytest.mark.corpus
 @pytest.mark.skipif(not (SHARED / "score.py").exists(), reason="no scorer and corpus in ../shared")
 @pytest.mark.parametrize(
     ("kinds", "options"),
