@@ -61,11 +61,11 @@ def each(check, seeds):
 
 @pytest.mark.parametrize("share", range(4))
 def test_every_spelling_fuses_with_equal_numbers(seeds, share):
-    assert list(each(check_spelling, seeds(240, share)))
+    assert list(each(check_spelling, seeds(400, share)))
 
 
 @pytest.mark.parametrize("share", range(4))
 def test_a_mutant_keeps_its_numbers_whether_or_not_it_fuses(seeds, share):
-    outcomes = list(each(check_mutant, seeds(480, share)))
+    outcomes = list(each(check_mutant, seeds(800, share)))
     assert outcomes.count(True) > len(outcomes) / 10
     assert outcomes.count(False) > len(outcomes) / 10

@@ -62,7 +62,7 @@ def survive(seed):
 @pytest.mark.skipif(sys.platform != "linux", reason="the caps need Linux")
 @pytest.mark.parametrize("share", range(4))
 def test_corruptions(seeds, share):
-    chosen = seeds(240, share)
+    chosen = seeds(400, share)
     command = [
         sys.executable,
         "-m",
