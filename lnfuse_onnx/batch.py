@@ -18,11 +18,14 @@ from .files.loaded import LoadedFile, Stamp, changed
 from .files.save import save
 from .files.staging import Staging, check_replaceable
 from .inputs.files import sample_files
+from .match.pattern import Pattern
 from .options import Options
+from .passes.fuse.rules.custom import Rule
 from .pipeline import Glob, Processed, Progress, idle_globs, process
 from .report.files import check_report_paths, new_record, preamble, stage_reports, write_reports
 from .report.record import Report
 from .settings.configuration import Configuration
+from .targets.catalogue import TARGETS
 
 
 class Batch:
@@ -50,7 +53,6 @@ class Batch:
         self.errors: list[LnfuseError] = []
         self.last: Source | None = None
         """The fused form of the last model."""
-        self._reports = [Path(path) for path in options.report]
         self._globs: list[dict[Glob, bool]] = []
         """For each model that was searched, which globs have matched in it."""
         self._export: folder.Export | None = None
@@ -84,13 +86,14 @@ class Batch:
     def _configure(self, configuration: Configuration, models: list[Path]) -> None:
         """Settle the options of every model, so that a wrong one stops the run before any work."""
         if configuration.path:
-            reports.keep_off(self._reports, [configuration.path], "the settings file")
-        if self._reports:
+            reports.keep_off(self.options.report, [configuration.path], "the settings file")
+        if self.options.report:
             samples = sample_files(list(configuration.samples()))
-            reports.keep_off(self._reports, samples, "a file of --inputs")
+            reports.keep_off(self.options.report, samples, "a file of --inputs")
         for model in models:
             try:
                 self._own_options[model] = Options(**configuration.keywords(model))
+                _check_opset(self._own_options[model])
             except LnfuseError as error:
                 if configuration.path:
                     error.args = (f"{model}, with the settings of {configuration.path}: {error}",)
@@ -150,7 +153,7 @@ class Batch:
         with naming(None):
             if self._export:
                 self._export.carry_rest(staging)
-            reports.keep_off(self._reports, staging.written, "a file of the output")
+            reports.keep_off(self.options.report, staging.written, "a file of the output")
             stage_reports(report, self.options, staging)
             staging.check()
         announce(report)
@@ -158,7 +161,7 @@ class Batch:
         home = self.destination
         if home and not self.many:
             home = home.parent
-        staging.commit(lock=home, first=self._reports)
+        staging.commit(lock=home, first=self.options.report)
 
     def _jobs(self) -> Iterator[tuple[Path, Path | None]]:
         destination = self.destination
@@ -169,7 +172,7 @@ class Batch:
                 yield source, destination
                 continue
             models, others = folder.contents(source)
-            reports.keep_off_models(self._reports, models)
+            reports.keep_off_models(self.options.report, models)
             if destination:
                 folder.check_destination(source, destination)
                 self._export = folder.Export(source, destination, models, others)
@@ -183,9 +186,9 @@ class Batch:
         assert destination
         files = [*models, *others]
         copies = [destination / file.relative_to(source) for file in files]
-        reports.keep_off(self._reports, others, "a file of the input")
-        reports.keep_off(self._reports, copies, "a file of the output")
-        reports.keep_off_models(self._reports, list(filter(is_model, destination.rglob("*"))))
+        reports.keep_off(self.options.report, others, "a file of the input")
+        reports.keep_off(self.options.report, copies, "a file of the output")
+        reports.keep_off_models(self.options.report, list(filter(is_model, destination.rglob("*"))))
         folder.check_overwrites(files, source, destination)
 
     def _hash(self, file: LoadedFile | None) -> str | None:
@@ -248,6 +251,19 @@ class Batch:
 
 def preflight(options: Options, models: Sequence[Path] = ()) -> None:
     """Refuse what would only fail after the work is done."""
+    _check_opset(options)
+    for rule in options.rules:
+        if not isinstance(rule, Rule) or not isinstance(rule.pattern, Pattern):
+            raise LnfuseError("rules: one is no Rule with a pattern. Give Rule(name, op(...), ...)")
+        if (rule.opset or 0) not in range(onnx.defs.onnx_opset_version() + 1):
+            raise LnfuseError(f"rules: one has the opset {rule.opset!r}. Give one that onnx knows")
     check_report_paths(options, models)
     for provider in options.provider:
         support.require(provider)
+
+
+def _check_opset(options: Options) -> None:
+    opset, opsets = options.opset, TARGETS[options.target].opsets
+    if opset is not None and opset not in opsets:
+        side = f"at least {opsets[0]}" if opset < opsets[0] else f"at most {opsets[-1]}"
+        raise LnfuseError(f"--opset is {opset}. For the target {options.target}, give {side}")

@@ -1,93 +1,157 @@
-"""The options of a run, checked once. Each is named after its flag."""
+"""The options of a run. Each field declares a keyword, and with a section, a flag and a key too."""
 
 from __future__ import annotations
 
-import math
-import os
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from numbers import Integral
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
-import onnx
-
-from .base.errors import LnfuseError
+from .base.errors import LnfuseError, naming
+from .base.option import declared, listed, option, wrong_type
+from .base.providers import PROVIDERS
 from .base.rules import RULES
-from .execute.protocol import PROVIDER_MODULES
-from .targets.catalogue import TARGETS
+
+_fusing = partial(option, section="Choose what to fuse")
+_preparing = partial(option, section="Prepare for a back end")
+_verifying = partial(option, section="Verify the result")
+_guarding = partial(option, section="Guard a pipeline")
+_reporting = partial(option, section="Report")
+
+_RULES = sorted(rule.name for rule in RULES)
+_ON = ", ".join(sorted(rule.name for rule in RULES if rule.default))
+_OFF = ", ".join(sorted(rule.name for rule in RULES if not rule.default))
+
+_TARGETS = ["onnx", "onnxruntime", "tensorrt", "ncnn", "mmdeploy"]
+_TARGETS += ["pnnx", "qnn", "openvino", "opencv", "tvm"]
+"""The names in targets/catalogue.py, which --help must not wait for, as it imports onnx."""
+
+
+def _samples(given: Any) -> tuple[Path | Mapping[str, Any], ...]:
+    """The paths and mappings that `inputs` gives."""
+    if given is None or isinstance(given, Mapping | str):
+        given = [given] if given else []
+    entries = listed(given)
+    for entry in entries:
+        if not isinstance(entry, Mapping | str | PathLike):
+            raise wrong_type(entry, "paths, or mappings from an input's name to its array")
+    return tuple(entry if isinstance(entry, Mapping) else Path(entry) for entry in entries)
+
+
+def _parse_shapes(texts: Sequence[str]) -> dict[str, tuple[int, ...]]:
+    """The lengths for each name in texts such as `x=1x128`."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    for text in texts:
+        if not (match := re.fullmatch(r"(.+)=(\d+(?:[xX,]\d+)*)?", text)):
+            raise LnfuseError(f"'{text}' is no shape. Give one of the form NAME=1x128")
+        name, shape = match[1], tuple(map(int, re.findall(r"\d+", match[2] or "")))
+        if shapes.setdefault(name, shape) != shape:
+            raise LnfuseError(f"'{name}' is given two shapes. Choose one")
+    return shapes
+
+
+def _shapes(given: Any) -> dict[str, tuple[int, ...]]:
+    """The lengths for each name in the mapping that `shape` gives."""
+    if not isinstance(given, Mapping):
+        raise wrong_type(given, "a mapping, as in {'input_ids': (1, 128)}")
+    for name, shape in given.items():
+        if not isinstance(shape, Sequence) or not all(
+            isinstance(n, Integral) and int(n) >= 0 for n in shape
+        ):
+            raise LnfuseError(f"the shape of '{name}' is {shape!r}. Give lengths, as in (1, 128)")
+    return {name: tuple(map(int, shape)) for name, shape in given.items()}
 
 
 @dataclass
 class Options:
-    opset: int | None = None
-    target: str = "onnx"
-    enable: Sequence[str] = ()
-    disable: Sequence[str] = ()
-    exclude: Sequence[str] = ()
-    approximate: bool = False
-    expand: bool = False
-    float16: str | None = None
-    rules: Sequence[Any] = ()
-    verify: str = "auto"
-    provider: Sequence[str] = ("cpu",)
-    inputs: Any = None
-    shape: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    seed: int = 0
-    tolerance: float | None = None
-    bench: bool = False
-    strict: bool = False
-    accept: Sequence[str] = ()
-    report: Sequence[str | os.PathLike[str]] = ()
+    """The validated options of one model. `batch.preflight` has the checks that need onnx."""
+
+    rules: Sequence[Any] = option((), "Rules of your own.")
+    enable: Sequence[str] = _fusing((), f"Turn on one of {_OFF}.", metavar="RULE", choices=_RULES)
+    disable: Sequence[str] = _fusing((), f"Turn off one of {_ON}.", metavar="RULE", choices=_RULES)
+    exclude: Sequence[str] = _fusing((), "Leave the norms whose location matches.", metavar="GLOB")
+    approximate: bool = _fusing(False, "Also fuse what differs only on zero or constant rows.")
+
+    target: str = _preparing("onnx", "Who will load the output; onnx by default.", choices=_TARGETS)
+    opset: int | None = _preparing(
+        None, "The output's opset, higher or down to 11. RMSNorm needs 23.", metavar="N"
+    )
+    expand: bool = _preparing(False, "Write every norm as primitive operators.")
+    float16: str | None = _preparing(
+        None,
+        "check: is the model right in float16? convert: write float16 wherever it is safe.",
+        choices=["check", "convert"],
+    )
+
+    verify: str = _verifying(
+        "auto",
+        "auto (default): each fused site, and the model if it can be judged. "
+        "model: both must pass.",
+        choices=["auto", "sites", "model", "none"],
+    )
+    provider: Sequence[str] = _verifying(
+        ("cpu",), "Where to verify; cpu by default.", choices=list(PROVIDERS)
+    )
+    inputs: Sequence[Path | Mapping[str, Any]] = _verifying(
+        (),
+        "Real samples: .npz, .npy, test_data_set_N, Polygraphy's .json, or a folder.",
+        metavar="PATH",
+        convert=_samples,
+    )
+    shape: Mapping[str, Sequence[int]] = _verifying(
+        {},
+        "The shape of an input, or the length of a named dimension, for the model check.",
+        metavar="NAME=1x128",
+        parse=_parse_shapes,
+        convert=_shapes,
+    )
+    seed: int = _verifying(0, "The seed of the made-up inputs.", metavar="N")
+    tolerance: float | None = _verifying(
+        None,
+        "The largest error allowed, as a share of each channel's largest magnitude.",
+        metavar="T",
+    )
+
+    check: bool = _guarding(
+        False, "Write nothing; exit 1 if any IN has something to fuse.", keyword=False, per_run=True
+    )
+    strict: bool = _guarding(False, "Exit 1, writing nothing, if a norm stays decomposed.")
+    accept: Sequence[str] = _guarding(
+        (), "--strict lets the norms whose location matches stay.", metavar="GLOB"
+    )
+
+    report: Sequence[Path] = _reporting(
+        (),
+        "Write a .json, .md or .html report; - is JSON on standard output.",
+        metavar="FILE",
+        per_run=True,
+    )
+    bench: bool = _reporting(False, "Time both models, interleaved.")
+    quiet: bool = _reporting(False, "Print only warnings and errors.", keyword=False, per_run=True)
 
     def __post_init__(self) -> None:
-        from .passes.fuse.rules.custom import Rule
-
-        for name in ("enable", "disable", "exclude", "accept", "provider", "report", "rules"):
-            value = getattr(self, name)
-            alone = isinstance(value, str | os.PathLike | Rule)
-            setattr(self, name, (value,) if alone else tuple(value))
+        for name, declaration in OPTIONS.items():
+            if declaration.choices is _RULES:  # the user's own rules can be named too
+                own = [str(rule.name) for rule in self.rules if hasattr(rule, "name")]
+                declaration = declaration._replace(choices=_RULES + own)
+            with naming(name):
+                setattr(self, name, declaration.validated(getattr(self, name)))
         self.provider = tuple(dict.fromkeys(self.provider)) or ("cpu",)
-        self._check_rules()
-        _choose("target", [self.target], TARGETS)
-        _choose("verification", [self.verify], ("auto", "sites", "model", "none"))
-        _choose("float16 job", [self.float16 or "check"], ("check", "convert"))
         if self.float16 == "convert" and not self.inputs:
             raise LnfuseError(
                 "--float16 convert needs real samples, as it goes by their ranges. Give --inputs"
             )
-        _choose("provider", self.provider, tuple(PROVIDER_MODULES))
-        if self.tolerance is not None and not 0 <= self.tolerance < math.inf:
-            raise LnfuseError(f"the tolerance is {self.tolerance}. Give a finite number from 0 up")
-        if self.seed < 0:
-            raise LnfuseError(f"the seed is {self.seed}. Give a whole number from 0 up")
-        if not isinstance(self.shape, Mapping):
-            raise LnfuseError("`shape` is no mapping. Give one, as in {'input_ids': (1, 128)}")
-        for name, shape in self.shape.items():
-            if not isinstance(shape, Sequence) or not all(
-                isinstance(n, int) and n >= 0 for n in shape
-            ):
-                raise LnfuseError(f"the shape of '{name}' is {shape}. Give lengths, as in (1, 128)")
-        opsets = TARGETS[self.target].opsets
-        if self.opset is not None and self.opset not in opsets:
-            side = f"at least {opsets[0]}" if self.opset < opsets[0] else f"at most {opsets[-1]}"
-            raise LnfuseError(f"--opset is {self.opset}. For the target {self.target}, give {side}")
-
-    def _check_rules(self) -> None:
-        from .passes.fuse.rules.custom import Rule
-
-        for rule in self.rules:
-            if not isinstance(rule, Rule) or (rule.opset or 0) > onnx.defs.onnx_opset_version():
-                raise LnfuseError("each of `rules` must be a Rule, with an opset that onnx knows")
-        names = {rule.name for rule in RULES} | {rule.name for rule in self.rules}
-        _choose("rule", [*self.enable, *self.disable], names)
         if self.expand and self.enable:
             raise LnfuseError("--expand fuses nothing, so --enable has no effect. Choose one")
         if both := sorted(set(self.enable) & set(self.disable)):
             raise LnfuseError(f"{both[0]} is both enabled and disabled. Choose one")
 
 
-def _choose(what: str, given: Sequence[str], known: Collection[str]) -> None:
-    for name in given:
-        if name not in known:
-            raise LnfuseError(
-                f"there is no {what} '{name}'. Choose from {', '.join(sorted(known))}"
-            )
+OPTIONS = declared(Options)
+
+FLAGS = {declaration.key: declaration for declaration in OPTIONS.values() if declaration.section}
+"""The options that the command line and a settings file can give, by key."""

@@ -43,8 +43,8 @@ def first_line(error: BaseException) -> str:
 
 
 @contextlib.contextmanager
-def naming(path: Path | None) -> Iterator[None]:
-    """Turn whatever goes wrong into an LnfuseError that names the file."""
+def naming(path: Path | str | None) -> Iterator[None]:
+    """Turn whatever goes wrong into an LnfuseError that names a file, or an option."""
     name = f"{path}: " if path else ""
     try:
         yield

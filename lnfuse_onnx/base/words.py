@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import difflib
+from collections.abc import Collection
+
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
@@ -10,3 +13,10 @@ def counted(count: int, noun: str) -> str:
 def first_of(first: object, count: int) -> str:
     """One of `count` things, which speaks for them all."""
     return f"{first} and {count - 1:,} more" if count > 1 else str(first)
+
+
+def suggestion(word: str, known: Collection[str]) -> str:
+    """The remedy for an unknown word: the nearest known one, and the list of them all."""
+    close = difflib.get_close_matches(word.lower(), known, n=1)
+    guess = f"Did you mean '{close[0]}'? " if close else ""
+    return f"{guess}Choose from {', '.join(sorted(known))}"

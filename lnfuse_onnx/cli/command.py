@@ -17,6 +17,7 @@ from .. import __version__
 from ..base import signals
 from ..base.errors import LnfuseError
 from ..execute import worker
+from ..options import Options
 from ..report import record
 from ..report.record import Report
 from ..settings.configuration import Configuration
@@ -40,17 +41,21 @@ class _Command(click.Command):
 
 @click.command(
     cls=_Command,
-    params=[*flags.OPTIONS.values(), *flags.NEGATIONS.values(), *flags.SETTINGS],
+    params=list(flags.parameters()),
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Exit status: 0 done; 1 --check or --strict objects; 2 bad usage, unusable input, or "
     "the run could not finish; 3 verification failed. On any but 0, OUT is as it was.",
 )
 @click.argument("paths", metavar="IN [OUT]", nargs=-1, required=True)
+@click.option(
+    "--config",
+    multiple=True,
+    metavar="FILE",
+    help="Read this file, and not the nearest lnfuse.toml or pyproject.toml.",
+)
+@click.option("--no-config", is_flag=True, help="Read no settings file.")
 @click.version_option(__version__, message="lnfuse %(version)s")
-@click.pass_context
-def main(
-    context: click.Context, /, paths: tuple[str, ...], config: str | None, no_config: bool, **_: Any
-) -> None:
+def main(paths: tuple[str, ...], config: tuple[str, ...], no_config: bool, **params: Any) -> None:
     """Fuse the decomposed normalisations in an ONNX model, and verify the result.
 
     \b
@@ -63,21 +68,20 @@ def main(
     A switch that the settings file turns on is turned off with --no-, as in --no-strict.
     """
     try:
-        configuration = _configuration(config, no_config, flags.given(context))
+        configuration = _configuration(config, no_config, flags.given(params))
     except LnfuseError as error:
         complain(error)
         sys.exit(error.exit_status)
-    check, quiet = (configuration.of_the_run(key, False) for key in ("check", "quiet"))
+    check, quiet = configuration.per_run("check"), configuration.per_run("quiet")
     if check and len(paths) == 2 and "check" not in configuration.command_line:
         raise click.UsageError(
             f"{configuration.path} sets 'check', which writes no OUT. Give --check to check both "
             "paths, or remove the key"
         )
     sources, destination = _sources_and_destination(paths, check)
-    reports = configuration.of_the_run("report", ())
     stop = signals.current_stop()
     with signals.handled(stop):
-        printer = Printer(as_json="-" in reports, quiet=quiet, check=check)
+        printer = Printer(as_json="-" in configuration.per_run("report"), quiet=quiet, check=check)
         status, found, errors = _run(sources, destination, configuration, printer, stop)
         status = max(status, printer.after(found, errors))
     if check and found and record.with_fusions(found):
@@ -85,10 +89,11 @@ def main(
     sys.exit(status)
 
 
-def _configuration(named: str | None, is_off: bool, given: dict[str, Any]) -> Configuration:
-    if is_off and named is not None:
+def _configuration(paths: tuple[str, ...], is_off: bool, given: dict[str, Any]) -> Configuration:
+    if is_off and paths:
         raise click.UsageError("--config and --no-config are both given. Choose one")
-    configuration = Configuration() if is_off else Configuration.load(named)
+    path = flags.only_value("config", paths)
+    configuration = Configuration() if is_off else Configuration.load(path)
     configuration.take_command_line(given)
     return configuration
 
@@ -122,9 +127,8 @@ def _run(
         with _working():
             worker.current()  # it starts while we import onnx
             from ..batch import Batch
-            from ..options import Options
 
-            options = Options(report=configuration.reports())
+            options = Options(report=[Path(path) for path in configuration.reports()])
             hashes = printer.as_json or bool(options.report)
             batch = Batch(sources, destination, options, progress, hashes, configuration)
             try:

@@ -34,7 +34,7 @@ def new_record(path: str | None) -> Report:
 
 def check_report_paths(options: Options, models: Sequence[Path]) -> None:
     """Refuse a report that cannot be written, or that would replace a file of the run."""
-    paths = [Path(path) for path in options.report]
+    paths = options.report
     reports.keep_off_models(paths, models)
     if paths:
         reports.keep_off(paths, sample_files(options.inputs), "a file of --inputs")
@@ -45,7 +45,7 @@ def check_report_paths(options: Options, models: Sequence[Path]) -> None:
 
 
 def stage_reports(report: Report, options: Options, staging: Staging) -> None:
-    for path in map(Path, options.report):
+    for path in options.report:
         staging.write(path, [formats.renderer(path)(report).encode()])
 
 

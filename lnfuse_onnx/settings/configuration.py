@@ -11,11 +11,10 @@ from typing import Any
 
 from ..base.errors import LnfuseError
 from ..base.globs import matches
+from ..options import FLAGS, OPTIONS
 from . import file, keys
 from .file import Table
 
-_OF_THE_RUN = ("check", "quiet", "report")
-"""These cannot differ between the models of one run."""
 _RUNNING_NOTHING = {"verify": "none", "float16": None, "bench": False}
 """The options that can have a model run, each with the value that does not."""
 
@@ -32,11 +31,11 @@ class Configuration:
     @classmethod
     def load(cls, named: str | os.PathLike[str] | None) -> Configuration:
         """Read and check the named file, or else the nearest one."""
-        path, table = file.find() if named is None else _read(Path(named))
+        path, table = file.find() if named is None else (Path(named), file.read(Path(named)))
         if path is None:
             return cls()
         overrides = _overrides(table.pop("overrides", {}), path)
-        return cls(path, keys.checked(table, str(path), path.parent), overrides)
+        return cls(path, keys.keywords(table, str(path), path.parent), overrides)
 
     def take_command_line(self, given: Table) -> None:
         """`--check` must be quick, and must not replace the reports of a real run."""
@@ -48,8 +47,9 @@ class Configuration:
                 given = {"provider": (), "inputs": ()} | given
         self.command_line = given
 
-    def of_the_run(self, key: str, default: Any) -> Any:
-        return self.command_line.get(key, self.shared.get(key, default))
+    def per_run(self, name: str) -> Any:
+        """The value of an option that all the models of a run share."""
+        return (self.shared | self.command_line).get(name, OPTIONS[name].default)
 
     def keywords(self, model: Path | None) -> Table:
         """The options of one model, as keywords of `Options`."""
@@ -60,19 +60,20 @@ class Configuration:
         options: Table = {}
         for layer in (*layers, self.command_line):
             options = _without_contradictions(options, layer) | layer
-        return {key: value for key, value in options.items() if key not in _OF_THE_RUN}
+        return {name: value for name, value in options.items() if not OPTIONS[name].per_run}
 
     def blame(self, error: LnfuseError, model: Path | None) -> None:
         """Where an error names a flag whose value is the file's, add the file and the key."""
         from_the_file = self.keywords(model).keys() - self.command_line.keys()
-        named = sorted(from_the_file.intersection(re.findall(r"--(\w+)", str(error))))
+        mentioned = re.findall(r"--([\w-]+)", str(error))
+        named = sorted({OPTIONS[name].key for name in from_the_file}.intersection(mentioned))
         if named and error.exit_status == LnfuseError.exit_status:
             listed = " and ".join(f"'{key}'" for key in named)
             error.args = (f"{error} ({self.path} sets {listed})",)
 
     def reports(self) -> list[str]:
         """The report files. `-` is none: it asks the command to print."""
-        return [path for path in self.of_the_run("report", ()) if path != "-"]
+        return [path for path in self.per_run("report") if path != "-"]
 
     def samples(self) -> Iterator[str]:
         """Every path of samples that is named, whether or not this run reads it."""
@@ -118,22 +119,18 @@ def read_settings(
     return keywords
 
 
-def _read(path: Path) -> tuple[Path, Table]:
-    return path, file.read(path)
-
-
 def _overrides(tables: Any, path: Path) -> dict[str, Table]:
     if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
         raise LnfuseError(f"{path}: write each of 'overrides' as a table [overrides.\"GLOB\"]")
     overrides = {}
     for glob, table in tables.items():
         place = f"{path}, override '{glob}'"
-        for key in _OF_THE_RUN:
-            if key in table:
+        for key in table:
+            if key in FLAGS and FLAGS[key].per_run:
                 raise LnfuseError(
                     f"{place}: '{key}' is for a whole run. Move it above the overrides"
                 )
-        overrides[glob] = keys.checked(table, place, path.parent)
+        overrides[glob] = keys.keywords(table, place, path.parent)
     return overrides
 
 

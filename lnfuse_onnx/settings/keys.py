@@ -1,43 +1,32 @@
-"""The keys of a settings file. Each is a long option, and is checked by that option's type."""
+"""The keys of a settings file, read by the declarations in options.py."""
 
 from __future__ import annotations
 
-import difflib
 import os
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-import click
-
-from ..base.errors import LnfuseError
-from ..base.rules import RULES
-from ..cli import flags
+from ..base.errors import LnfuseError, naming
+from ..base.option import Option
+from ..base.words import suggestion
+from ..options import FLAGS
 from ..report import formats
 from .file import Table
 
-_PATHS = ("inputs", "report")
-_RULE = click.Choice(sorted(rule.name for rule in RULES))
-_NARROWER_TYPES: dict[str, click.ParamType] = {
-    "enable": _RULE,
-    "disable": _RULE,
-    "seed": click.IntRange(min=0),
-    "tolerance": click.FloatRange(min=0),
-}
-"""Options checks these too, but only for the models of a run, and it knows no file."""
+_TOML_TYPES = {bool: (bool,), int: (int,), float: (int, float)}
+"""Any other option takes text. A keyword is more lenient: it takes "no" for true."""
 
 
-def checked(table: Table, place: str, folder: Path) -> Table:
-    """The options in a table, as the flags would give them. Errors start with `place`."""
-    options = {}
+def keywords(table: Table, place: str, folder: Path) -> Table:
+    """The validated keywords for the keys of a table. Errors start with `place`."""
+    found = {}
     for key, value in table.items():
-        if key not in flags.OPTIONS:
+        if not (option := FLAGS.get(key)):
             raise LnfuseError(f"{place}: there is no key '{key}'. {_advice(key, value)}")
-        try:
-            options[key] = _value(key, value, folder)
-        except click.BadParameter as error:
-            raise LnfuseError(f"{place}: '{key}' has a wrong value: {error.message}") from error
-    return options
+        with naming(f"{place}: '{key}' has a wrong value"):
+            found[option.name] = _keyword(option, value, folder)
+            option.validated(found[option.name])
+    return found
 
 
 def _advice(key: str, value: Any) -> str:
@@ -45,70 +34,35 @@ def _advice(key: str, value: Any) -> str:
         return "Remove the line [lnfuse], or write it as [tool.lnfuse]"
     if key == "onnx" and isinstance(value, dict):  # TOML has split a glob at its dot
         return 'Put the glob in quotes, as in [overrides."model.onnx"]'
-    return _nearest(key, [*flags.OPTIONS, "overrides"])
+    return suggestion(key, {*FLAGS, "overrides"} - {key})
 
 
-def _value(key: str, value: Any, folder: Path) -> Any:
-    option = flags.OPTIONS[key]
-    if option.is_flag or isinstance(option, flags.Single):
-        return _item(key, value)
-    if key == "shape" and isinstance(value, dict):
-        value = [_shape_as_text(name, lengths) for name, lengths in value.items()]
-    listed = value if isinstance(value, list) else [value]
-    items = [_item(key, item) for item in listed]
-    if key == "shape":
-        return flags.shapes(items)
-    if key in _PATHS:
-        return [_path(key, item, folder) for item in items]
-    return items
+def _keyword(option: Option, value: Any, folder: Path) -> Any:
+    if not option.repeatable:
+        return _item(option, value, folder)
+    if option.parse and isinstance(value, dict):
+        value = [f"{name}={_as_text(item)}" for name, item in value.items()]
+    items = value if isinstance(value, list) else [value]
+    if option.parse:
+        return option.parse([str(item) for item in items])
+    return [_item(option, item, folder) for item in items]
 
 
-def _path(key: str, text: str, folder: Path) -> str:
-    """One file serves a whole team, so a path from Windows must work elsewhere too."""
-    if text == "-":
-        return text
-    path = folder / os.path.expanduser(text.replace("\\", "/"))  # noqa: PTH111 (it never raises)
-    if key == "report":
-        try:
-            formats.renderer(path)
-        except LnfuseError as error:
-            raise click.BadParameter(str(error)) from None
+def _as_text(value: Any) -> str:
+    return "x".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def _item(option: Option, value: Any, folder: Path) -> Any:
+    """One value of a key. A path starts at `folder`, and one from Windows works elsewhere too."""
+    if type(value) not in _TOML_TYPES.get(option.type, (str,)):
+        raise option.wrong_type(value)
+    if value == "":
+        raise LnfuseError("it is empty. Fill it in, or remove it")
+    if not str(value).isprintable():  # TOML reads "a\new" with a newline
+        raise LnfuseError(f"{value!r}. Write / in the place of a backslash")
+    if option.type is not Path or value == "-":
+        return value
+    path = folder / os.path.expanduser(value.replace("\\", "/"))  # noqa: PTH111 (it never raises)
+    if option.name == "report":
+        formats.renderer(path)
     return str(path)
-
-
-def _shape_as_text(name: str, lengths: Any) -> str:
-    if isinstance(lengths, list):
-        lengths = "x".join(map(str, lengths))
-    return f"{name}={lengths}"
-
-
-def _item(key: str, value: Any) -> Any:
-    kind = _NARROWER_TYPES.get(key, flags.OPTIONS[key].type)
-    allowed, description = _toml_types(kind)
-    if type(value) not in allowed or value == "":
-        raise click.BadParameter(f"{value!r}. Give {description}")
-    if isinstance(value, str) and not value.isprintable():  # TOML reads "a\new" with a newline
-        raise click.BadParameter(f"{value!r}. Write / in the place of a backslash")
-    if isinstance(kind, click.Choice) and value not in kind.choices:
-        raise click.BadParameter(f"{value!r}. {_nearest(value, kind.choices)}")
-    return kind.convert(value, None, None)
-
-
-def _toml_types(kind: click.ParamType) -> tuple[tuple[type, ...], str]:
-    """click would make 23 of 23.5, and 1 of true."""
-    if isinstance(kind, click.types.BoolParamType):
-        return (bool,), "true or false, without quotes"
-    if isinstance(kind, click.types.IntParamType):
-        return (int,), "one whole number, without quotes"
-    if isinstance(kind, click.types.FloatParamType):
-        return (int, float), "one number, without quotes"
-    if isinstance(kind, click.Choice):
-        return (str,), f"one of {', '.join(kind.choices)}, in quotes"
-    return (str,), "some text, in quotes"
-
-
-def _nearest(word: str, known: Collection[str]) -> str:
-    others = [name for name in known if name != word]
-    if close := difflib.get_close_matches(word.lower(), others, n=1):
-        return f"Did you mean '{close[0]}'?"
-    return f"Choose from {', '.join(sorted(others))}"
