@@ -2,8 +2,10 @@
 """Set up a virtual environment in this checkout, and work in it. Needs only Python.
 
 dev.py example         fuse models/encoder.onnx into fused.onnx
-dev.py test [ARGS]     run the tests; ARGS go to pytest
+dev.py test [ARGS]     run the tests, but for those of `corpus`; ARGS go to pytest
+dev.py corpus [ARGS]   run the tests on real models: the corpus, and those from the model hub
 dev.py lint            run ruff and mypy
+dev.py install EXTRA   add an extra of pyproject.toml, such as webgpu, so that its tests run
 dev.py oldest [ARGS]   run the tests on the oldest dependencies that pyproject.toml allows
 """
 
@@ -17,6 +19,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 PROJECT = (ROOT / "pyproject.toml").read_text(encoding="utf-8")
+TESTS = {"test": "not corpus and not hub", "corpus": "corpus or hub"}
+"""The markers by which each command chooses its tests."""
 
 
 def call(*command: object) -> None:
@@ -44,10 +48,12 @@ def main() -> None:
     if task == "example":
         python = environment(ROOT / ".venv", "-e", ".")
         call(python, "-m", "lnfuse_onnx", Path("models", "encoder.onnx"), "fused.onnx")
-    elif task == "test":
+    elif task in TESTS:
         python = environment(ROOT / ".venv", "-e", ".[dev]")
         call(python, "-m", "compileall", "-q", "lnfuse_onnx")  # many tests start it as a process
-        call(python, "-m", "pytest", "-n", "auto", "--dist", "worksteal", *rest)
+        call(python, "-m", "pytest", "-n", "auto", "--dist", "worksteal", "-m", TESTS[task], *rest)
+    elif task == "install" and rest:
+        environment(ROOT / ".venv", "-e", f".[{','.join(rest)}]")
     elif task == "lint":
         python = environment(ROOT / ".venv", "-e", ".[dev]")
         for tool in ("ruff check .", "ruff format --check .", "mypy"):
