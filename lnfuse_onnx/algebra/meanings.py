@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from ..graph import ops
 from ..graph.graph import Node
-from ..infer.products import PRODUCTS
 from . import arithmetic, guards, movement, reductions
 from .context import Context
 from .reductions import reduces
@@ -16,12 +15,6 @@ Meaning = Callable[[Context, Node, Values], Value | None]
 """Gives a node's value from those of its operands, of which at least one depends on x.
 Where there is none, it returns None or raises `Unsupported`."""
 
-_QUANTISERS = (
-    "QuantizeLinear",
-    "DequantizeLinear",
-    "com.microsoft::QuantizeLinear",
-    "com.microsoft::DequantizeLinear",
-)
 _ALTERING = ("Min", "Round", "Floor", "Ceil", "Tanh", "Sigmoid", "Softplus")
 
 MEANING: dict[str, Meaning] = {
@@ -40,10 +33,10 @@ MEANING: dict[str, Meaning] = {
     "BatchNormalization": arithmetic.batch_norm,
     **dict.fromkeys(("Max", "Relu", "Clip"), guards.clamp),
     **dict.fromkeys(_ALTERING, arithmetic.alter),
-    **dict.fromkeys(_QUANTISERS, arithmetic.quantise),
+    **dict.fromkeys(ops.QUANTISERS, arithmetic.quantise),
     **dict.fromkeys(reductions.REDUCTIONS, reductions.reduction),
     "Einsum": reductions.reduction,
-    **dict.fromkeys(PRODUCTS, reductions.product),
+    **dict.fromkeys(ops.PRODUCTS, reductions.product),
     "Transpose": movement.transpose,
     **dict.fromkeys(ops.RESHAPES, movement.reshape),
     **dict.fromkeys(("Expand", "Tile"), movement.expand),
@@ -65,6 +58,6 @@ POINTWISE_MEANING = (
 
 def understands(node: Node, pointwise: bool = False) -> bool:
     """Whether the algebra looks into a node."""
-    if node.op in (*PRODUCTS, "Einsum") and not reduces(node):
+    if node.op in (*ops.PRODUCTS, "Einsum") and not reduces(node):
         return False
     return node.op in (POINTWISE_MEANING if pointwise else MEANING) and not node.is_new

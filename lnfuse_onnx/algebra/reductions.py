@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from ..base.dtypes import FLOAT
+from ..graph import ops
 from ..graph.errors import Unreadable, Varies
 from ..graph.graph import Node
 from ..graph.sizes import unrounded
@@ -21,20 +22,17 @@ from .movement import named_slots
 from .operations import absolute, added, raised
 from .value import Value, Values, flawed, only_first
 
-_POOLS = frozenset({"GlobalAveragePool", "AveragePool"})
-_MEANS = _POOLS | {"ReduceMean"}
-REDUCTIONS = _MEANS | {"ReduceSum", "ReduceSumSquare", "ReduceL1", "ReduceL2"}
-NORMALISERS = frozenset({"LpNormalization", "MeanVarianceNormalization"})
+REDUCTIONS = ops.MEANS | {"ReduceSum", "ReduceSumSquare", "ReduceL1", "ReduceL2"}
 
 
 def reduces(node: Node) -> bool:
     """Whether a node may be a sum or a mean. A MatMul with any column may be a weighted one."""
-    if node.op in products.PRODUCTS:
+    if node.op in ops.PRODUCTS:
         shape = node.graph.fact(node.input(1)).shape or ()
         return (node.op == "MatMul" and shape[1:] == (1,)) or products.is_sum(node)
     if node.op == "Einsum":
         return bool(_einsum_axes(node))
-    return node.op in REDUCTIONS or node.op in NORMALISERS
+    return node.op in REDUCTIONS or node.op in ops.NORMALISERS
 
 
 def reduction(context: Context, node: Node, values: Values) -> Value:
@@ -55,7 +53,7 @@ def reduction(context: Context, node: Node, values: Values) -> Value:
         value = absolute(context, value)
     elif node.op in ("ReduceSumSquare", "ReduceL2"):
         value = value.holding(poly.power(value.polynomial, 2))
-    value = _mean(node, value, along) if node.op in _MEANS else _sum(context, node, value, along)
+    value = _mean(node, value, along) if node.op in ops.MEANS else _sum(context, node, value, along)
 
     keeps_axes = node.op != "Einsum" and node.attribute("keepdims", 1) == 1
     slots = []
@@ -130,7 +128,7 @@ def _axes_of(node: Node, rank: int) -> list[int]:
         return _einsum_axes(node)
     if node.op == "AveragePool" and not _pools_everything(node):
         raise Unsupported("the pool has more than one window")
-    if node.op in _POOLS:
+    if node.op.endswith("AveragePool"):
         return list(range(2, rank))
     return reduced_axes(node, rank)
 

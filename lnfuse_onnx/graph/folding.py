@@ -63,6 +63,23 @@ def constant(graph: Graph, name: str) -> Array | None:
     return compute(graph, name, 0)
 
 
+def real_constant(graph: Graph, name: str) -> Array | None:
+    """A constant's elements, unless they are strings or complex numbers."""
+    array = constant(graph, name)
+    return None if array is None or array.dtype.kind in "OSUc" else array
+
+
+def uniform(graph: Graph, name: str) -> Any:
+    """`Fact.uniform`, for which a constant that is too large for its fact is read as well."""
+    fact = graph.fact(name)
+    if (number := fact.uniform) is not None or fact.value is not None:
+        return number
+    array = real_constant(graph, name)
+    if array is None or not array.size or not (array == array.flat[0]).all():
+        return None
+    return float(array.flat[0])
+
+
 def stored(graph: Graph, name: str) -> onnx.TensorProto | None:
     """The tensor behind a name, if it is an initializer or the result of a Constant node."""
     scope = graph.scope_of(name) or graph

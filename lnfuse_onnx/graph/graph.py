@@ -16,6 +16,7 @@ from ..base.errors import damaged
 from ..base.protos import OWN_DOMAIN, STANDARD, FunctionKey, TensorReader, subgraphs
 from .errors import Malformed, Varies
 from .facts import UNKNOWN, Fact
+from .ops import MEASUREMENTS
 from .order import topological_order
 from .schemas import interface_of
 from .sizes import Dim, Size, unknown
@@ -164,7 +165,7 @@ def _value_of(attribute: onnx.AttributeProto | None, default: Any) -> Any:
 
 def data_inputs(node: Node) -> tuple[str, ...]:
     """The inputs whose values a node reads, and not only their shape or type."""
-    if node.op in ("Shape", "Size"):
+    if node.op in MEASUREMENTS:
         return ()
     return node.inputs[:1] if node.op == "CastLike" else node.inputs
 

@@ -10,11 +10,27 @@ MOVEMENTS = RESHAPES | {"Concat", "Expand", "Gather", "Identity", "Slice", "Tran
 """Operators that select, repeat or reorder elements, and change none."""
 MEASUREMENTS = frozenset({"Shape", "Size"})
 
+UNARY = frozenset(
+    {"Abs", "Clip", "Erf", "Erfc", "Exp", "Identity", "Log", "Neg", "Reciprocal", "Relu", "Sigmoid"}
+    | {"Sqrt", "Tanh"}
+)
 ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div", "Sum", "Mean", "Max", "Min", "Mod"})
+COMMUTATIVE = frozenset({"Add", "Mul", "Sum", "Mean", "Max", "Min", "And", "Or", "Xor", "Equal"})
 COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 REDUCTIONS = frozenset(
     f"Reduce{kind}" for kind in ("Mean", "Sum", "SumSquare", "L1", "L2", "Max", "Min", "Prod")
 )
+MEANS = frozenset({"ReduceMean", "AveragePool", "GlobalAveragePool"})
+PRODUCTS = frozenset({"MatMul", "Gemm", "Conv"})
+"""Operators that sum the products of their data and their weights."""
+SOFTMAXES = frozenset({"Softmax", "LogSoftmax", "Hardmax"})
+QUANTISERS = frozenset(
+    f"{domain}{kind}Linear"
+    for domain in ("", "com.microsoft::")
+    for kind in ("Quantize", "Dequantize")
+)
+NORMALISERS = frozenset({"LpNormalization", "MeanVarianceNormalization"})
+"""Operators that normalise with no epsilon and no affine. They are read as primitive ones."""
 ONNXRUNTIME_GELUS = frozenset(
     f"com.microsoft::{op}" for op in ("BiasGelu", "FastGelu", "Gelu", "QuickGelu")
 )
@@ -36,5 +52,12 @@ CHANNEL_NORMS = frozenset({INSTANCE_NORM, GROUP_NORM})
 SKIP_NORMS = frozenset({SKIP_LAYER_NORM, SKIP_RMS_NORM})
 """The norms of a sum of two operands. That sum is their fourth output."""
 NORMS = LAST_AXES_NORMS | CHANNEL_NORMS | SKIP_NORMS
+STANDARD_NORMS = frozenset({LAYER_NORM, RMS_NORM, INSTANCE_NORM, GROUP_NORM})
+ONNXRUNTIME_NORMS = SKIP_NORMS | {SIMPLIFIED_NORM}
 RMS_NORMS = frozenset({RMS_NORM, SIMPLIFIED_NORM, SKIP_RMS_NORM})
 """The norms that do not take the mean away, and have no bias."""
+
+
+def short_name(op: str) -> str:
+    """An operator's name in reports. mmdeploy's keeps its domain, lest it pass for ONNX's own."""
+    return op if op == MMDEPLOY_NORM else op.rpartition("::")[2]

@@ -15,6 +15,8 @@ import onnx
 from onnx import AttributeProto
 from onnx.defs import OpSchema
 
+from . import ops
+
 
 class Slots(NamedTuple):
     """The inputs of an operator, or its outputs."""
@@ -62,22 +64,19 @@ class Interface(NamedTuple):
 
 # onnxruntime's own operators that lnfuse reads, with the number of inputs that each must have.
 _ONNXRUNTIME_INPUTS = {
-    "SimplifiedLayerNormalization": 2,
+    ops.SIMPLIFIED_NORM: 2,
+    **dict.fromkeys(ops.SKIP_NORMS, 3),
+    **dict.fromkeys(ops.ONNXRUNTIME_GELUS, 1),
     "com.microsoft::Attention": 1,
     "com.microsoft::BiasGelu": 2,
     "com.microsoft::DequantizeLinear": 2,
     "com.microsoft::DynamicQuantizeMatMul": 3,
-    "com.microsoft::FastGelu": 1,
-    "com.microsoft::Gelu": 1,
     "com.microsoft::GroupQueryAttention": 1,
     "com.microsoft::MatMulIntegerToFloat": 4,
     "com.microsoft::MatMulNBits": 3,
     "com.microsoft::MultiHeadAttention": 1,
     "com.microsoft::QuantizeLinear": 2,
-    "com.microsoft::QuickGelu": 1,
     "com.microsoft::RotaryEmbedding": 1,
-    "com.microsoft::SkipLayerNormalization": 3,
-    "com.microsoft::SkipSimplifiedLayerNormalization": 3,
 }
 _ONNXRUNTIME_ATTRIBUTES = {
     "N": AttributeProto.INT,

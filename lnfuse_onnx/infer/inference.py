@@ -26,7 +26,7 @@ from .counts import Counts
 from .ones import Ones
 from .onnx_shapes import by_onnx
 
-_KEEPS_TYPE = ops.ARITHMETIC | ops.REDUCTIONS | shapes.UNARY | ops.RESHAPES
+_KEEPS_TYPE = ops.ARITHMETIC | ops.REDUCTIONS | shapes.KEEPS_SHAPE | ops.RESHAPES
 _KEEPS_TYPE |= {"Pow", "Transpose", "Expand", "GlobalAveragePool"}
 _WITH_VALUES = (FLOATS | set(range(BOOL + 1))) - {onnx.TensorProto.STRING}
 """The types whose small tensors are read: the floats, bool, and the integers that precede it."""

@@ -12,9 +12,9 @@ from ..graph.graph import Graph, Node
 from ..graph.ops import ARITHMETIC, CASTS
 from ..graph.sizes import symbols
 from .calls import callee
-from .shapes import UNARY
+from .shapes import KEEPS_SHAPE
 
-_KEEPS_AXES = ARITHMETIC | UNARY | CASTS
+_KEEPS_AXES = ARITHMETIC | KEEPS_SHAPE | CASTS
 
 
 class Ones:

@@ -13,6 +13,7 @@ from functools import lru_cache
 import onnx
 from onnx import helper, numpy_helper
 
+from ..graph import ops
 from ..graph.facts import UNKNOWN, Fact, declared
 from ..graph.graph import Node
 from ..graph.node import same_length
@@ -27,7 +28,7 @@ ELEMENTWISE = frozenset(
 )
 EXACT = ELEMENTWISE | frozenset(
     {"And", "Or", "Xor", "Not", "PRelu", "CumSum", "Trilu", "LRN", "ArgMax", "ArgMin", "TopK"}
-    | {"RMSNormalization", "RotaryEmbedding"}
+    | {ops.RMS_NORM, "RotaryEmbedding"}
     | {"Gemm", "MatMul", "MatMulInteger", "QLinearMatMul", "Attention", "GRU", "LSTM", "RNN"}
     | {"QuantizeLinear", "DynamicQuantizeLinear", "Conv", "ConvInteger", "QLinearConv"}
     | {"GlobalAveragePool", "GlobalMaxPool", "GridSample", "RoiAlign", "DepthToSpace"}

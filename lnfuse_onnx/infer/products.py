@@ -12,8 +12,6 @@ from ..graph.errors import Unreadable
 from ..graph.graph import Graph, Node
 from ..graph.sizes import Shape, static
 
-PRODUCTS = frozenset({"MatMul", "Gemm", "Conv"})
-
 _KEEPS_ELEMENTS = ops.CASTS | ops.RESHAPES | {"Identity", "Transpose"}
 
 
@@ -45,8 +43,7 @@ def is_sum(node: Node) -> bool:
         return True
     if found.copies not in (1, None) and not _stands_as_a_statistic(node):
         return False
-    array = folding.constant(graph, weights)
-    return array is not None and array.size > 0 and bool((array == array.flat[0]).all())
+    return folding.uniform(graph, weights) is not None
 
 
 def _of_matrix(node: Node, shape: tuple[int, ...]) -> Summation | None:

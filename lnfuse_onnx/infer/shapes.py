@@ -29,10 +29,8 @@ ShapeFunction = Callable[[Node, list[Fact]], Fact]
 Partial = list[Dim | None]
 """A shape in the making, with None for each length of which nothing is known."""
 
-UNARY = frozenset(
-    {"Abs", "Clip", "Erf", "Erfc", "Exp", "Identity", "Log", "Neg", "Reciprocal", "Relu", "Sigmoid"}
-    | {"Sqrt", "Tanh", "Softmax", "BatchNormalization", *ops.CHANNEL_NORMS}
-)
+KEEPS_SHAPE = ops.UNARY | ops.CHANNEL_NORMS | {"Softmax", "BatchNormalization"}
+"""The standard operators whose first output has the type and shape of their first input."""
 # Operators that onnx may have no schema for, whose first result has the first input's shape.
 _SAME_SHAPE = ops.ONNXRUNTIME_GELUS | ops.SKIP_NORMS | {"com.microsoft::RotaryEmbedding"}
 
@@ -449,7 +447,7 @@ def later_outputs(node: Node, inputs: list[Fact]) -> list[Fact]:
 SHAPE_FUNCTIONS: dict[str, ShapeFunction] = {
     **dict.fromkeys((*ops.ARITHMETIC, *ops.COMPARISONS, "Pow", "Where"), _elementwise),
     **dict.fromkeys((*ops.REDUCTIONS, "ReduceLogSum", "ReduceLogSumExp"), _reduce),
-    **dict.fromkeys((*UNARY, *_SAME_SHAPE), _like_first),
+    **dict.fromkeys((*KEEPS_SHAPE, *_SAME_SHAPE), _like_first),
     **dict.fromkeys((ops.LAYER_NORM, ops.SIMPLIFIED_NORM), _layer_norm),
     "Cast": _cast,
     "CastLike": _typed_like_second,

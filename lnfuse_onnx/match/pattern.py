@@ -17,11 +17,10 @@ import numpy as np
 
 from ..base.dtypes import Array, rounded
 from ..base.protos import STANDARD
-from ..graph import folding
+from ..graph import folding, ops
 from ..graph.graph import Graph, Node
 from .matcher import Edge, Match, Matcher, Pattern
 
-_COMMUTATIVE = frozenset({"Add", "Mul", "Sum", "Mean", "Max", "Min", "And", "Or", "Xor", "Equal"})
 _MOST_PERMUTED = 4
 
 Predicate = Callable[[Node], bool]
@@ -117,7 +116,7 @@ class _Op(Pattern):
 
     def _orders(self, node: Node, edges: list[Edge]) -> Iterator[Sequence[Edge]]:
         """The orders to try the operands in. Two that give the same tensors are one."""
-        if node.op not in _COMMUTATIVE or not 1 < len(self.operands) <= _MOST_PERMUTED:
+        if node.op not in ops.COMMUTATIVE or not 1 < len(self.operands) <= _MOST_PERMUTED:
             yield edges
             return
         distinct = {}

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 from ..base.dtypes import DOUBLE, FLOAT, FLOAT16, FLOATS
+from ..graph import ops
 from . import uses
-from .target import NOT_STANDARD, ONNXRUNTIME_ONLY, STANDARD, Effect, Limit, Target
+from .target import FUSED, NOT_STANDARD, Effect, Limit, Target
 
-_LAYER = ("LayerNormalization",)
-_INSTANCE = ("InstanceNormalization",)
-_GROUP = ("GroupNormalization",)
-_MMDEPLOY_NORM = ("mmdeploy::LayerNorm",)
+_LAYER = frozenset({ops.LAYER_NORM})
+_INSTANCE = frozenset({ops.INSTANCE_NORM})
+_GROUP = frozenset({ops.GROUP_NORM})
+_MMDEPLOY_NORM = frozenset({ops.MMDEPLOY_NORM})
 
-_FUNCTIONS = frozenset({"LayerNormSigmoidMul"})
+_FUNCTIONS = frozenset({ops.GATED_NORM})
 """Operators that come with a body, which any runtime with local functions can run."""
 
-_SLOW_TRANSPOSES = Limit(uses.OVER_LAST_AXES + _INSTANCE, uses.BETWEEN_TRANSPOSES, Effect.SLOWER)
+_SLOW_TRANSPOSES = Limit(uses.OVER_LAST_AXES | _INSTANCE, uses.BETWEEN_TRANSPOSES, Effect.SLOWER)
 
 ANY_RUNTIME = Target("onnx", extra=_FUNCTIONS, reads=NOT_STANDARD)
 """The default. Nothing is known of who will load the output, so what the model has may stay."""
 
-_ONNXRUNTIME = Target("onnxruntime", extra=_FUNCTIONS | ONNXRUNTIME_ONLY)
+_ONNXRUNTIME = Target("onnxruntime", extra=_FUNCTIONS | ops.ONNXRUNTIME_NORMS)
 
 _TENSORRT = Target(
     "tensorrt",
@@ -32,15 +33,15 @@ _TENSORRT = Target(
 
 _MMDEPLOY = Target(
     "ncnn",
-    extra=frozenset(_MMDEPLOY_NORM),
-    lacks=STANDARD - set(_INSTANCE),
+    extra=_MMDEPLOY_NORM,
+    lacks=FUSED - NOT_STANDARD - _INSTANCE,
     dtypes=frozenset({FLOAT}),
     limits=(
         # Its operator has no axis. The converter takes the size from the weight's length, and
         # drops a weight of ones. ncnn's tensors have no batch.
         Limit(_MMDEPLOY_NORM, uses.SEVERAL_AXES, Effect.WRONG),
         Limit(_MMDEPLOY_NORM, uses.BATCH_AXIS, Effect.WRONG),
-        Limit(_MMDEPLOY_NORM + _INSTANCE, uses.RUN_TIME_AFFINE, Effect.REFUSED),
+        Limit(_MMDEPLOY_NORM | _INSTANCE, uses.RUN_TIME_AFFINE, Effect.REFUSED),
         Limit(_MMDEPLOY_NORM, uses.NEUTRAL_AFFINE, Effect.WRONG),
         Limit(_INSTANCE, uses.RANK_3, Effect.WRONG),
         Limit(("Transpose",), uses.ABOVE_RANK_4, Effect.WRONG),
@@ -57,7 +58,7 @@ _PNNX = Target(
     dtypes=FLOATS - {DOUBLE},
     limits=(
         Limit(uses.OVER_LAST_AXES, uses.SEVERAL_AXES, Effect.WRONG),
-        Limit(uses.OVER_LAST_AXES + _INSTANCE + _GROUP, uses.RUN_TIME_AFFINE, Effect.REFUSED),
+        Limit(uses.OVER_LAST_AXES | ops.CHANNEL_NORMS, uses.RUN_TIME_AFFINE, Effect.REFUSED),
         Limit(_INSTANCE, uses.RANK_3, Effect.REFUSED),
     ),
 )
@@ -65,23 +66,23 @@ _PNNX = Target(
 _QNN = Target(
     "qnn",
     extra=_FUNCTIONS,
-    reads=frozenset({"SimplifiedLayerNormalization"}),
-    lacks=frozenset(_GROUP),
+    reads=frozenset({ops.SIMPLIFIED_NORM}),
+    lacks=_GROUP,
     limits=(
         Limit(uses.OVER_LAST_AXES, uses.SEVERAL_AXES, Effect.OFF_DEVICE),
-        Limit(uses.OVER_LAST_AXES + _INSTANCE, uses.ABOVE_RANK_4, Effect.OFF_DEVICE),
+        Limit(uses.OVER_LAST_AXES | _INSTANCE, uses.ABOVE_RANK_4, Effect.OFF_DEVICE),
     ),
 )
 
 _OPENVINO = Target(
     "openvino",
-    reads=ONNXRUNTIME_ONLY,
+    reads=ops.ONNXRUNTIME_NORMS,
     limits=(_SLOW_TRANSPOSES,),
 )
 
 _OPENCV = Target(
     "opencv",
-    reads=ONNXRUNTIME_ONLY - {"SkipLayerNormalization"},
+    reads=ops.ONNXRUNTIME_NORMS - {ops.SKIP_LAYER_NORM},
     limits=(
         Limit(_LAYER, uses.in_type(FLOAT16), Effect.REFUSED),
         Limit(_LAYER, uses.UNCENTRED_INPUT, Effect.IMPRECISE),

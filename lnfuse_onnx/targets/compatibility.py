@@ -5,21 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from ..base.words import first_of
-from ..graph.node import Node
+from ..graph.graph import Node
+from ..graph.ops import LAYER_NORM
 from .catalogue import BACK_ENDS
-from .target import NOT_STANDARD, STANDARD, Target
-from .uses import name_of, use_of
+from .target import FUSED, Target
+from .uses import use_of
 
-_KNOWN = STANDARD | NOT_STANDARD
 _MOST_FORMS = 3
 
 
 def warnings(target: Target, nodes: Sequence[Node], remedies: Mapping[Node, str]) -> Iterator[str]:
     """One for each objection of the target, with the first node that it is about."""
-    limited = _KNOWN.union(*(limit.operators for limit in target.limits))
+    limited = FUSED.union(*(limit.operators for limit in target.limits))
     concerned: dict[str, list[Node]] = {}
     for node in nodes:
-        if name_of(node) in limited and (objection := target.objection(use_of(node))):
+        if node.op in limited and (objection := target.objection(use_of(node))):
             concerned.setdefault(objection.text, []).append(node)
     for text, (first, *others) in concerned.items():
         remedy = f". {remedies[first]}" if remedies.get(first) else ""
@@ -29,10 +29,10 @@ def warnings(target: Target, nodes: Sequence[Node], remedies: Mapping[Node, str]
 def portability(nodes: Sequence[Node]) -> Iterator[str]:
     """At most one line, on the forms that fail in some back end."""
     failing: dict[str, dict[str, None]] = {}
-    for use in dict.fromkeys(use_of(node) for node in nodes if name_of(node) in _KNOWN):
+    for use in dict.fromkeys(use_of(node) for node in nodes if node.op in FUSED):
         for target in BACK_ENDS:
             # It is no news that one without even the commonest norm lacks an operator.
-            if "LayerNormalization" in target.lacks and use.op in target.lacks:
+            if LAYER_NORM in target.lacks and use.op in target.lacks:
                 continue
             if objection := target.objection(use):
                 failing.setdefault(objection.what, {})[target.name] = None

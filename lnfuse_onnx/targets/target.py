@@ -2,54 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
 from ..base.dtypes import FLOAT, FLOAT16, FLOATS, type_name
+from ..graph import ops
 from ..graph.site import Declined
 from .uses import Condition, Use
+
+NOT_STANDARD = ops.NORMS - ops.STANDARD_NORMS
+FUSED = ops.NORMS | {"Gelu"}
+"""The operators of which it is known whether a target has them."""
 
 
 @dataclass(frozen=True)
 class Operator:
     """What a rule emits. Each is defined in the file of its rule, unless a form needs it."""
 
-    op_type: str
+    op: str
+    """Its name, as in `Node.op`."""
     opset: int
     """The lowest opset that has it."""
-    domain: str = ""
-    standard: bool = True
-    """Whether ONNX defines it. A target has any other only if it lists it."""
     dtypes: frozenset[int] = FLOATS
     raises_opset: bool = True
     """Whether a model is raised to that opset unasked."""
-    shown: str = ""
-    """Its name in reports, where `op_type` alone would mislead."""
-
-    @property
-    def name(self) -> str:
-        return self.shown or self.op_type
 
 
 # onnxruntime has no kernel for float64 or bfloat16.
-INSTANCE_NORM = Operator("InstanceNormalization", 7, dtypes=frozenset({FLOAT, FLOAT16}))
-
-STANDARD = frozenset(
-    {
-        "LayerNormalization",
-        "RMSNormalization",
-        "InstanceNormalization",
-        "GroupNormalization",
-        "Gelu",
-    }
-)
-ONNXRUNTIME_ONLY = frozenset(
-    {"SimplifiedLayerNormalization", "SkipLayerNormalization", "SkipSimplifiedLayerNormalization"}
-)
-NOT_STANDARD = ONNXRUNTIME_ONLY | {"LayerNormSigmoidMul", "mmdeploy::LayerNorm"}
-"""With STANDARD, the operators of which it is known whether a target has them."""
+INSTANCE_NORM = Operator(ops.INSTANCE_NORM, 7, dtypes=frozenset({FLOAT, FLOAT16}))
 
 
 class Change(Enum):
@@ -88,7 +70,7 @@ class Effect(Enum):
 
 
 class Limit(NamedTuple):
-    operators: Sequence[str]
+    operators: Collection[str]
     condition: Condition
     effect: Effect
 
@@ -124,9 +106,8 @@ class Target:
     """A line for the summary."""
 
     def has(self, operator: Operator) -> bool:
-        if not operator.standard:
-            return operator.name in self.extra
-        return operator.name not in self.lacks
+        """Whether a rule may emit the operator for this target."""
+        return operator.op not in self.lacks | (NOT_STANDARD - self.extra)
 
     def preferred(self, operators: Sequence[Operator]) -> Operator:
         """The first of these that it has, or else the last."""
@@ -135,7 +116,7 @@ class Target:
     def choose(self, operators: Sequence[Operator], dtype: int) -> Operator:
         """For a rule that has one form alone. Raises Declined if the target objects to that."""
         operator = self.preferred(operators)
-        if objection := self.objection_to_new(operator, Use(operator.name, dtype)):
+        if objection := self.objection_to_new(operator, Use(operator.op, dtype)):
             raise Declined("target-unsupported", objection.text, objection.needed)
         return operator
 
@@ -147,8 +128,8 @@ class Target:
     def objection(self, use: Use) -> Objection | None:
         """Why a node that a model has would fail there."""
         if use.op in self.lacks | (NOT_STANDARD - self.extra - self.reads):
-            return Objection(f"the target {self.name} has no {use.op}", use.op)
-        if use.op in STANDARD | NOT_STANDARD and use.dtype in FLOATS - self.dtypes:
+            return Objection(f"the target {self.name} has no {use.name}", use.name)
+        if use.op in FUSED and use.dtype in FLOATS - self.dtypes:
             return self._wrong_type(use, self.dtypes)
         return self._beyond([limit for limit in self.limits if limit.effect.is_failure], use)
 
@@ -160,20 +141,22 @@ class Target:
     def objection_to_new(self, operator: Operator, use: Use) -> Objection | None:
         """Why a rule may not add a node. This asks more: it must not be slow or imprecise."""
         if not self.has(operator):
-            text = f"the target {self.name} has no operator for it, such as {operator.name}"
-            return Objection(text, use.op, "one that has")
+            text = f"the target {self.name} has no operator for it, such as {use.name}"
+            return Objection(text, use.name, "one that has")
         if use.dtype not in (allowed := operator.dtypes & self.dtypes):
             return self._wrong_type(use, allowed)
         return self._beyond(self.limits, use)
 
     def _wrong_type(self, use: Use, allowed: frozenset[int]) -> Objection:
         kind = type_name(use.dtype)
-        text = f"it is {kind}, in which the target {self.name} has no {use.op}"
-        return Objection(text, f"{use.op} in {kind}", " or ".join(sorted(map(type_name, allowed))))
+        text = f"it is {kind}, in which the target {self.name} has no {use.name}"
+        return Objection(
+            text, f"{use.name} in {kind}", " or ".join(sorted(map(type_name, allowed)))
+        )
 
     def _beyond(self, limits: Sequence[Limit], use: Use) -> Objection | None:
         for limit in limits:
             if use.op in limit.operators and limit.condition.holds(use):
-                what = f"{use.op} {limit.condition.text.format(**use._asdict())}"
+                what = f"{use.name} {limit.condition.text.format(**use._asdict())}"
                 return Objection(f"the target {self.name} {limit.effect.value.format(what)}", what)
         return None

@@ -7,18 +7,16 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ..base.dtypes import type_name
-from ..graph import folding
+from ..graph import folding, ops
 from ..graph.errors import Unreadable
-from ..graph.graph import Graph
-from ..graph.node import Node
-from ..passes.fuse.recognise.fused import read_fused
+from ..graph.graph import Graph, Node
 
 
 class Use(NamedTuple):
     """It describes a node of the model, or one that a rule is about to add."""
 
     op: str
-    """The operator's name in reports."""
+    """The operator, as `Node.op` names it."""
     dtype: int = 0
     rank: int | None = None
     axes: int = 1
@@ -39,6 +37,10 @@ class Use(NamedTuple):
     textbook: bool = True
     """Whether it stands for one node, or for the nine that some back ends fuse themselves."""
     centred_input: bool = False
+
+    @property
+    def name(self) -> str:
+        return ops.short_name(self.op)
 
 
 class Condition(NamedTuple):
@@ -73,29 +75,20 @@ def in_type(dtype: int) -> Condition:
     return Condition(lambda use: use.dtype == dtype, f"in {type_name(dtype)}")
 
 
-_NAMES = {
-    "com.microsoft::SkipLayerNormalization": "SkipLayerNormalization",
-    "com.microsoft::SkipSimplifiedLayerNormalization": "SkipSimplifiedLayerNormalization",
-    "ai.lnfuse::LayerNormSigmoidMul": "LayerNormSigmoidMul",
-}
-OVER_LAST_AXES = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
+OVER_LAST_AXES = frozenset({ops.LAYER_NORM, ops.RMS_NORM, ops.SIMPLIFIED_NORM})
 
 
 def is_branch(graph: Graph) -> bool:
     return graph.key[-1:] in (("then_branch",), ("else_branch",))
 
 
-def name_of(node: Node) -> str:
-    return _NAMES.get(node.op, node.op)
-
-
 def use_of(node: Node) -> Use:
     """What cannot be read from the node is taken to be harmless."""
     graph = node.graph
     source = graph.fact(node.input(0))
-    use = Use(name_of(node), source.dtype, source.rank, results=len(node.outputs))
+    use = Use(node.op, source.dtype, source.rank, results=len(node.outputs))
     use = use._replace(in_branch=is_branch(graph))
-    if node.op in (*OVER_LAST_AXES, "InstanceNormalization", "GroupNormalization"):
+    if node.op in OVER_LAST_AXES | ops.CHANNEL_NORMS:
         with suppress(Unreadable):
             affine = filter(None, node.inputs[1:])
             stored = all(folding.constant(graph, name) is not None for name in affine)
@@ -125,7 +118,5 @@ def _is_in_group_norm(node: Node) -> bool:
     producer = node.graph.original_producer(node.input(0))
     if producer is None or producer.op != "Reshape":
         return False
-    norm = read_fused(node)
-    if norm is None or node.attribute("epsilon") is None:
-        return False
-    return norm.scale.is_all(1) and norm.bias.is_all(0)
+    affine = [folding.uniform(node.graph, name) for name in node.inputs[1:]]
+    return affine == [1, 0] and node.attribute("epsilon") is not None

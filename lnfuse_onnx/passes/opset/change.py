@@ -9,8 +9,8 @@ import onnx
 from ...base.errors import LnfuseError
 from ...base.protos import STANDARD
 from ...graph.errors import Malformed, Unreadable, Varies
+from ...graph.graph import Node
 from ...graph.model import Model
-from ...graph.node import Node
 from .edit import ConvertError
 from .experimental import EXPERIMENTAL
 from .ir import lower_ir_version, raise_ir_version

@@ -9,12 +9,12 @@ import onnx
 from onnx import helper
 
 from ...base.dtypes import Array, numpy_type
-from ...graph import folding
+from ...graph import folding, ops
 from ...graph.build import Builder
 from ...graph.elements import by_numpy
 from ...graph.errors import Malformed, Varies
 from ...graph.facts import Fact
-from ...graph.node import Node
+from ...graph.graph import Node
 from ...graph.schemas import attribute_types, schema_of
 from ...infer.splice import splice
 
@@ -24,7 +24,7 @@ class ConvertError(Exception):
 
 
 # Standard-domain operators that onnxruntime runs in opsets that onnx does not list them for.
-_UNLISTED = {"LayerNormalization", "SimplifiedLayerNormalization", "ThresholdedRelu"}
+_UNLISTED = {ops.LAYER_NORM, ops.SIMPLIFIED_NORM, "ThresholdedRelu"}
 
 
 _CONSTANTS = {

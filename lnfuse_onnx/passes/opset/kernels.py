@@ -9,7 +9,7 @@ from onnx import helper
 
 from ...base.dtypes import FLOAT, INT64
 from ...base.protos import runnable_ir
-from ...graph.node import Node
+from ...graph.graph import Node
 from .edit import ConvertError
 from .types import accepts
 

@@ -8,7 +8,8 @@ from __future__ import annotations
 from onnx import helper
 from onnx.defs import OpSchema
 
-from ...graph.node import Node
+from ...graph import ops
+from ...graph.graph import Node
 from ...graph.schemas import interface_of, schema_of
 from . import types
 from .bodies import inline_body
@@ -20,8 +21,8 @@ LOWEST = 11
 _NEWEST_STUDIED = 29
 """A later opset may change an operator's meaning in its prose alone, which no code can see."""
 
-NORMS = frozenset({"LayerNormalization", "RMSNormalization", "GroupNormalization"})
-"""Their bodies lose accuracy, so that only `--expand` writes them out."""
+NORMS = ops.STANDARD_NORMS - {ops.INSTANCE_NORM}
+"""The norms that early opsets lack. Only `--expand` writes them out: onnx's bodies lose digits."""
 
 
 def lower_node(node: Node, start: int, end: int) -> list[Node]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from ...graph import ops
 from . import numeric, structural
 from .edit import ConvertError, NodeEdit
 from .raising_adapters import LATE_REDUCTIONS
@@ -67,7 +68,7 @@ LOWERING_ADAPTERS: dict[tuple[str, int], Callable[[NodeEdit], None]] = {
     ("Constant", 12): structural.constant,
     ("Dropout", 12): structural.dropout,
     ("Pow", 12): numeric.power,
-    **{(op, 13): structural.softmax for op in ("Softmax", "LogSoftmax", "Hardmax")},
+    **{(op, 13): structural.softmax for op in ops.SOFTMAXES},
     **{(op, 13): structural.squeeze for op in ("Squeeze", "Unsqueeze")},
     ("DequantizeLinear", 13): numeric.dequantize_13,
     ("QuantizeLinear", 13): numeric.quantize_13,
@@ -80,12 +81,12 @@ LOWERING_ADAPTERS: dict[tuple[str, int], Callable[[NodeEdit], None]] = {
     ("BatchNormalization", 15): numeric.batch_norm,
     ("Shape", 15): structural.shape,
     ("RoiAlign", 16): _roi_align,
-    **{(f"Reduce{kind}", 18): structural.reduction for kind in LATE_REDUCTIONS},
+    **{(op, 18): structural.reduction for op in LATE_REDUCTIONS},
     ("LpPool", 18): structural.undilated,
     ("Pad", 18): structural.pad_18,
     ("Resize", 18): structural.resize_18,
     ("Split", 18): structural.split_18,
-    **{(op, 19): _dropping("saturate") for op in ("Cast", "CastLike")},
+    **{(op, 19): _dropping("saturate") for op in ops.CASTS},
     ("AveragePool", 19): structural.undilated,
     ("DequantizeLinear", 19): numeric.dequantize_19,
     ("Pad", 19): structural.pad_19,
@@ -96,7 +97,7 @@ LOWERING_ADAPTERS: dict[tuple[str, int], Callable[[NodeEdit], None]] = {
     **{(op, 22): structural.ceil_mode for op in ("AveragePool", "LpPool", "MaxPool")},
     ("DequantizeLinear", 23): numeric.scale_type("output_dtype"),
     ("QuantizeLinear", 23): numeric.scale_type("precision"),
-    **{(op, 24): numeric.cast_24 for op in ("Cast", "CastLike")},
+    **{(op, 24): numeric.cast_24 for op in ops.CASTS},
     ("Attention", 24): _attention_24,
     ("Attention", 25): _attention_scores,
     ("BitShift", 28): numeric.bit_shift,

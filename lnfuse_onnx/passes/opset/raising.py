@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cache
 
 from ...base.limits import OLDEST_OPSET
-from ...graph.node import Node
+from ...graph.graph import Node
 from ...graph.schemas import schema_of
 from .edit import ConvertError, NodeEdit, require_known, require_well_formed
 from .experimental import EXPERIMENTAL

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 
 from ...base.dtypes import BOOL, DOUBLE, FLOAT, Array, holding, numpy_type
-from ...graph import folding
+from ...graph import folding, ops
 from ...graph.errors import Malformed
 from ...graph.sizes import static
 from .edit import ConvertError, NodeEdit
@@ -276,7 +276,7 @@ def _scan(edit: NodeEdit) -> None:
     raise ConvertError("Scan has a batch axis in opset 8, and none in later ones")
 
 
-LATE_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
+LATE_REDUCTIONS = (ops.REDUCTIONS - {"ReduceSum"}) | {"ReduceLogSum", "ReduceLogSumExp"}
 """The reductions whose axes became an input in opset 18. ReduceSum's did in 13."""
 
 RAISING_ADAPTERS: dict[tuple[str, int], Callable[[NodeEdit], None]] = {
@@ -293,20 +293,20 @@ RAISING_ADAPTERS: dict[tuple[str, int], Callable[[NodeEdit], None]] = {
     ("Resize", 11): _resize,
     ("Scatter", 11): _scatter,
     ("Dropout", 12): _dropout,
-    **{(op, 13): _softmax for op in ("Softmax", "LogSoftmax", "Hardmax")},
+    **{(op, 13): _softmax for op in ops.SOFTMAXES},
     **{(op, 13): _axes for op in ("ReduceSum", "Squeeze", "Unsqueeze")},
     ("MeanVarianceNormalization", 13): _mean_variance_norm,
     ("Resize", 13): _resize_13,
     ("Split", 13): _split_13,
     ("BatchNormalization", 14): _batch_norm_14,
     ("RoiAlign", 16): _roi_align,
-    ("LayerNormalization", 17): _layer_norm,
-    **{(f"Reduce{kind}", 18): _axes for kind in LATE_REDUCTIONS},
+    (ops.LAYER_NORM, 17): _layer_norm,
+    **{(op, 18): _axes for op in LATE_REDUCTIONS},
     ("Split", 18): _split_18,
     ("QuantizeLinear", 19): _quantize,
     ("DFT", 20): _dft,
     ("GridSample", 20): _grid_sample,
-    ("GroupNormalization", 21): _group_norm,
+    (ops.GROUP_NORM, 21): _group_norm,
     ("HammingWindow", 29): _hamming_window,
 }
 """By operator, and the opset in which it changed."""

@@ -10,8 +10,7 @@ from onnx import TensorProto
 from onnx.defs import OpSchema
 
 from ...base.dtypes import BFLOAT16, BOOL, FLOAT, FLOAT16, INT64, numpy_type, type_name
-from ...graph.graph import Graph
-from ...graph.node import Node
+from ...graph.graph import Graph, Node
 from ...graph.schemas import formal_at, schema_of
 from .edit import ConvertError, NodeEdit
 

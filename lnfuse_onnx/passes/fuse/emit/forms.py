@@ -8,7 +8,8 @@ from itertools import chain, combinations
 from typing import NamedTuple
 
 from ....base.dtypes import FLOAT, FLOAT16
-from ....graph.node import Node
+from ....graph.graph import Node
+from ....graph.ops import LAYER_NORM
 from ....graph.site import Declined
 from ....graph.sizes import product
 from ....targets.target import INSTANCE_NORM, Change, Objection, Operator, Target
@@ -75,7 +76,7 @@ def _with_stored_weights(plain: Form) -> Iterator[Form]:
     An InstanceNormalization needs one weight for each channel, however long the rows are.
     """
     plan, norm = plain.plan, plain.plan.norm
-    if plain.operator.op_type != "LayerNormalization" or norm.open or not plan.spreads_constants:
+    if plain.operator.op != LAYER_NORM or norm.open or not plan.spreads_constants:
         return
     channels = product(norm.length(axis) for axis in plan.order[1 : -len(plan.along)])
     if not isinstance(channels, int) or channels > MAX_ELEMENTS:
@@ -106,10 +107,10 @@ def _possible_changes(form: Form) -> Iterator[Change]:
     yield Change.AFFINE_OUTSIDE
     if form.dtype == FLOAT16:
         yield Change.IN_FLOAT32
-    is_instance_already = norm.fused is not None and norm.fused.op == INSTANCE_NORM.op_type
+    is_instance_already = norm.fused is not None and norm.fused.op == INSTANCE_NORM.op
     if plan.groups and not is_instance_already:
         yield Change.AS_INSTANCE
-    if form.operator.op_type == "LayerNormalization":
+    if form.operator.op == LAYER_NORM:
         yield Change.CENTRED_FIRST
         yield Change.WITH_MEAN
 
@@ -141,7 +142,7 @@ def _use(form: Form, old: Sequence[Node]) -> Use:
     # A new first axis of length 1 is the batch.
     has_new_batch = Change.UNSQUEEZED in form.changes and not plan.channels
     return Use(
-        form.operator.name,
+        form.operator.op,
         form.dtype,
         form.rank,
         axes=form.axes,

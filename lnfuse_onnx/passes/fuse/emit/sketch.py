@@ -16,8 +16,8 @@ from onnx import numpy_helper
 from onnx_graphsurgeon.exporters.onnx_exporter import OnnxExporter
 from onnx_graphsurgeon.ir.tensor import LazyValues
 
-from ....graph.graph import Graph
-from ....graph.node import Node
+from ....graph.graph import Graph, Node
+from ....graph.ops import short_name
 from ....infer.splice import splice
 from ....targets.target import Operator
 
@@ -58,9 +58,10 @@ class Sketch:
 
     def fused(self, operator: Operator, *inputs: str, **attributes: Any) -> str:
         """Add the node that the site is named after."""
-        self.operator, self.title = operator, operator.name
+        self.operator, self.title = operator, short_name(operator.op)
         self.needs(operator.opset)
-        return self.op(operator.op_type, *inputs, domain=operator.domain, **attributes)
+        domain, _, op_type = operator.op.rpartition("::")
+        return self.op(op_type, *inputs, domain=domain, **attributes)
 
     def more_results(self, *names: str) -> None:
         """Give the last node further results. An empty name leaves one out."""

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from ....algebra.meanings import understands
-from ....algebra.reductions import NORMALISERS, reduces
+from ....algebra.reductions import reduces
 from ....graph.graph import Graph, Node, data_inputs
+from ....graph.ops import NORMALISERS
 
 _MOST_TENSORS = 24
 SQUARING_REDUCTIONS = NORMALISERS | frozenset({"ReduceSumSquare", "ReduceL2", "Einsum"})

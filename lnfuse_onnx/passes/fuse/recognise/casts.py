@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ....base.dtypes import DOUBLE, holding
-from ....graph.node import Node
+from ....graph.graph import Node
 from ....graph.ops import CASTS
 from ....match.matcher import Match, Matcher
 from ....match.pattern import op

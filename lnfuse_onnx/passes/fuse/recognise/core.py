@@ -9,11 +9,11 @@ from typing import NamedTuple
 from ....algebra import polynomial as poly
 from ....algebra.evaluate import Algebra
 from ....algebra.meanings import understands
-from ....algebra.reductions import NORMALISERS, REDUCTIONS, reduces
+from ....algebra.reductions import REDUCTIONS, reduces
 from ....algebra.value import Value
+from ....graph import ops
 from ....graph.errors import Unreadable
-from ....graph.graph import Graph
-from ....graph.node import Node
+from ....graph.graph import Graph, Node
 from ....graph.site import Refusal
 from ....graph.sizes import Dim
 from ....match.matcher import Matcher
@@ -24,9 +24,7 @@ from .proof import Proof, classify, has_atom
 from .record import record
 from .unexplained import unexplained
 
-REDUCTION = op(
-    [*sorted(REDUCTIONS | NORMALISERS), "MatMul", "Gemm", "Conv", "Einsum"], where=reduces
-)
+REDUCTION = op(sorted(REDUCTIONS | ops.NORMALISERS | ops.PRODUCTS | {"Einsum"}), where=reduces)
 """The anchor of every norm: a node that takes a sum or a mean."""
 
 _LONGEST_PATH = 64

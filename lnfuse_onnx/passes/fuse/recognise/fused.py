@@ -6,49 +6,55 @@ from dataclasses import replace
 
 from ....base.dtypes import FLOATS
 from ....base.limits import MAX_RANK
+from ....graph import ops
 from ....graph.errors import Malformed, Unreadable
-from ....graph.node import Node, axis_index
+from ....graph.graph import Node
+from ....graph.node import axis_index
 from ....graph.sizes import Shape
 from .norm import Norm
 from .operand import ONE, ZERO, Operand, joint_shape
 from .reading import read
 
-FUSED = {
-    "LayerNormalization": True,
-    "InstanceNormalization": True,
-    "RMSNormalization": False,
-    "SimplifiedLayerNormalization": False,
-}
-"""The operators that are norms already, and whether each centres its input."""
 
-SKIPS = {
-    "com.microsoft::SkipLayerNormalization": True,
-    "com.microsoft::SkipSimplifiedLayerNormalization": False,
-}
-"""Those that normalise a sum, likewise."""
+def fused_inputs(node: Node) -> tuple[tuple[str, ...], str, str]:
+    """What a norm operator adds to its first input, then its scale, and its bias or ""."""
+    if node.op not in ops.SKIP_NORMS:
+        return (), node.input(1), node.input(2)
+    has_bias = node.op not in ops.RMS_NORMS
+    addends = filter(None, (node.input(1), node.input(4 if has_bias else 3)))
+    return tuple(addends), node.input(2), node.input(3) if has_bias else ""
+
+
+def read_epsilon(node: Node) -> float:
+    epsilon: float = node.attribute("epsilon", 1e-12 if node.op in ops.SKIP_NORMS else 1e-5)
+    return epsilon
 
 
 def read_fused(node: Node) -> Norm | None:
-    """The record of a node that is one of FUSED or SKIPS, or a GroupNormalization."""
+    """The record of a norm operator; None if it cannot be read, or gives its statistics."""
     try:
-        if node.op in SKIPS:
-            return _read_skip(node)
-        if node.op == "GroupNormalization":
-            return _read_groups(node)
-        return _read_plain(node)
+        return _read(node) if _is_replaceable(node) else None
     except Unreadable:
         return None
 
 
-def _read_plain(node: Node) -> Norm | None:
-    graph, source, output = node.graph, node.inputs[0], node.outputs[0]
-    gives_statistics = any(node.outputs[1:])
-    if gives_statistics or not {graph.fact(source).dtype, graph.fact(output).dtype} <= FLOATS:
-        return None
-    per_channel = node.op == "InstanceNormalization"
-    first_axis = 2 if per_channel else node.attribute("axis", -1)
+def _is_replaceable(node: Node) -> bool:
+    """Whether a norm operator works on floats, and gives no mean or deviation."""
+    graph = node.graph
+    if graph.fact(node.inputs[0]).dtype not in FLOATS:
+        return False
+    if node.op in ops.SKIP_NORMS:
+        return not any(graph.is_needed(name) for name in node.outputs[1:3] if name)
+    if node.op == ops.GROUP_NORM:
+        return graph.opset >= 21  # the earlier version had another affine, and is withdrawn
+    return graph.fact(node.outputs[0]).dtype in FLOATS and not any(node.outputs[1:])
+
+
+def _read(node: Node) -> Norm | None:
+    graph, source = node.graph, node.inputs[0]
+    is_skip, per_channel = node.op in ops.SKIP_NORMS, node.op in ops.CHANNEL_NORMS
+    first_axis = 2 if per_channel else -1 if is_skip else node.attribute("axis", -1)
     shape = graph.fact(source).shape
-    is_open = shape is None
     if shape is None:
         if not -MAX_RANK <= first_axis < 0:
             return None
@@ -56,91 +62,45 @@ def _read_plain(node: Node) -> Norm | None:
     rank = len(shape)
     last_axes = range(axis_index(first_axis, rank) - rank, 0)
     axes = tuple(axis for axis in last_axes if shape[axis] != 1)
-    if not axes:
+    split = _groups(node, shape) if node.op == ops.GROUP_NORM else None
+    if not axes and not split:
         return None
-
+    addends, scale_name, bias_name = fused_inputs(node)
     if per_channel:
-        scale = _per_channel(node, node.input(1), shape, ONE)
-        bias = _per_channel(node, node.input(2), shape, ZERO)
+        scale = _per_channel(node, scale_name, shape, ONE)
+        bias = _per_channel(node, bias_name, shape, ZERO)
     else:
-        scale = read(graph, node.input(1), shape)
-        bias = read(graph, node.input(2), shape) if node.input(2) else ZERO
+        scale = read(graph, scale_name, shape)
+        bias = read(graph, bias_name, shape) if bias_name else ZERO
     if scale is None or bias is None:
         return None
     joint_shape(scale, bias)  # they must fit each other
-    return Norm(
-        graph,
-        source=source,
-        output=output,
-        shape=shape,
-        axes=axes,
-        epsilon=node.attribute("epsilon", 1e-5),
-        centred=FUSED[node.op],
-        perm=tuple(range(rank)),
-        scale=scale,
-        bias=bias,
-        open=is_open,
-        fused=node,
-    )
-
-
-def _read_skip(node: Node) -> Norm | None:
-    graph, source, centred = node.graph, node.inputs[0], SKIPS[node.op]
-    shape = graph.fact(source).shape
-    is_open = shape is None
-    shape = shape or (graph.trailing(source, -1),)
-    gives_statistics = any(graph.is_needed(name) for name in node.outputs[1:3] if name)
-    if gives_statistics or graph.fact(source).dtype not in FLOATS or shape[-1] == 1:
-        return None
-    has_bias = centred and bool(node.input(3))
-    addends = (node.input(1), node.input(4 if centred else 3))
-    total = node.outputs[3] if len(node.outputs) > 3 else ""
     norm = Norm(
         graph,
         source=source,
         output=node.outputs[0],
         shape=shape,
-        axes=(-1,),
-        epsilon=node.attribute("epsilon", 1e-12),
-        centred=centred,
-        perm=tuple(range(len(shape))),
-        scale=read(graph, node.input(2), shape),
-        bias=read(graph, node.input(3), shape) if has_bias else ZERO,
-        open=is_open,
-        fused=node,
-        addends=tuple(filter(None, addends)),
-        total=total if total and graph.is_needed(total) else "",
-    )
-    return replace(norm, lengths=norm.assuming(norm.scale))
-
-
-def _read_groups(node: Node) -> Norm | None:
-    """Before opset 21 the operator had another affine. That version is withdrawn."""
-    graph, source = node.graph, node.inputs[0]
-    shape, groups = graph.fact(source).shape or (), node.attribute("num_groups", 0)
-    if graph.opset < 21 or len(shape) < 3 or graph.fact(source).dtype not in FLOATS:
-        return None
-    if not isinstance(shape[1], int) or groups < 1 or shape[1] % groups:
-        return None
-    scale = _per_channel(node, node.input(1), shape, ONE)
-    bias = _per_channel(node, node.input(2), shape, ZERO)
-    if scale is None or bias is None:
-        return None
-    rank = len(shape)
-    return Norm(
-        graph,
-        source=source,
-        output=node.outputs[0],
-        shape=shape,
-        axes=tuple(axis for axis in range(2 - rank, 0) if shape[axis] != 1),
-        epsilon=node.attribute("epsilon", 1e-5),
-        centred=True,
+        axes=axes,
+        epsilon=read_epsilon(node),
+        centred=node.op not in ops.RMS_NORMS,
         perm=tuple(range(rank)),
         scale=scale,
         bias=bias,
-        split=(1 - rank, groups),
+        split=split,
+        open=graph.fact(source).shape is None,
         fused=node,
+        addends=addends,
+        total=next(filter(graph.is_needed, node.outputs[3:4]), ""),
     )
+    return replace(norm, lengths=norm.assuming(scale)) if is_skip else norm
+
+
+def _groups(node: Node, shape: Shape) -> tuple[int, int]:
+    """The negative axis of a GroupNormalization's channels, and the number of their groups."""
+    groups = node.attribute("num_groups", 0)
+    if not isinstance(shape[1], int) or groups < 1 or shape[1] % groups:
+        raise Unreadable(f"the channels of {node} are not known to form {groups} groups")
+    return 1 - len(shape), groups
 
 
 def _per_channel(node: Node, name: str, shape: Shape, neutral: Operand) -> Operand | None:

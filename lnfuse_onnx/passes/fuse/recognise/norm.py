@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from ....base.dtypes import FLOAT, holding
-from ....graph.graph import Graph
-from ....graph.node import Node
+from ....graph.graph import Graph, Node
 from ....graph.sizes import Dim, Shape, substitute
 from .approximation import Approximation
 from .operand import ONE, ZERO, Operand

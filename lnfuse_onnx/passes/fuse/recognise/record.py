@@ -11,7 +11,7 @@ from ....algebra import polynomial as poly
 from ....algebra.evaluate import Algebra
 from ....algebra.value import Value
 from ....base.dtypes import FLOATS
-from ....graph.node import Node
+from ....graph.graph import Node
 from ....graph.site import Refusal
 from ....graph.sizes import Dim
 from .approximation import approximated

@@ -10,15 +10,14 @@ from typing import NamedTuple
 
 from ....algebra.meanings import understands
 from ....algebra.reductions import reduces
-from ....graph.graph import Graph
-from ....graph.node import Node
+from ....graph import ops
+from ....graph.graph import Graph, Node
 from ....graph.site import Refusal
 from ....graph.sizes import product
 from .candidates import SQUARING_REDUCTIONS, data_operands, upstream
 
-_MEANS = frozenset({"ReduceMean", "AveragePool", "GlobalAveragePool"})
-_LAYERS = frozenset({"Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "Shape", "Size"})
-"""What comes out of these is no longer a statistic."""
+_LAYERS = ops.PRODUCTS | ops.MEASUREMENTS | {"ConvTranspose", "Einsum"}
+"""The operators whose outputs are no longer a statistic."""
 
 
 class _Path(NamedTuple):
@@ -69,7 +68,7 @@ def _elementwise_sources(graph: Graph, name: str) -> list[str]:
 
 def _divisions(anchor: Node) -> Iterator[tuple[_Path, str]]:
     """Each node that divides a tensor by the root of the statistic, with that tensor."""
-    paths = [_Path(anchor, anchor.op in _MEANS, rooted=anchor.op == "ReduceL2")]
+    paths = [_Path(anchor, anchor.op in ops.MEANS, rooted=anchor.op == "ReduceL2")]
     seen = {anchor}
     for path in paths:  # grows as it is walked
         name = path.node.outputs[0]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from ....base.rules import RULES, BuiltIn
-from ....graph.node import Node
+from ....graph.graph import Node
 from ....match.matcher import Matcher
 from ....match.pattern import Pattern
 from ....options import Options

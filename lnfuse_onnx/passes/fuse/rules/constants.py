@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ....base.protos import STANDARD
-from ....graph.graph import Graph
-from ....graph.node import Node
+from ....graph.graph import Graph, Node
 from ....graph.site import Refusal
 
 REFUSAL = Refusal(

@@ -11,9 +11,8 @@ from ....base.globs import matches
 from ....base.limits import OLDEST_OPSET
 from ....base.protos import OWN_DOMAIN
 from ....base.rules import EXPAND, RULES
-from ....graph.graph import Graph
+from ....graph.graph import Graph, Node
 from ....graph.model import Model
-from ....graph.node import Node
 from ....graph.site import Declined, Refusal, Site, locate, prefix
 from ....match.matcher import Matcher
 from ....options import Options

@@ -11,10 +11,10 @@ from functools import partial
 
 from ....base.dtypes import FLOAT, FLOAT16, FLOATS
 from ....base.limits import MAX_RANK
-from ....base.protos import OWN_DOMAIN
+from ....graph import ops
 from ....graph.errors import Unreadable
 from ....graph.facts import Fact
-from ....graph.node import Node
+from ....graph.graph import Node
 from ....graph.site import Boundary, Declined, free_inputs
 from ....graph.sizes import Size, unknown
 from ....match.matcher import Match
@@ -23,12 +23,9 @@ from ....targets.target import Operator, Target
 from ..emit.frame import Frame
 from ..emit.primitives import Primitives
 from ..emit.sketch import Sketch
-from ..recognise.fused import SKIPS
+from ..recognise.fused import fused_inputs, read_epsilon
 from . import layer_norm, norms
 from .protocol import Memo, Proposal
-
-_GATED = f"{OWN_DOMAIN}::LayerNormSigmoidMul"
-_PER_CHANNEL = ("InstanceNormalization", "GroupNormalization")
 
 Results = list[str]
 """For each output of an operator, the tensor that stands for it; empty for one that is not made."""
@@ -36,15 +33,15 @@ Results = list[str]
 
 def _over_last_axes(node: Node, draw: Primitives) -> Results:
     x, axis = draw.operand(node.inputs[0]), node.attribute("axis", -1)
-    epsilon, rank = node.attribute("epsilon", 1e-5), node.graph.fact(node.inputs[0]).rank
-    centred = "RMS" not in node.op and "Simplified" not in node.op
+    epsilon, rank = read_epsilon(node), node.graph.fact(node.inputs[0]).rank
+    centred = node.op not in ops.RMS_NORMS
     if axis >= 0 and rank is None:
         rows = draw.normalised(draw.sketch.op("Flatten", x, axis=axis), [1], epsilon, centred)
         return [draw.affine(draw.shaped_like(rows.result, x), node.input(1), node.input(2))]
     first = axis if axis < 0 else axis - (rank or 0)
     norm = draw.normalised(x, range(first, 0), epsilon, centred)
     result = draw.affine(norm.result, node.input(1), node.input(2))
-    if node.op == _GATED:
+    if node.op == ops.GATED_NORM:
         return [draw.sketch.op("Mul", x, draw.sketch.op("Sigmoid", result))]
     wants_inverse = any(node.outputs[2:] if centred else node.outputs[1:])
     inverse = draw.sketch.op("Reciprocal", norm.deviation) if wants_inverse else ""
@@ -52,18 +49,17 @@ def _over_last_axes(node: Node, draw: Primitives) -> Results:
 
 
 def _with_residual(node: Node, draw: Primitives) -> Results:
-    centred = SKIPS[node.op]
+    addends, scale, bias = fused_inputs(node)
     total = draw.operand(node.inputs[0])
-    for addend in filter(None, [node.inputs[1], node.input(4 if centred else 3)]):
+    for addend in addends:
         total = draw.sketch.op("Add", total, draw.operand(addend))
-    norm = draw.normalised(total, [-1], node.attribute("epsilon", 1e-12), centred)
-    bias = node.input(3) if centred else ""
-    return [draw.affine(norm.result, node.input(2), bias), "", "", total]
+    norm = draw.normalised(total, [-1], read_epsilon(node), node.op not in ops.RMS_NORMS)
+    return [draw.affine(norm.result, scale, bias), "", "", total]
 
 
 def _per_channel(node: Node, draw: Primitives) -> Results:
     x, scale, bias = draw.operand(node.inputs[0]), node.input(1), node.input(2)
-    epsilon, rank = node.attribute("epsilon", 1e-5), node.graph.fact(node.inputs[0]).rank
+    epsilon, rank = read_epsilon(node), node.graph.fact(node.inputs[0]).rank
     groups = node.attribute("num_groups", 0)  # to Reshape, 0 is the number of channels
     if rank and not groups:
         result = draw.normalised(x, range(2, rank), epsilon, centred=True).result
@@ -79,13 +75,12 @@ def _per_channel(node: Node, draw: Primitives) -> Results:
 
 
 _DEFINITIONS: dict[str, Callable[[Node, Primitives], Results]] = {
-    **dict.fromkeys(("LayerNormalization", "mmdeploy::LayerNorm", _GATED), _over_last_axes),
-    **dict.fromkeys(("RMSNormalization", "SimplifiedLayerNormalization"), _over_last_axes),
-    **dict.fromkeys(SKIPS, _with_residual),
-    **dict.fromkeys(_PER_CHANNEL, _per_channel),
+    **dict.fromkeys(ops.LAST_AXES_NORMS, _over_last_axes),
+    **dict.fromkeys(ops.SKIP_NORMS, _with_residual),
+    **dict.fromkeys(ops.CHANNEL_NORMS, _per_channel),
 }
 
-ANCHOR = either(op(list(_DEFINITIONS)), norms.DECOMPOSED)
+ANCHOR = either(op(sorted(_DEFINITIONS)), norms.DECOMPOSED)
 
 OPERATORS = ()
 _PRIMITIVES = Operator("primitive operators", 7)
@@ -120,7 +115,7 @@ def _expand(node: Node, sketch: Sketch, target: Target) -> str:
             if not any(others[index : index + 1]):
                 found = f"its output '{name}' is read"
                 raise Declined("unknown-form", found, "that statistic unread", node)
-            dtype = types[1] if node.op in SKIPS else node.attribute("stash_type", FLOAT)
+            dtype = types[1] if node.op in ops.SKIP_NORMS else node.attribute("stash_type", FLOAT)
             sketch.finish(draw.result(others[index], dtype), name)
     return draw.result(result, types[1])
 
@@ -135,7 +130,7 @@ def _emit_primitives(frame: Frame) -> str:
 def _leading_axes(node: Node) -> int:
     """How many axes come before those of the scale, where the input's rank is unknown."""
     with suppress(Unreadable):
-        axis: int = 1 if node.op in _PER_CHANNEL else node.attribute("axis", -1)
+        axis: int = 1 if node.op in ops.CHANNEL_NORMS else node.attribute("axis", -1)
         if 0 <= axis < MAX_RANK:
             return axis
     return 2
@@ -143,11 +138,11 @@ def _leading_axes(node: Node) -> int:
 
 def _boundary(node: Node, outputs: list[str]) -> Boundary:
     """The check's inputs must have the lengths of the scale."""
-    graph, is_skip = node.graph, node.op in SKIPS
+    graph, is_skip = node.graph, node.op in ops.SKIP_NORMS
     data = node.inputs[: 2 if is_skip else 1]
     inputs = {name: graph.fact(name) for name in data} | free_inputs([node])
     scale = graph.fact(node.input(len(data))).shape or ()
-    per_channel = node.op in _PER_CHANNEL
+    per_channel = node.op in ops.CHANNEL_NORMS
     lengths = {}
     for name in data:
         dtype, shape = inputs[name][:2]

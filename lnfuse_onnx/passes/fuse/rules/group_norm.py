@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ....base.dtypes import DOUBLE
+from ....graph import ops
 from ....graph.sizes import static
 from ....match.matcher import Match
 from ....targets.target import INSTANCE_NORM, Operator
@@ -20,7 +21,7 @@ from .protocol import Memo, Proposal
 
 ANCHOR = norms.ANY_NORM
 
-OPERATORS = (Operator("GroupNormalization", 21),)
+OPERATORS = (Operator(ops.GROUP_NORM, 21),)
 
 
 def propose(match: Match, memo: Memo) -> Iterator[Proposal]:
@@ -36,7 +37,7 @@ def _groupings(norm: Norm, core: Norm) -> Iterator[Plan | None]:
         yield per_channel(norm, *norm.split)
         return
     # One group, or one channel in each: no axis is split, so the rest must show what was meant.
-    from_instance = core.fused is not None and core.fused.op == "InstanceNormalization"
+    from_instance = core.fused is not None and core.fused.op == ops.INSTANCE_NORM
     is_pytorchs = from_instance and norm.absorbed > 1
     affine_axes = {*norm.scale.axes, *norm.bias.axes}
     is_regrouped = norm.shape != core.shape and len(affine_axes) == 1

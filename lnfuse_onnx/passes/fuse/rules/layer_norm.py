@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from ....graph import ops
 from ....match.matcher import Match
 from ....targets.target import INSTANCE_NORM, Operator
 from ..emit.frame import Frame
@@ -14,8 +15,8 @@ from .protocol import Memo, Proposal, Unfit
 
 ANCHOR = norms.DECOMPOSED
 
-_MMDEPLOY = Operator("LayerNorm", 7, "mmdeploy", standard=False, shown="mmdeploy::LayerNorm")
-OPERATORS = (_MMDEPLOY, Operator("LayerNormalization", 17))
+_MMDEPLOY = Operator(ops.MMDEPLOY_NORM, 7)
+OPERATORS = (_MMDEPLOY, Operator(ops.LAYER_NORM, 17))
 
 
 def propose(match: Match, memo: Memo) -> Iterator[Proposal | Unfit]:

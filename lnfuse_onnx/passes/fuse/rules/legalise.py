@@ -9,11 +9,12 @@ from collections.abc import Iterator
 from functools import partial
 from types import ModuleType
 
-from ....graph.node import Node
+from ....graph import ops
+from ....graph.graph import Node
 from ....match.matcher import Match
 from ....match.pattern import op
-from ....targets.target import ONNXRUNTIME_ONLY, Target
-from ....targets.uses import name_of, use_of
+from ....targets.target import Target
+from ....targets.uses import use_of
 from ..emit.plan import Plan, over_last_axes, per_channel
 from ..recognise.fused import read_fused
 from ..recognise.norm import Norm
@@ -21,24 +22,16 @@ from . import group_norm, instance_norm, layer_norm, norms, rms_norm
 from .protocol import Memo, Proposal, Proposer
 
 _RULES = (
-    ("layer-norm", layer_norm, ["LayerNormalization", "com.microsoft::SkipLayerNormalization"]),
-    (
-        "rms-norm",
-        rms_norm,
-        [
-            "RMSNormalization",
-            "SimplifiedLayerNormalization",
-            "com.microsoft::SkipSimplifiedLayerNormalization",
-        ],
-    ),
-    ("instance-norm", instance_norm, ["InstanceNormalization"]),
-    ("group-norm", group_norm, ["GroupNormalization"]),
+    ("layer-norm", layer_norm, [ops.LAYER_NORM, ops.SKIP_LAYER_NORM]),
+    ("rms-norm", rms_norm, sorted(ops.RMS_NORMS)),
+    ("instance-norm", instance_norm, [ops.INSTANCE_NORM]),
+    ("group-norm", group_norm, [ops.GROUP_NORM]),
 )
 
 
 def proposers(target: Target, opset_is_given: bool) -> Iterator[Proposer]:
     def is_unwanted(node: Node) -> bool:
-        if opset_is_given and name_of(node) in ONNXRUNTIME_ONLY - target.extra:
+        if opset_is_given and node.op in ops.ONNXRUNTIME_NORMS - target.extra:
             return True
         return target.objection(use_of(node)) is not None
 
@@ -57,6 +50,6 @@ def _propose(rule: ModuleType, match: Match, memo: Memo) -> Iterator[Proposal]:
 def _plan(node: Node, norm: Norm) -> Plan | None:
     if norm.split:
         return per_channel(norm, *norm.split)
-    if node.op == "InstanceNormalization":
+    if node.op == ops.INSTANCE_NORM:
         return per_channel(norm, 1 - norm.rank)
     return over_last_axes(norm)

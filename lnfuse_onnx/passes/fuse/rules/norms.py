@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
 from ....base.dtypes import FLOAT, FLOAT16
-from ....graph import folding
+from ....graph import folding, ops
 from ....graph.facts import Fact
-from ....graph.node import Node
+from ....graph.graph import Node
 from ....graph.site import Boundary, Declined
 from ....graph.sizes import Dim, Shape, Size, static, unknown
 from ....match.matcher import Match
@@ -19,14 +19,15 @@ from ..emit.frame import Frame
 from ..emit.plan import Plan
 from ..emit.sketch import Sketch
 from ..recognise import core, surroundings
-from ..recognise.fused import FUSED, read_fused
+from ..recognise.fused import read_fused
 from ..recognise.norm import Norm
 from .protocol import Memo, Proposal, Unfit
 
 DECOMPOSED = core.REDUCTION
 """The anchor of a decomposed norm: a reduction, which may be its second moment."""
 
-ANY_NORM = either(DECOMPOSED, op(list(FUSED)))
+_MERGEABLE = (ops.LAYER_NORM, ops.INSTANCE_NORM, ops.RMS_NORM, ops.SIMPLIFIED_NORM)
+ANY_NORM = either(DECOMPOSED, op(_MERGEABLE))
 """For the rules that also merge a norm operator with its neighbours."""
 
 
@@ -65,7 +66,7 @@ def recognised(match: Match, memo: Memo) -> Recognition:
 
 def _recognise(anchor: Node) -> Recognition:
     graph, unfit = anchor.graph, None
-    if anchor.op in FUSED:
+    if anchor.op in _MERGEABLE:
         cores = list(filter(None, [read_fused(anchor)]))
     else:
         cores, look_alike = core.examine(anchor)

@@ -9,7 +9,7 @@ from itertools import tee
 from typing import Any, NamedTuple
 
 from ....base.rules import BuiltIn
-from ....graph.node import Node
+from ....graph.graph import Node
 from ....graph.site import Boundary, Refusal
 from ....match.matcher import Match, Matcher
 from ....match.pattern import Pattern

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from ....base.dtypes import FLOAT
+from ....graph import ops
 from ....match.matcher import Match
 from ....targets.target import Operator
 from ..emit.frame import Frame
@@ -16,9 +17,9 @@ from .protocol import Memo, Proposal
 ANCHOR = norms.DECOMPOSED
 
 OPERATORS = (
-    Operator("SimplifiedLayerNormalization", 7, standard=False),
+    Operator(ops.SIMPLIFIED_NORM, 7),
     # Several back ends stop below opset 23, and onnxruntime loses kernels there.
-    Operator("RMSNormalization", 23, raises_opset=False),
+    Operator(ops.RMS_NORM, 23, raises_opset=False),
 )
 
 
@@ -35,7 +36,7 @@ def _choose(extents: Sequence[Norm]) -> Plan | None:
 def emit(frame: Frame) -> str:
     operator = frame.operator
     # Inside a function, onnxruntime's own operator crashes it unless stash_type is given.
-    stash = None if operator.standard else FLOAT
+    stash = FLOAT if operator.op == ops.SIMPLIFIED_NORM else None
     operands = (frame.input, frame.scale())
     return frame.sketch.fused(
         operator, *operands, axis=frame.axis, epsilon=frame.epsilon, stash_type=stash

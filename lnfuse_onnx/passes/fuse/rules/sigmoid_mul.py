@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import onnx
 
 from ....base.protos import OWN_DOMAIN
+from ....graph import ops
 from ....match.matcher import Match, Matcher
 from ....match.pattern import only, op
 from ....targets.target import Operator
@@ -21,7 +22,7 @@ from .protocol import Memo, Proposal
 
 ANCHOR = norms.ANY_NORM
 
-OPERATORS = (Operator("LayerNormSigmoidMul", 17, OWN_DOMAIN, standard=False),)
+OPERATORS = (Operator(ops.GATED_NORM, 17),)
 
 _GATE = op("Mul", "value", only(op("Sigmoid", only("normalised"))), name="gated")
 

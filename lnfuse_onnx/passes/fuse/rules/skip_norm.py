@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from ....base.dtypes import DOUBLE, FLOATS
+from ....graph import ops
 from ....graph.site import Declined
 from ....match.matcher import Match, Matcher
 from ....match.pattern import op
@@ -23,10 +24,9 @@ from .protocol import Memo, Proposal
 
 ANCHOR = norms.ANY_NORM
 
-_LAYER, _RMS = OPERATORS = tuple(
-    Operator(name, 7, "com.microsoft", standard=False, dtypes=FLOATS - {DOUBLE})
-    for name in ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
-)
+_LAYER = Operator(ops.SKIP_LAYER_NORM, 7, dtypes=FLOATS - {DOUBLE})
+_RMS = Operator(ops.SKIP_RMS_NORM, 7, dtypes=FLOATS - {DOUBLE})
+OPERATORS = (_LAYER, _RMS)
 
 # An Add that ends a norm is that norm's bias, and no residual.
 _RESIDUAL = op("Add", "input", "skip", where=lambda add: not ends_norm(add))
