@@ -50,8 +50,7 @@ def multiply(context: Context, node: Node, values: Values) -> Value:
 
 def divide(context: Context, node: Node, values: Values) -> Value:
     (dividend, divisor), result = broadcast(context, node, values)
-    inverse = raised(context, node, result.holding(divisor), -1)
-    return inverse.holding(poly.multiply(dividend, inverse.polynomial))
+    return raised(context, node, result.holding(divisor), -1).times(dividend)
 
 
 def square_root(context: Context, node: Node, values: Values) -> Value:
@@ -88,7 +87,7 @@ def erfc(context: Context, node: Node, values: Values) -> Value:
     """ONNX has no such operator, and Keras exports it all the same."""
     value = only_first(values)
     erf = poly.function("Erf", value.polynomial)
-    return value.holding(poly.add(poly.number(1), poly.scaled(erf, -1)))
+    return value.holding(poly.subtract(poly.number(1), erf))
 
 
 def log_of_moment(context: Context, node: Node, values: Values) -> Value | None:
@@ -116,7 +115,7 @@ def exp_of_log(context: Context, node: Node, values: Values) -> Value | None:
 def alter(context: Context, node: Node, values: Values) -> Value | None:
     """An operator that no norm holds. Before any mean it starts a new x; later it is a flaw."""
     value = next(filter(None, values))
-    if any(isinstance(item, poly.Mean) for item in poly.atoms(value.polynomial)):
+    if poly.has_atom(value.polynomial, poly.Mean):
         return flawed(value, "altered", node)
     return None
 
@@ -124,7 +123,7 @@ def alter(context: Context, node: Node, values: Values) -> Value | None:
 def accumulate(context: Context, node: Node, values: Values) -> Value | None:
     """A CumSum of squares or of a statistic is a flaw. One of the data starts a new x."""
     value = only_first(values)
-    has_mean = any(isinstance(item, poly.Mean) for item in poly.atoms(value.polynomial))
+    has_mean = poly.has_atom(value.polynomial, poly.Mean)
     if has_mean or any(poly.degree(monomial) == 2 for monomial in value.polynomial):
         return flawed(value, "cumulative", node)
     return None

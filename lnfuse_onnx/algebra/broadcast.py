@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ..graph.errors import Unsupported
 from ..graph.graph import Node
 from ..graph.sizes import Shape
 from . import layout as layouts
 from . import polynomial as poly
 from .context import Context
-from .errors import Unsupported
 from .layout import Layout, Slot
 from .polynomial import Parameter, Polynomial
 from .value import Flaw, Value, Values

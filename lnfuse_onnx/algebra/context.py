@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
+from fractions import Fraction
 from typing import Any
 
+import numpy as np
+
+from ..base.dtypes import FLOATS
+from ..graph import folding
+from ..graph.elements import UFUNCS
 from ..graph.graph import Graph
-from ..graph.sizes import Dim, Shape, substitute
-from . import constants
+from ..graph.ops import BINARY_ARITHMETIC
+from ..graph.sizes import Dim, Shape, Size, substitute, unrounded
 from . import layout as layouts
 from . import polynomial as poly
 from .polynomial import Polynomial
@@ -45,4 +52,35 @@ class Context(ABC):
 
     def uniform(self, name: str) -> Any:
         """The finite number, or the length, that every element of a tensor is; otherwise None."""
-        return constants.uniform(self.graph, name, self.shape, self.lengths)
+        dtype, number = self.graph.fact(name).dtype, folding.uniform(self.graph, name)
+        if number is None and self.lengths and dtype in FLOATS:
+            number = self._computed_from_lengths(name)
+        if isinstance(number, Size):
+            return substitute(number, self.lengths)
+        if not isinstance(number, int | float | Fraction) or not math.isfinite(number):
+            return None
+        if dtype not in FLOATS:
+            return float(number)
+        # It is allowed the rounding of the type that it is used in, whatever it was stored as.
+        shape = tuple(substitute(dim, self.lengths) for dim in self.shape)
+        return unrounded(float(number), dtype, shape)
+
+    def _computed_from_lengths(self, name: str) -> float | None:
+        """The value of arithmetic such as N − 1, which is no Size, once N is assumed."""
+        graph, node = self.graph, self.graph.original_producer(name)
+        if node is None or node.op not in BINARY_ARITHMETIC or not folding.measures(graph, name):
+            return None
+        left, right = map(self.uniform, node.inputs)
+        if not isinstance(left, int | float) or not isinstance(right, int | float):
+            return None
+        with np.errstate(all="ignore"):
+            return float(UFUNCS[node.op](float(left), float(right)))
+
+    def max_magnitude(self, name: str, exponent: float) -> float:
+        """The largest magnitude in a power of a parameter; 1 unless that is a finite constant."""
+        array = folding.real_constant(self.graph, name)
+        if array is None:
+            return 1.0
+        with np.errstate(all="ignore"):
+            largest = float((np.abs(array.astype(np.float64)) ** exponent).max(initial=0))
+        return largest if math.isfinite(largest) else 1.0

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import partial
 
 from ..graph import ops
 from ..graph.errors import Unreadable
 from ..graph.graph import Graph, Node, data_inputs
 from ..graph.sizes import Dim
-from . import constants, domain
+from . import domain
 from . import layout as layouts
 from . import polynomial as poly
 from .context import Context
@@ -88,6 +87,6 @@ class Algebra(Context):
             return None
         if result and node.op in _RESCALING:
             dtype = self.graph.fact(node.outputs[0]).dtype
-            if domain.leaves_range(result.polynomial, dtype, partial(constants.peak, self.graph)):
+            if domain.leaves_range(result.polynomial, dtype, self.max_magnitude):
                 return doubted(result, "range", node)
         return result

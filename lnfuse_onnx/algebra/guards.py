@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from ..graph.errors import Unsupported
 from ..graph.graph import Node
 from ..infer.shapes import reduced_axes
 from . import arithmetic, movement
@@ -15,7 +16,6 @@ from . import layout as layouts
 from . import polynomial as poly
 from .broadcast import broadcast
 from .context import Context
-from .errors import Unsupported
 from .layout import Slot
 from .operations import added, as_deviation, guarded_sum, raised
 from .value import Guard, Value, Values, guarded, only_first
@@ -66,9 +66,8 @@ def lp_normalization(context: Context, node: Node, values: Values) -> Value | No
         return None
     value, axes = _over(context, node, only_first(values), [node.attribute("axis", -1)])
     mean_square = poly.mean(poly.power(value.polynomial, 2), axes)
-    total = value.holding(poly.multiply(mean_square, context.count(axes)))
-    inverse = raised(context, node, total, -0.5)
-    result = inverse.holding(poly.multiply(value.polynomial, inverse.polynomial))
+    total = value.holding(mean_square).times(context.count(axes))
+    result = raised(context, node, total, -0.5).times(value.polynomial)
     return guarded(result, Guard("zero", node, axes))
 
 
@@ -82,8 +81,7 @@ def mean_variance_normalization(context: Context, node: Node, values: Values) ->
     deviation = raised(context, node, centred.holding(poly.variance(data, axes)), 0.5)
     addends = [deviation.polynomial, poly.number(_MVN_EPSILON)]
     divisor = guarded_sum(context, node, deviation, addends)
-    inverse = raised(context, node, divisor, -1)
-    return inverse.holding(poly.multiply(centred.polynomial, inverse.polynomial))
+    return raised(context, node, divisor, -1).times(centred.polynomial)
 
 
 def _over(context: Context, node: Node, value: Value, named: list[int]) -> tuple[Value, poly.Axes]:

@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from ..graph.errors import Unsupported
 from ..graph.sizes import Dim, Shape, product
-from .errors import Unsupported
 
 
 class Slot(NamedTuple):

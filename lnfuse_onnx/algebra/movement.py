@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from ..graph import folding
+from ..graph.errors import Unsupported
 from ..graph.graph import Node
 from ..graph.sizes import Shape, Size, refine, symbols
 from . import arithmetic
 from . import layout as layouts
 from . import polynomial as poly
 from .context import Context
-from .errors import Unsupported
 from .layout import Slot
 from .value import Value, Values, flawed, only_first
 

@@ -14,10 +14,11 @@ import sys
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import chain
+from types import UnionType
 from typing import Any, NamedTuple
 
+from ..graph.errors import Unsupported
 from ..graph.sizes import Size
-from .errors import Unsupported
 
 _MOST_TERMS = 64
 _CANCELLED = 1e-11
@@ -125,6 +126,10 @@ def add(*polynomials: Polynomial) -> Polynomial:
     return _collect(term for polynomial in polynomials for term in polynomial.items())
 
 
+def subtract(one: Polynomial, other: Polynomial) -> Polynomial:
+    return add(one, scaled(other, -1))
+
+
 def scaled(polynomial: Polynomial, factor: float) -> Polynomial:
     return {monomial: value * factor for monomial, value in polynomial.items()}
 
@@ -220,7 +225,7 @@ def _is_non_negative(terms: _Terms) -> bool:
     # c·Var[x] has the negative term −c·E[x]², and is not negative all the same.
     moment = moments(polynomial)[0]
     x = atom(next(item for item, _ in moment.of if isinstance(item, Input)))
-    rest = add(polynomial, scaled(multiply(factor, variance(x, moment.axes)), -1))
+    rest = subtract(polynomial, multiply(factor, variance(x, moment.axes)))
     return _has_no_negative_term(rest)
 
 
@@ -256,7 +261,7 @@ def _is_binomial_square(polynomial: Polynomial) -> bool:
 
 
 def variance(polynomial: Polynomial, axes: Axes) -> Polynomial:
-    return add(mean(power(polynomial, 2), axes), scaled(power(mean(polynomial, axes), 2), -1))
+    return subtract(mean(power(polynomial, 2), axes), power(mean(polynomial, axes), 2))
 
 
 def mean(polynomial: Polynomial, axes: Axes) -> Polynomial:
@@ -300,6 +305,11 @@ def atoms(monomials: Iterable[Monomial]) -> Iterator[Any]:
     return chain.from_iterable(map(_atoms_in, monomials))
 
 
+def has_atom(monomials: Iterable[Monomial], kind: type | UnionType) -> bool:
+    """Whether an atom of this kind occurs, at any depth."""
+    return any(isinstance(item, kind) for item in atoms(monomials))
+
+
 @_remembered
 def _atoms_in(monomial: Monomial) -> tuple[Any, ...]:
     found = []
@@ -341,7 +351,7 @@ def _beside_mean_square(monomial: Monomial) -> Monomial | None:
 
 
 def equal(one: Polynomial, other: Polynomial) -> bool:
-    return not add(one, scaled(other, -1))
+    return not subtract(one, other)
 
 
 @_remembered

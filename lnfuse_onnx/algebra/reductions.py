@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ..base.dtypes import FLOAT
 from ..graph import ops
-from ..graph.errors import Unreadable, Varies
+from ..graph.errors import Unreadable, Unsupported, Varies
 from ..graph.graph import Node
 from ..graph.sizes import unrounded
 from ..infer import products
@@ -16,7 +16,6 @@ from . import arithmetic
 from . import layout as layouts
 from . import polynomial as poly
 from .context import Context
-from .errors import Unsupported
 from .layout import Slot
 from .movement import named_slots
 from .operations import absolute, added, raised
@@ -83,11 +82,9 @@ def product(context: Context, node: Node, values: Values) -> Value | None:
         slots[summation.axis] = Slot(along, full=summation.copies > 1)
 
     total = _sum(context, node, value, along)._replace(layout=tuple(slots))
-    scaled = poly.multiply(
-        total.polynomial, poly.number(factor * _coefficient(context, node, "alpha"))
-    )
+    scaled = total.times(poly.number(factor * _coefficient(context, node, "alpha")))
     bias = poly.number(offset * _coefficient(context, node, "beta"))
-    return added(node, total, [scaled, bias])
+    return added(node, total, [scaled.polynomial, bias])
 
 
 def _coefficient(context: Context, node: Node, name: str) -> float:
@@ -108,8 +105,7 @@ def _mean(node: Node, value: Value, along: Sequence[int]) -> Value:
 def _sum(context: Context, node: Node, value: Value, along: Sequence[int]) -> Value:
     if not value.flaw and _is_widened(context, node, value, along):
         raise Unsupported("a parameter has given an axis another length than x has")
-    mean = _mean(node, value, along)
-    return mean.holding(poly.multiply(mean.polynomial, context.count(along)))
+    return _mean(node, value, along).times(context.count(along))
 
 
 def _is_widened(context: Context, node: Node, value: Value, along: Sequence[int]) -> bool:

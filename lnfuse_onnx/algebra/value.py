@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from ..graph.errors import Unsupported
 from ..graph.graph import Node
-from .errors import Unsupported
 from .layout import Layout
-from .polynomial import Axes, Polynomial
+from .polynomial import Axes, Polynomial, multiply
 
 
 class Flaw(NamedTuple):
@@ -49,6 +49,9 @@ class Value(NamedTuple):
     def holding(self, polynomial: Polynomial) -> Value:
         """The same value with another polynomial."""
         return Value(polynomial, *self[1:])
+
+    def times(self, factor: Polynomial) -> Value:
+        return self.holding(multiply(factor, self.polynomial))
 
 
 Values = list[Value | None]

@@ -13,3 +13,7 @@ class Varies(Unreadable):
 
 class Malformed(Unreadable):
     """A node's operands or attributes make no sense for its operator."""
+
+
+class Unsupported(Unreadable):
+    """The algebra has no useful polynomial for a node's output, which so counts as a parameter."""

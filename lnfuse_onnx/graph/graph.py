@@ -147,6 +147,12 @@ class Node:
                 proto.attribute[-1].name = attribute.name
         return proto
 
+    def standalone(self) -> onnx.NodeProto:
+        """As `at_first_call`, but raises `Varies` unless all calls agree on the attributes."""
+        for attribute in self.proto.attribute:
+            self.attribute(attribute.name)
+        return self.at_first_call()
+
     def reads(self) -> Iterator[str]:
         """The names that it needs, with those that its subgraphs take from outside."""
         yield from filter(None, self.inputs)

@@ -14,7 +14,8 @@ UNARY = frozenset(
     {"Abs", "Clip", "Erf", "Erfc", "Exp", "Identity", "Log", "Neg", "Reciprocal", "Relu", "Sigmoid"}
     | {"Sqrt", "Tanh"}
 )
-ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div", "Sum", "Mean", "Max", "Min", "Mod"})
+BINARY_ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div"})
+ARITHMETIC = BINARY_ARITHMETIC | {"Sum", "Mean", "Max", "Min", "Mod"}
 COMMUTATIVE = frozenset({"Add", "Mul", "Sum", "Mean", "Max", "Min", "And", "Or", "Xor", "Equal"})
 COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 REDUCTIONS = frozenset(

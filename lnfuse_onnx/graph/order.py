@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+from graphlib import CycleError, TopologicalSorter
 from typing import TypeVar
 
 from ..base.errors import damaged
@@ -13,26 +14,20 @@ T = TypeVar("T")
 def topological_order(nodes: list[T], needs: list[set[int]]) -> list[T]:
     """The nodes with each after its producers, and as few of them moved as possible.
 
-    `needs` holds the positions of each node's producers, and is used up.
+    `needs` holds the positions of each node's producers.
     """
     if all(max(need, default=-1) < position for position, need in enumerate(needs)):
         return nodes
-    waiting: list[list[int]] = [[] for _ in nodes]
-    for position, need in enumerate(needs):
-        for source in need:
-            waiting[source].append(position)
-    ready = [position for position, need in enumerate(needs) if not need]
-    ordered = []
+    sorter = TopologicalSorter(dict(enumerate(needs)))
+    try:
+        sorter.prepare()
+    except CycleError as error:
+        raise damaged(f"the graph has a cycle through {nodes[min(error.args[1])]}") from None
+    ordered, ready = [], sorted(sorter.get_ready())
     while ready:
-        source = heapq.heappop(ready)
-        ordered.append(nodes[source])
-        for position in waiting[source]:
-            needs[position].remove(source)
-            if not needs[position]:
-                heapq.heappush(ready, position)
-    if len(ordered) < len(nodes):
-        position = next(position for position, need in enumerate(needs) if need)
-        for _ in nodes:  # this many steps back must end on the cycle itself
-            position = min(needs[position])
-        raise damaged(f"the graph has a cycle through {nodes[position]}")
+        position = heapq.heappop(ready)
+        ordered.append(nodes[position])
+        sorter.done(position)
+        for other in sorter.get_ready():
+            heapq.heappush(ready, other)
     return ordered

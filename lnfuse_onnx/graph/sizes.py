@@ -134,7 +134,7 @@ def refine(one: Shape, other: Shape) -> list[tuple[int, int, Dim]] | None:
 
     Each factor has its negative axis in both, and its length. Axes of length 1 have none.
     """
-    left, right = _long_axes(one), _long_axes(other)
+    left, right = long_axes(one), long_axes(other)
     factors: list[tuple[int, int, Dim]] = []
     while left and right:
         (axis, dim), (other_axis, other_dim) = left.pop(), right.pop()
@@ -154,7 +154,7 @@ def refine(one: Shape, other: Shape) -> list[tuple[int, int, Dim]] | None:
     return None if left or right else factors[::-1]
 
 
-def _long_axes(shape: Shape) -> list[tuple[int, Dim]]:
+def long_axes(shape: Shape) -> list[tuple[int, Dim]]:
     """Each negative axis whose length is not 1, with that length."""
     return [(axis, dim) for axis, dim in enumerate(shape, -len(shape)) if dim != 1]
 

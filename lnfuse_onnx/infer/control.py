@@ -7,8 +7,7 @@ takes from a scanned input, or adds to a stacked output.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-
-import onnx
+from typing import Literal
 
 from ..base.dtypes import BOOL, INT64
 from ..graph.errors import Malformed
@@ -54,10 +53,10 @@ class ControlFlow:
         if not body.inputs:
             raise Malformed(f"the body of {node} has no inputs")
         # onnxruntime gives the iteration's number the rank that the body declares for it.
-        number_shape = {0: (), 1: (1,), None: None}.get(_declared_inputs(body)[0].rank)
+        number_shape = {0: (), 1: (1,), None: None}.get(_declared(body, "input")[0].rank)
         state, rows = self._iterate(body, [Fact(INT64, number_shape), Fact(BOOL)], state, [])
         if not _runs_at_least_once(node):
-            stated = _declared_outputs(body)[1 + len(state) :]
+            stated = _declared(body, "output")[1 + len(state) :]
             rows = [_even_with_no_rows(*pair) for pair in zip(rows, stated, strict=True)]
         return [*state, *(_stacked(row, 0) for row in rows)]
 
@@ -77,7 +76,7 @@ class ControlFlow:
         """The state, widened until an iteration keeps it, and the rows that each iteration adds."""
         keeps_shapes = self._depth < _DEEPEST_LOOP
         state = []
-        for fact, stated in zip(initial, _declared_inputs(body)[len(counters) :], strict=False):
+        for fact, stated in zip(initial, _declared(body, "input")[len(counters) :], strict=False):
             state.append(Fact(fact.dtype or stated.dtype, fact.shape if keeps_shapes else None))
         first_of_state = 1 if counters else 0  # a Loop's body gives its condition first
         varying: set[Dim] = set()
@@ -96,7 +95,7 @@ class ControlFlow:
 
 def input_types(body: Graph) -> list[Fact]:
     """What is known of a body's inputs when nothing is known of what runs it."""
-    return [Fact(fact.dtype) for fact in _declared_inputs(body)]
+    return [Fact(fact.dtype) for fact in _declared(body, "input")]
 
 
 def _body(node: Node, name: str) -> Graph:
@@ -105,14 +104,8 @@ def _body(node: Node, name: str) -> Graph:
     return node.bodies[name]
 
 
-def _declared_inputs(body: Graph) -> list[Fact]:
-    assert isinstance(body.proto, onnx.GraphProto)
-    return [declared(value.type) for value in body.proto.input]
-
-
-def _declared_outputs(body: Graph) -> list[Fact]:
-    assert isinstance(body.proto, onnx.GraphProto)
-    return [declared(value.type) for value in body.proto.output]
+def _declared(body: Graph, side: Literal["input", "output"]) -> list[Fact]:
+    return [declared(value.type) for value in getattr(body.proto, side)]
 
 
 def _runs_at_least_once(loop: Node) -> bool:

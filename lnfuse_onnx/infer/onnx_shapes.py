@@ -138,7 +138,9 @@ def _ask_onnx(node: Node, inputs: list[Fact], opset: int) -> list[Fact]:
         types[name] = _as_type(fact, names)
         if fact.constant is not None:
             data[name] = numpy_helper.from_array(fact.constant)
-    proto, imports = _resolved(node), [helper.make_opsetid("", opset)]
+    has_references = any(attribute.ref_attr_name for attribute in node.proto.attribute)
+    proto = node.standalone() if has_references else node.proto
+    imports = [helper.make_opsetid("", opset)]
     try:
         found = onnx.shape_inference.infer_node_outputs(
             schema, proto, types, data, opset_imports=imports
@@ -164,11 +166,3 @@ def _as_type(fact: Fact, names: dict[Size, str]) -> onnx.TypeProto:
 def _tensor_type(dtype: int, dims: tuple[int | str, ...]) -> onnx.TypeProto:
     """It is shared, and must not be changed."""
     return helper.make_tensor_type_proto(dtype, dims)
-
-
-def _resolved(node: Node) -> onnx.NodeProto:
-    """The node with the attributes that it takes from its function, if all calls agree on them."""
-    passed_in = [attribute.name for attribute in node.proto.attribute if attribute.ref_attr_name]
-    for name in passed_in:
-        node.attribute(name)  # raises Varies unless they agree
-    return node.at_first_call() if passed_in else node.proto

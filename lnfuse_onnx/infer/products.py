@@ -39,10 +39,8 @@ def is_sum(node: Node) -> bool:
     if found is None:
         return False
     graph, weights = node.graph, node.inputs[1]
-    if graph.fact(weights).uniform is not None:
-        return True
     if found.copies not in (1, None) and not _stands_as_a_statistic(node):
-        return False
+        return graph.fact(weights).uniform is not None
     return folding.uniform(graph, weights) is not None
 
 

@@ -80,9 +80,22 @@ def _elements(operand: Fact) -> Partial | None:
     return items
 
 
-def _completed(partial: Partial) -> Shape:
+def _completed(partial: Sequence[Dim | None]) -> Shape:
     """The shape with a new run-time length for each one that is missing."""
     return tuple(unknown() if length is None else length for length in partial)
+
+
+def _from_shape(
+    lengths_of: Callable[[Node, list[Fact], Shape], Sequence[Dim | None] | None],
+) -> ShapeFunction:
+    """The function for an operator that keeps its first input's type, and needs its shape."""
+
+    def function(node: Node, inputs: list[Fact]) -> Fact:
+        dtype, shape = inputs[0].dtype, inputs[0].shape
+        lengths = None if shape is None else lengths_of(node, inputs, shape)
+        return Fact(dtype, None if lengths is None else _completed(lengths))
+
+    return function
 
 
 def _like_first(node: Node, inputs: list[Fact]) -> Fact:
@@ -122,21 +135,18 @@ def _quantize(node: Node, inputs: list[Fact]) -> Fact:
     return Fact(inputs[2].dtype, inputs[0].shape) if len(inputs) > 2 else UNKNOWN
 
 
-def _reduce(node: Node, inputs: list[Fact]) -> Fact:
-    dtype, shape = inputs[0].dtype, inputs[0].shape
-    if shape is None:
-        return Fact(dtype)
+def _reduce(node: Node, inputs: list[Fact], shape: Shape) -> Partial:
     keeps_rank = node.attribute("keepdims", 1) == 1
     if keeps_rank and node.input(1) and inputs[1].constant is None:
-        return Fact(dtype, tuple(unknown() for _ in shape))
+        return [None] * len(shape)
     axes = {axis_index(axis, len(shape)) for axis in reduced_axes(node, len(shape))}
     if keeps_rank:
-        return Fact(dtype, tuple(1 if axis in axes else dim for axis, dim in enumerate(shape)))
-    return Fact(dtype, _without(shape, axes))
+        return [1 if axis in axes else dim for axis, dim in enumerate(shape)]
+    return _without(shape, axes)
 
 
-def _without(shape: Shape, axes: set[int]) -> Shape:
-    return tuple(dim for axis, dim in enumerate(shape) if axis not in axes)
+def _without(shape: Shape, axes: set[int]) -> Partial:
+    return [dim for axis, dim in enumerate(shape) if axis not in axes]
 
 
 def _reshape(node: Node, inputs: list[Fact]) -> Fact:
@@ -167,29 +177,23 @@ def _flatten(node: Node, inputs: list[Fact]) -> Fact:
     return Fact(dtype, (product(shape[:axis]), product(shape[axis:])))
 
 
-def _squeeze(node: Node, inputs: list[Fact]) -> Fact:
-    dtype, shape = inputs[0].dtype, inputs[0].shape
+def _squeeze(node: Node, inputs: list[Fact], shape: Shape) -> Partial | None:
     axes = integers(node, "axes", 1)
-    if shape is None:
-        return Fact(dtype)
     if axes:
-        return Fact(dtype, _without(shape, {axis_index(axis, len(shape)) for axis in axes}))
+        return _without(shape, {axis_index(axis, len(shape)) for axis in axes})
     if static(shape) is None:  # a run-time length may be 1
-        return Fact(dtype)
+        return None
     if axes == [] and 1 in shape:  # onnx reads an empty list as no axis, onnxruntime as all
-        return Fact(dtype)
-    return Fact(dtype, tuple(dim for dim in shape if dim != 1))
+        return None
+    return [dim for dim in shape if dim != 1]
 
 
-def _unsqueeze(node: Node, inputs: list[Fact]) -> Fact:
-    dtype, shape = inputs[0].dtype, inputs[0].shape
+def _unsqueeze(node: Node, inputs: list[Fact], shape: Shape) -> list[Dim]:
     axes = integers(node, "axes", 1) or []
-    if shape is None:
-        return Fact(dtype)
     dims, rank = list(shape), len(shape) + len(axes)
     for place in sorted(axis_index(axis, rank) for axis in axes):
         dims.insert(place, 1)
-    return Fact(dtype, tuple(dims))
+    return dims
 
 
 def _transpose(node: Node, inputs: list[Fact]) -> Fact:
@@ -200,21 +204,16 @@ def _transpose(node: Node, inputs: list[Fact]) -> Fact:
     return Fact(dtype, tuple(unknown() for _ in perm) if perm else None)
 
 
-def _expand(node: Node, inputs: list[Fact]) -> Fact:
+def _expand(node: Node, inputs: list[Fact], shape: Shape) -> Shape | None:
     target = _elements(inputs[1])
-    if target is None:
-        return Fact(inputs[0].dtype)
-    return Fact(inputs[0].dtype, broadcast([inputs[0].shape, _completed(target)]))
+    return None if target is None else broadcast([shape, _completed(target)])
 
 
-def _tile(node: Node, inputs: list[Fact]) -> Fact:
-    dtype, shape = inputs[0].dtype, inputs[0].shape
-    if shape is None:
-        return Fact(dtype)
+def _tile(node: Node, inputs: list[Fact], shape: Shape) -> Partial:
     repeats = _elements(inputs[1]) or [None] * len(shape)
     same_length("shape and the repeats", shape, repeats)
     pairs = zip(shape, repeats, strict=True)
-    return Fact(dtype, _completed([None if times is None else dim * times for dim, times in pairs]))
+    return [None if times is None else dim * times for dim, times in pairs]
 
 
 def _constant_of_shape(node: Node, inputs: list[Fact]) -> Fact:
@@ -247,10 +246,7 @@ def _total(lengths: Sequence[Dim]) -> Dim | None:
     return total
 
 
-def _slice(node: Node, inputs: list[Fact]) -> Fact:
-    dtype, shape = inputs[0].dtype, inputs[0].shape
-    if shape is None:
-        return Fact(dtype)
+def _slice(node: Node, inputs: list[Fact], shape: Shape) -> Partial:
     dims: Partial = list(shape)
     try:
         cuts = slices(node, len(shape))
@@ -263,7 +259,7 @@ def _slice(node: Node, inputs: list[Fact]) -> Fact:
         for axis, cut in cuts.items():
             length = shape[axis]
             dims[axis] = len(range(length)[cut]) if isinstance(length, int) else None
-    return Fact(dtype, _completed(dims))
+    return dims
 
 
 def _forward_cuts(node: Node, inputs: list[Fact], shape: Shape) -> dict[int, Dim]:
@@ -294,12 +290,11 @@ def _axes_maybe_cut(node: Node, inputs: list[Fact], rank: int) -> list[int]:
     return [axis_index(axis, rank) for axis in named or range(rank)]
 
 
-def _gather(node: Node, inputs: list[Fact]) -> Fact:
-    data, indices = inputs
-    if data.shape is None or indices.shape is None:
-        return Fact(data.dtype)
-    axis = axis_index(node.attribute("axis", 0), len(data.shape))
-    return Fact(data.dtype, (*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :]))
+def _gather(node: Node, inputs: list[Fact], shape: Shape) -> Shape | None:
+    if (indices := inputs[1].shape) is None:
+        return None
+    axis = axis_index(node.attribute("axis", 0), len(shape))
+    return (*shape[:axis], *indices, *shape[axis + 1 :])
 
 
 def _range(node: Node, inputs: list[Fact]) -> Fact:
@@ -316,11 +311,8 @@ def _range(node: Node, inputs: list[Fact]) -> Fact:
     return Fact(inputs[0].dtype, (count,))
 
 
-def _resize(node: Node, inputs: list[Fact]) -> Fact:
-    """Resize and Upsample."""
-    dtype, shape = inputs[0].dtype, inputs[0].shape
-    if shape is None:
-        return Fact(dtype)
+def _resize(node: Node, inputs: list[Fact], shape: Shape) -> Partial:
+    """The lengths after a Resize or an Upsample."""
     named = node.attribute("axes") if node.op == "Resize" else None
     axes = [axis_index(axis, len(shape)) for axis in named or range(len(shape))]
     has_sizes = bool(node.input(3)) and inputs[3].shape != (0,)
@@ -335,7 +327,7 @@ def _resize(node: Node, inputs: list[Fact]) -> Fact:
     dims: Partial = list(shape)
     for axis, length in zip(axes, resized, strict=True):
         dims[axis] = length
-    return Fact(dtype, _completed(dims))
+    return dims
 
 
 def _scaled(node: Node, inputs: list[Fact], dims: list[Dim]) -> Partial | None:
@@ -421,10 +413,9 @@ def _quantised_product(node: Node, inputs: list[Fact]) -> Fact:
     return Fact(dtype, (*source[:-1], length) if source and length else None)
 
 
-def _attention(node: Node, inputs: list[Fact]) -> Fact:
-    """onnxruntime's attention operators give a row for each query."""
-    dtype, shape = inputs[0].dtype, inputs[0].shape
-    return Fact(dtype, (*shape[:2], unknown()) if shape and len(shape) == 3 else None)
+def _attention(node: Node, inputs: list[Fact], shape: Shape) -> Partial | None:
+    """The output of onnxruntime's attention operators, which has a row for each query."""
+    return [*shape[:2], None] if len(shape) == 3 else None
 
 
 def _layer_norm(node: Node, inputs: list[Fact]) -> Fact:
@@ -446,7 +437,7 @@ def later_outputs(node: Node, inputs: list[Fact]) -> list[Fact]:
 
 SHAPE_FUNCTIONS: dict[str, ShapeFunction] = {
     **dict.fromkeys((*ops.ARITHMETIC, *ops.COMPARISONS, "Pow", "Where"), _elementwise),
-    **dict.fromkeys((*ops.REDUCTIONS, "ReduceLogSum", "ReduceLogSumExp"), _reduce),
+    **dict.fromkeys((*ops.REDUCTIONS, "ReduceLogSum", "ReduceLogSumExp"), _from_shape(_reduce)),
     **dict.fromkeys((*KEEPS_SHAPE, *_SAME_SHAPE), _like_first),
     **dict.fromkeys((ops.LAYER_NORM, ops.SIMPLIFIED_NORM), _layer_norm),
     "Cast": _cast,
@@ -455,23 +446,23 @@ SHAPE_FUNCTIONS: dict[str, ShapeFunction] = {
     "ConstantOfShape": _constant_of_shape,
     "DequantizeLinear": _dequantize,
     "Einsum": _einsum,
-    "Expand": _expand,
+    "Expand": _from_shape(_expand),
     "Flatten": _flatten,
-    "Gather": _gather,
+    "Gather": _from_shape(_gather),
     "MeanVarianceNormalization": _like_first,
     "Range": _range,
     "Reshape": _reshape,
-    "Resize": _resize,
+    "Resize": _from_shape(_resize),
     "Size": lambda node, inputs: Fact(INT64, ()),
-    "Slice": _slice,
-    "Squeeze": _squeeze,
-    "Tile": _tile,
+    "Slice": _from_shape(_slice),
+    "Squeeze": _from_shape(_squeeze),
+    "Tile": _from_shape(_tile),
     "Transpose": _transpose,
-    "Unsqueeze": _unsqueeze,
-    "Upsample": _resize,
-    "com.microsoft::Attention": _attention,
-    "com.microsoft::GroupQueryAttention": _attention,
-    "com.microsoft::MultiHeadAttention": _attention,
+    "Unsqueeze": _from_shape(_unsqueeze),
+    "Upsample": _from_shape(_resize),
+    "com.microsoft::Attention": _from_shape(_attention),
+    "com.microsoft::GroupQueryAttention": _from_shape(_attention),
+    "com.microsoft::MultiHeadAttention": _from_shape(_attention),
     "com.microsoft::DequantizeLinear": _typed_like_second,
     "com.microsoft::QuantizeLinear": _quantize,
     "com.microsoft::DynamicQuantizeMatMul": _quantised_product,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from ..base.dtypes import Array
@@ -76,6 +77,7 @@ class Pattern:
         """Each way to extend `match` so that this pattern describes the edge's tensor."""
         raise NotImplementedError
 
+    @cached_property
     def roots(self) -> frozenset[str] | None:
         """The operator types that the last node of a match can have; None for any."""
         return frozenset()  # a tensor or a constant alone covers no node
@@ -86,7 +88,7 @@ class Matcher:
 
     def __init__(self, pattern: Pattern) -> None:
         self.pattern = pattern
-        self._roots = pattern.roots()
+        self._roots = pattern.roots
         self._progress: tuple[float, int] = (0, 0)
         self._stopped: tuple[Match, Node | None, Reason] | None = None
 

@@ -83,11 +83,8 @@ class _Op(Pattern):
     def __str__(self) -> str:
         return " or ".join(self.types) or "node that the predicate accepts"
 
-    def roots(self) -> frozenset[str] | None:
-        return self._roots
-
     @cached_property
-    def _roots(self) -> frozenset[str] | None:
+    def roots(self) -> frozenset[str] | None:
         return frozenset(self.types) or None
 
     def fit(self, edge: Edge, match: Match, matcher: Matcher) -> Iterator[Match]:
@@ -102,12 +99,8 @@ class _Op(Pattern):
         if not accepted:
             matcher.fail(match, node, lambda: f"the predicate rejects {node}")
             return
-        if not self.operands:
-            if named := _bind(self.name, edge, match, matcher):
-                yield named
-            return
         edges = [Edge(name, node, index) for index, name in enumerate(node.inputs) if name]
-        if len(edges) != len(self.operands):
+        if self.operands and len(edges) != len(self.operands):
             counts = f"{len(edges)} operands, not {len(self.operands)}"
             matcher.fail(match, node, lambda: f"{node} has {counts}")
         elif named := _bind(self.name, edge, match, matcher):
@@ -136,8 +129,9 @@ class _Only(Pattern):
     def __str__(self) -> str:
         return str(self.inner)
 
+    @cached_property
     def roots(self) -> frozenset[str] | None:
-        return self.inner.roots()
+        return self.inner.roots
 
     def fit(self, edge: Edge, match: Match, matcher: Matcher) -> Iterator[Match]:
         graph = match.graph
@@ -162,18 +156,10 @@ class _Either(Pattern):
     def __str__(self) -> str:
         return " or ".join(map(str, self.choices))
 
-    def roots(self) -> frozenset[str] | None:
-        return self._roots
-
     @cached_property
-    def _roots(self) -> frozenset[str] | None:
-        types: set[str] = set()
-        for choice in self.choices:
-            roots = choice.roots()
-            if roots is None:
-                return None
-            types |= roots
-        return frozenset(types)
+    def roots(self) -> frozenset[str] | None:
+        known = [choice.roots for choice in self.choices if choice.roots is not None]
+        return frozenset().union(*known) if len(known) == len(self.choices) else None
 
     def fit(self, edge: Edge, match: Match, matcher: Matcher) -> Iterator[Match]:
         for choice in self.choices:

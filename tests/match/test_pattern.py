@@ -85,4 +85,4 @@ def test_a_graph_output_is_not_exclusive():
     ],
 )
 def test_a_pattern_knows_the_types_of_its_last_node(pattern, roots):
-    assert pattern.roots() == roots
+    assert pattern.roots == roots

@@ -38,9 +38,7 @@ def inline_body(edit: NodeEdit, schema: OpSchema, start: int) -> int:
 
 def _call(edit: NodeEdit, schema: OpSchema) -> onnx.NodeProto:
     """The node with every attribute written out: the defaults, and those from a caller."""
-    for attribute in edit.proto.attribute:
-        edit.get(attribute.name)  # raises if it differs between calls
-    call = edit.node.at_first_call()
+    call = edit.node.standalone()
     given = {attribute.name for attribute in call.attribute}
     for name, known in schema.attributes.items():
         if name not in given and known.default_value.type:
@@ -63,16 +61,14 @@ def _inline(edit: NodeEdit, body: onnx.FunctionProto, call: onnx.NodeProto) -> N
     given = {attribute.name: attribute for attribute in call.attribute}
     names = dict.fromkeys(["", *body.input], "") | dict(zip(body.input, call.input, strict=False))
     for node in body.node:
-        names |= {name: model.new_name(f"{label}/{name}") for name in node.output if name}
         inputs = [names[name] for name in node.input]
-        outputs = [names[name] for name in node.output]
-        copy = helper.make_node(
-            node.op_type, inputs, outputs, model.new_name(f"{label}/{node.op_type}")
-        )
+        names |= {name: model.new_name(f"{label}/{name}") for name in node.output if name}
+        edit.before.op(node.op_type, *inputs)
+        copy = edit.before.nodes[-1]
+        copy.output[:] = [names[name] for name in node.output]
         for attribute in node.attribute:
             value = given.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
             if value is not None:
                 copy.attribute.append(value)
                 copy.attribute[-1].name = attribute.name
-        edit.before.nodes.append(copy)
     edit.replace_by(*(names.get(name, "") for name in body.output))

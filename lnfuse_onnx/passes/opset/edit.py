@@ -23,6 +23,9 @@ class ConvertError(Exception):
     """The node cannot be written in the other opset."""
 
 
+UNKNOWN_CHANGE = "the operator changed in a way that this release of lnfuse does not know"
+
+
 # Standard-domain operators that onnxruntime runs in opsets that onnx does not list them for.
 _UNLISTED = {ops.LAYER_NORM, ops.SIMPLIFIED_NORM, "ThresholdedRelu"}
 
@@ -212,11 +215,23 @@ class NodeEdit:
             raise ConvertError(why)
         del self.proto.output[1:]
 
-    def divert_output(self, role: str) -> tuple[str, str]:
-        """Rename the first result, for the nodes after it. Gives its new name and its old one."""
-        old = self.proto.output[0]
-        new = self.proto.output[0] = self.node.graph.model.new_name(f"{old}/{role}")
-        return new, old
+    def follow_with(self, op_type: str, *others: str, position: int = 0, **attributes: Any) -> None:
+        """Pass the first output through a new node, at `position` among its other inputs."""
+        output = self.proto.output[0]
+        inner = self.proto.output[0] = self.node.graph.model.new_name(f"{output}/inner")
+        inputs = (*others[:position], inner, *others[position:])
+        self.after.op(op_type, *inputs, output=output, **attributes)
+
+    def cast_inputs(self, dtype: int) -> None:
+        """Give every input one type. A small constant stays a constant."""
+        for index, name in enumerate(self.node.inputs):
+            fact = self.fact(index)
+            if not name or fact.dtype == dtype:
+                continue
+            if fact.constant is None:
+                self.set_input(index, self.before.op("Cast", name, to=dtype))
+            else:
+                self.set_input(index, self.before.constant(fact.constant.astype(numpy_type(dtype))))
 
     def replace_by(self, *results: str) -> None:
         """Leave the node out. These results of the nodes before it stand for its own."""

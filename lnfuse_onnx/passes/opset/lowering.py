@@ -13,7 +13,7 @@ from ...graph.graph import Node
 from ...graph.schemas import interface_of, schema_of
 from . import types
 from .bodies import inline_body
-from .edit import ConvertError, NodeEdit, require_known, require_well_formed
+from .edit import UNKNOWN_CHANGE, ConvertError, NodeEdit, require_known, require_well_formed
 from .lowering_adapters import LOWERING_ADAPTERS, NEW_VALUES
 from .substitutes import SUBSTITUTES
 
@@ -33,9 +33,7 @@ def lower_node(node: Node, start: int, end: int) -> list[Node]:
     if schema is None or schema.since_version <= end:
         return [node]
     if schema.since_version > _NEWEST_STUDIED:
-        raise ConvertError(
-            "the operator changed in a way that this release of lnfuse does not know"
-        )
+        raise ConvertError(UNKNOWN_CHANGE)
     require_well_formed(node, start)
     older = schema_of(op, end)
     if op in NORMS:

@@ -9,6 +9,7 @@ from onnx import TensorProto
 
 from ...base.dtypes import DOUBLE, FLOAT, FLOAT16, FLOATS, INT64, holding, numpy_type, rounded
 from ...graph.node import axis_index
+from ...graph.sizes import static
 from .edit import ConvertError, NodeEdit
 from .types import narrow_result
 
@@ -19,13 +20,7 @@ _BYTES = (TensorProto.INT8, TensorProto.UINT8)
 
 def _compute_in(edit: NodeEdit, wide: int) -> None:
     """Cast every input to one type, and the result back to that of the first."""
-    for index, name in enumerate(edit.node.inputs):
-        if edit.fact(index).dtype == wide:
-            continue
-        if (value := edit.fact(index).constant) is not None:
-            edit.set_input(index, edit.before.constant(value.astype(numpy_type(wide))))
-        else:
-            edit.set_input(index, edit.before.op("Cast", name, to=wide))
+    edit.cast_inputs(wide)
     if edit.dtype != wide:
         narrow_result(edit, edit.dtype, wide)
 
@@ -126,10 +121,9 @@ def quantize_21(edit: NodeEdit) -> None:
         return
     if dtype not in _BYTES:
         raise ConvertError("it has output_dtype in the place of a zero point")
-    build, scale = edit.before, edit.fact(1).shape
-    if scale is None or not all(isinstance(length, int) for length in scale):
+    if (shape := static(edit.fact(1).shape)) is None:
         raise ConvertError("the shape of its scale is unknown")
-    edit.set_input(2, build.constant(np.zeros(np.array(scale, int), numpy_type(dtype))))
+    edit.set_input(2, edit.before.constant(np.zeros(shape, numpy_type(dtype))))
 
 
 def quantize_19(edit: NodeEdit) -> None:

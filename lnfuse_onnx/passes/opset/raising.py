@@ -7,7 +7,7 @@ from functools import cache
 from ...base.limits import OLDEST_OPSET
 from ...graph.graph import Node
 from ...graph.schemas import schema_of
-from .edit import ConvertError, NodeEdit, require_known, require_well_formed
+from .edit import UNKNOWN_CHANGE, ConvertError, NodeEdit, require_known, require_well_formed
 from .experimental import EXPERIMENTAL
 from .raising_adapters import RAISING_ADAPTERS
 from .types import accepts
@@ -24,9 +24,7 @@ def raise_node(node: Node, start: int, end: int) -> Node:
     if has_adapter(op, start, end):
         raised = _adapted(node, start, end)
     elif _signature_breaks(op, start, end):
-        raise ConvertError(
-            "the operator changed in a way that this release of lnfuse does not know"
-        )
+        raise ConvertError(UNKNOWN_CHANGE)
     dtype = node.graph.fact(node.input(0)).dtype
     if dtype and accepts(op, start, dtype) and not accepts(raised.proto.op_type, end, dtype):
         raise ConvertError("the operator no longer takes its input's type")

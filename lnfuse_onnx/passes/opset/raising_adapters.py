@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 
 from ...base.dtypes import BOOL, DOUBLE, FLOAT, Array, holding, numpy_type
-from ...graph import folding, ops
+from ...graph import ops
 from ...graph.errors import Malformed
 from ...graph.sizes import static
 from .edit import ConvertError, NodeEdit
@@ -57,7 +57,7 @@ def _scales(edit: NodeEdit) -> Array | None:
     """The scales of an Upsample or an early Resize, where they are constant."""
     node = edit.node
     if node.input(1):
-        scales = folding.constant(node.graph, node.inputs[1])
+        scales = edit.value(1)
     elif edit.varies("scales"):
         return None
     else:
@@ -153,10 +153,8 @@ def _softmax(edit: NodeEdit) -> None:
     edit.set_input(0, edit.before.op("Flatten", source))
     edit.before.nodes[-1].attribute.extend(edit.proto.attribute)  # its axis has the same default
     edit.set("axis", -1)
-    flat, result = edit.divert_output("flat")
     exact: dict[str, Any] = {"allowzero": 1} if edit.opset >= 14 else {}
-    shape = edit.after.op("Shape", source)
-    edit.after.finish(edit.after.op("Reshape", flat, shape, **exact), result)
+    edit.follow_with("Reshape", edit.after.op("Shape", source), **exact)
 
 
 def _batch_norm_9(edit: NodeEdit) -> None:
@@ -192,12 +190,9 @@ def _layer_norm(edit: NodeEdit) -> None:
     if not data or not scale or data == scale:
         return
     wide = holding(data, scale, FLOAT)
-    for index, name in enumerate(edit.node.inputs):
-        if name and edit.node.graph.fact(name).dtype != wide:
-            edit.set_input(index, edit.before.op("Cast", name, to=wide))
+    edit.cast_inputs(wide)
     if wide != scale:  # the result had the scale's type
-        widened, result = edit.divert_output("wide")
-        edit.after.finish(edit.after.op("Cast", widened, to=scale), result)
+        edit.follow_with("Cast", to=scale)
 
 
 def _split_13(edit: NodeEdit) -> None:

@@ -106,16 +106,14 @@ def softmax(edit: NodeEdit) -> None:
     if axis != last:
         perm[axis], perm[last] = last, axis
         edit.set_input(0, edit.before.op("Transpose", edit.proto.input[0], perm=perm))
-        swapped, result = edit.divert_output("swapped")
-        edit.after.finish(edit.after.op("Transpose", swapped, perm=perm), result)
+        edit.follow_with("Transpose", perm=perm)
 
 
 def shape(edit: NodeEdit) -> None:
     start, end = edit.pop("start", 0), edit.pop("end")
     if start or end is not None:
-        whole, result = edit.divert_output("whole")
         bounds = edit.ints([start]), edit.ints([np.iinfo(np.int32).max if end is None else end])
-        edit.after.finish(edit.after.op("Slice", whole, *bounds), result)
+        edit.follow_with("Slice", *bounds)
 
 
 def reshape(edit: NodeEdit) -> None:
@@ -249,8 +247,7 @@ def last_index(edit: NodeEdit) -> None:
     flipped = edit.before.op("Slice", edit.node.inputs[0], back, beyond, edit.ints([axis]), back)
     edit.set_input(0, flipped)
     last = edit.before.op("Sub", edit.length(axis), edit.ints(1))
-    from_end, result = edit.divert_output("from_end")
-    edit.after.finish(edit.after.op("Sub", last, from_end), result)
+    edit.follow_with("Sub", last, position=1)
 
 
 def constant(edit: NodeEdit) -> None:

@@ -65,13 +65,11 @@ def widen(edit: NodeEdit, schema: OpSchema) -> None:
 
 
 def narrow_result(edit: NodeEdit, dtype: int, wide: int) -> None:
-    """Give the first result its own type again, after the node has computed it in a wider one."""
-    computed, result = edit.divert_output("wide")
+    """Give the first output its own type again, after the node has computed it in a wider one."""
     if dtype == BOOL:  # the maximum of no elements is negative, and must be false
-        narrow = edit.after.op("Greater", computed, edit.after.constant(0, numpy_type(wide)))
+        edit.follow_with("Greater", edit.after.constant(0, numpy_type(wide)))
     else:
-        narrow = edit.after.op("Cast", computed, to=dtype)
-    edit.after.finish(narrow, result)
+        edit.follow_with("Cast", to=dtype)
 
 
 def require_allowed(node: Node, schema: OpSchema) -> None:

@@ -34,9 +34,11 @@ class Frame:
         self.input = self._arranged
         """The source, in the operator's type and layout."""
         if self._view:
-            self.input = self._reshaped(self.input, self._view.there)
+            assert self._view.there is not None  # `forms.choose` takes no form without it
+            self.input = sketch.reshape(self.input, self._view.there)
         if Change.CENTRED_FIRST in self.changes:
-            self.input = self._centred(self.input)
+            sketch.written_for = max(sketch.graph.opset, self.operator.opset)
+            self.input = sketch.op("Sub", self.input, sketch.mean(self.input, range(self.axis, 0)))
 
     def scale(self) -> str:
         return self._affine(self.plan.scale, "scale")
@@ -49,8 +51,10 @@ class Frame:
         plan, norm = self.plan, self.norm
         if Change.WITH_MEAN in self.changes:
             self.sketch.more_results(norm.graph.model.new_name(f"{self.sketch.prefix}/mean"))
-        if self._view:
-            result = self._reshaped(result, self._view.back)
+        if self._view and self._view.back is not None:
+            result = self.sketch.reshape(result, self._view.back)
+        elif self._view:
+            result = self.sketch.reshape_like(result, self._arranged)
         back = [plan.order.index(axis) for axis in range(len(plan.order))]
         if plan.holds_affine:
             result = self._transposed(result, [back[axis] for axis in norm.perm])
@@ -61,10 +65,7 @@ class Frame:
             if not plan.bias_inside:
                 result = self.sketch.op("Add", result, self._tensor(norm.bias, norm.bias.shape))
             result = self._transposed(result, norm.perm)
-        output_type = norm.types[1]
-        if output_type != self.dtype:
-            result = self.sketch.op("Cast", result, to=output_type)
-        return result
+        return self.sketch.cast(result, self.dtype, norm.types[1])
 
     def _source(self) -> str:
         """What is normalised, in the operator's type."""
@@ -73,22 +74,7 @@ class Frame:
             total = self.sketch.op("Add", total, addend)
         if norm.total:
             self.sketch.rename(total, norm.total)
-        return self._cast(total, norm.types[0])
-
-    def _reshaped(self, name: str, lengths: Sequence[int] | None) -> str:
-        """With no lengths, it gets the shape that the source had before its own Reshape."""
-        if lengths is None:
-            return self.sketch.op("Reshape", name, self.sketch.op("Shape", self._arranged))
-        return self.sketch.op("Reshape", name, self.sketch.constant(lengths, np.int64, "shape"))
-
-    def _centred(self, name: str) -> str:
-        sketch, axes = self.sketch, list(range(self.axis, 0))
-        sketch.written_for = max(sketch.graph.opset, self.operator.opset)
-        if sketch.written_for < 18:
-            mean = sketch.op("ReduceMean", name, axes=axes)
-        else:
-            mean = sketch.op("ReduceMean", name, sketch.constant(axes, np.int64, "axes"))
-        return sketch.op("Sub", name, mean)
+        return self.sketch.cast(total, norm.types[0], self.dtype)
 
     def _epsilon(self) -> float:
         """Conversion to float16 turns an epsilon below 3e-8 into 0, and what it was is lost."""
@@ -110,12 +96,11 @@ class Frame:
         """A scale or bias of exactly the operator's shape. Some kernels misread any other."""
         if Change.AS_INSTANCE in self.changes:  # the affine is outside
             return self._constant(np.full(self.plan.groups, operand.array), "", role)
-        dims = operand.shape or ()
-        own_shape = tuple(dims[axis] if axis >= -len(dims) else 1 for axis in self.plan.along)
+        own_shape = operand.lengths_along(self.plan.along)
         is_flat = Change.FLATTENED in self.changes
         if not self.plan.stores(operand):
             name = self._computed_affine(operand, own_shape)
-            return self._reshaped(name, [-1]) if is_flat else name
+            return self.sketch.reshape(name, [-1]) if is_flat else name
         assert operand.array is not None
         shape = static(self.plan.affine_shape) or ()
         array = operand.array.reshape(static(own_shape))
@@ -160,14 +145,11 @@ class Frame:
             parts = [self._tensor(part, part.shape) for part in operand.parts]
             name, current = self.sketch.op(operand.op, *parts), operand.shape
         else:
-            name = self._cast(operand.name, operand.dtype)
+            name = self.sketch.cast(operand.name, operand.dtype, self.dtype)
             current = self.norm.graph.fact(operand.name).shape
         if shape is None or shape == current:
             return name
-        return self._reshaped(name, [dim if isinstance(dim, int) else -1 for dim in shape])
-
-    def _cast(self, name: str, dtype: int) -> str:
-        return name if dtype == self.dtype else self.sketch.op("Cast", name, to=self.dtype)
+        return self.sketch.reshape(name, [dim if isinstance(dim, int) else -1 for dim in shape])
 
     def _transposed(self, name: str, perm: Sequence[int]) -> str:
         return name if in_order(perm) else self.sketch.op("Transpose", name, perm=perm)

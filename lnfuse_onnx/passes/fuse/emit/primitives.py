@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from ....base.dtypes import FLOAT, holding, numpy_type
 from ....graph import folding
 from .sketch import Sketch
@@ -25,34 +23,25 @@ class Primitives:
     def __init__(self, sketch: Sketch, *dtypes: int) -> None:
         self.sketch, self.graph = sketch, sketch.graph
         self.dtype = holding(FLOAT, *dtypes)
-        self.opset = min(sketch.asked_opset or self.graph.opset, self.graph.opset)
-        sketch.written_for, sketch.title = self.opset, "primitive operators"
+        sketch.written_for = min(sketch.asked_opset or self.graph.opset, self.graph.opset)
+        sketch.title = "primitive operators"
 
     def operand(self, name: str, shape: Sequence[int] | None = None) -> str:
         """A tensor of the model in the computing type and in `shape`. A constant stays one."""
-        fits = self.graph.fact(name).dtype == self.dtype
-        if fits and shape is None:
+        dtype = self.graph.fact(name).dtype
+        if dtype == self.dtype and shape is None:
             return name
         if (values := folding.constant(self.graph, name)) is not None:
             values = values if shape is None else values.reshape(shape)
             return self.sketch.constant(values, numpy_type(self.dtype))
-        name = name if fits else self.sketch.op("Cast", name, to=self.dtype)
-        return name if shape is None else self.reshaped(name, shape)
-
-    def result(self, name: str, dtype: int) -> str:
-        return name if dtype == self.dtype else self.sketch.op("Cast", name, to=dtype)
-
-    def reshaped(self, name: str, shape: Sequence[int]) -> str:
-        return self.sketch.op("Reshape", name, self.sketch.constant(shape, np.int64, "shape"))
-
-    def shaped_like(self, name: str, other: str) -> str:
-        return self.sketch.op("Reshape", name, self.sketch.op("Shape", other))
+        name = self.sketch.cast(name, dtype, self.dtype)
+        return name if shape is None else self.sketch.reshape(name, shape)
 
     def normalised(self, x: str, axes: Sequence[int], epsilon: float, centred: bool) -> Normalised:
         op = self.sketch.op
-        mean = self._mean(x, axes) if centred else ""
+        mean = self.sketch.mean(x, axes) if centred else ""
         data = op("Sub", x, mean) if centred else x
-        variance = self._mean(op("Mul", data, data), axes)
+        variance = self.sketch.mean(op("Mul", data, data), axes)
         floor = self.sketch.constant(epsilon, numpy_type(self.dtype), "epsilon")
         deviation = op("Sqrt", op("Add", variance, floor))
         return Normalised(op("Div", data, deviation), mean, deviation)
@@ -63,8 +52,3 @@ class Primitives:
             if name:
                 x = self.sketch.op(op, x, self.operand(name, shape))
         return x
-
-    def _mean(self, name: str, axes: Sequence[int]) -> str:
-        if self.opset < 18:
-            return self.sketch.op("ReduceMean", name, axes=list(axes))
-        return self.sketch.op("ReduceMean", name, self.sketch.constant(axes, np.int64, "axes"))

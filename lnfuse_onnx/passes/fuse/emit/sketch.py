@@ -77,6 +77,22 @@ class Sketch:
         self._tensors[name] = gs.Constant(name, LazyValues(tensor))
         return name
 
+    def cast(self, name: str, source: int, dtype: int) -> str:
+        """Add a Cast from one type to another, unless they are the same."""
+        return name if source == dtype else self.op("Cast", name, to=dtype)
+
+    def reshape(self, name: str, lengths: Sequence[int]) -> str:
+        return self.op("Reshape", name, self.constant(lengths, np.int64, "shape"))
+
+    def reshape_like(self, name: str, other: str) -> str:
+        return self.op("Reshape", name, self.op("Shape", other))
+
+    def mean(self, name: str, axes: Sequence[int]) -> str:
+        """Add a ReduceMean, with its axes as the opset `written_for` takes them."""
+        if (self.written_for or 0) < 18:
+            return self.op("ReduceMean", name, axes=list(axes))
+        return self.op("ReduceMean", name, self.constant(axes, np.int64, "axes"))
+
     def function(self, function: onnx.FunctionProto) -> None:
         """Have the model carry a local function that the new nodes call."""
         self._functions.append(function)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from ....algebra.meanings import understands
 from ....algebra.reductions import reduces
 from ....graph.graph import Graph, Node, data_inputs
 from ....graph.ops import NORMALISERS
 
-_MOST_TENSORS = 24
 SQUARING_REDUCTIONS = NORMALISERS | frozenset({"ReduceSumSquare", "ReduceL2", "Einsum"})
 
 
@@ -24,22 +25,17 @@ def candidates(anchor: Node) -> list[str]:
 
 
 def upstream(
-    graph: Graph, start: str, past_reductions: bool = True
+    graph: Graph, start: str, follows: Callable[[Node], bool] = understands, most: int = 24
 ) -> tuple[list[str], list[Node]]:
-    """The nearest tensors that go into one through nodes that the algebra knows, and the nodes."""
+    """About `most` tensors that go into `start`, nearest first, and the nodes on the way."""
     tensors, nodes = [start], []
     for name in tensors:  # grows as it is walked
         node = graph.producers.get(name)
-        if node is None or not understands(node):
-            continue
-        if reduces(node) and not past_reductions:
+        if node is None or not follows(node):
             continue
         nodes.append(node)
-        if len(tensors) > _MOST_TENSORS:
-            continue
-        for operand in data_operands(node):
-            if operand not in tensors:
-                tensors.append(operand)
+        if len(tensors) <= most:
+            tensors += [new for new in dict.fromkeys(data_operands(node)) if new not in tensors]
     return tensors, nodes
 
 

@@ -5,12 +5,9 @@ from __future__ import annotations
 from ....base.dtypes import DOUBLE, holding
 from ....graph.graph import Node
 from ....graph.ops import CASTS
-from ....match.matcher import Match, Matcher
-from ....match.pattern import op
+from ....match.matcher import Match
 from .norm import Norm
 from .step import OUTPUT, SOURCE, Step, applied_to
-
-_ANY_CAST = op(sorted(CASTS))
 
 
 def _keeps_type(node: Node) -> bool:
@@ -38,9 +35,8 @@ def _cast_after(norm: Norm, match: Match) -> Norm | None:
     # This Cast widens. It ends a round trip if the norm, as it has grown, has narrowed before.
     if not _holds(old, source):
         return None
-    if norm.absorbed and Matcher(_ANY_CAST).making(norm.graph, norm.output):
-        return None
-    return norm
+    last = norm.graph.original_producer(norm.output)
+    return None if norm.absorbed and last and last.op in CASTS else norm
 
 
 def _holds(wide: int, narrow: int) -> bool:

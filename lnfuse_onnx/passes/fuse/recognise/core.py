@@ -20,7 +20,7 @@ from ....match.matcher import Matcher
 from ....match.pattern import op
 from .candidates import candidates, upstream
 from .norm import Norm
-from .proof import Proof, classify, has_atom
+from .proof import Proof, classify
 from .record import record
 from .unexplained import unexplained
 
@@ -72,7 +72,7 @@ def examine(anchor: Node) -> Finding:
             return Finding(norms, None)
         if norms:
             rms_norms = rms_norms or norms
-        elif look_alike and has_atom(moment.polynomial, poly.Parameter):
+        elif look_alike and poly.has_atom(moment.polynomial, poly.Parameter):
             with_parameters.append(look_alike)
         elif look_alike:
             of_x_alone.append(look_alike)
@@ -107,7 +107,7 @@ def ends_norm(node: Node) -> bool:
 def _is_own_moment(value: Value) -> bool:
     """Whether this is a moment of x itself, and not of a norm further back."""
     means = [item for item in poly.atoms(value.polynomial) if isinstance(item, poly.Mean)]
-    if has_atom([mean.of for mean in means], poly.Power | poly.Function):
+    if poly.has_atom([mean.of for mean in means], poly.Power | poly.Function):
         return False
     return any(poly.degree(mean.of) >= 2 for mean in means)
 

@@ -22,9 +22,10 @@ from ....algebra.value import Value
 from ....base.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, FLOATS, ULP, narrowest
 from ....graph import folding
 from ....graph.graph import Graph, Node, data_inputs
+from .candidates import upstream
 from .terms import Formula, Term
 
-_MOST_SOURCES = 16
+_MOST_SOURCES = 15
 _MOST_NODES = 24
 
 _TOLERANCE = {
@@ -53,7 +54,8 @@ def find_formula(anchor: Node, formulas: Mapping[str, Formula]) -> Pointwise | N
     """The formula that an Erf, Tanh, Exp or Log node is part of, if it is one of these."""
     graph = anchor.graph
     wanted = {name: _expanded(formula) for name, formula in formulas.items()}
-    for source in _sources(anchor):
+    tensors, _ = upstream(graph, anchor.input(0), _is_followed, _MOST_SOURCES)
+    for source in (name for name in tensors if graph.fact(name).dtype in FLOATS):
         algebra = Algebra(graph, source, pointwise=True)
         if not _may_be_part(algebra.value(anchor.outputs[0]), wanted):
             continue
@@ -75,21 +77,6 @@ def _expanded(formula: Formula) -> Polynomial:
 
 def _is_followed(node: Node) -> bool:
     return understands(node, pointwise=True) and not reduces(node)
-
-
-def _sources(anchor: Node) -> Iterator[str]:
-    """The float tensors that go into the anchor and may be x, nearest first."""
-    graph = anchor.graph
-    found = [anchor.input(0)]
-    for name in found:  # grows as it is walked
-        if graph.fact(name).dtype in FLOATS:
-            yield name
-        node = graph.producers.get(name)
-        if node is None or not _is_followed(node) or len(found) >= _MOST_SOURCES:
-            continue
-        for operand in data_inputs(node):
-            if operand and operand not in found and graph.fact(operand).uniform is None:
-                found.append(operand)
 
 
 def _may_be_part(value: Value | None, wanted: Mapping[str, Polynomial]) -> bool:

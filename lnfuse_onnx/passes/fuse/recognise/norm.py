@@ -9,7 +9,7 @@ from functools import cached_property
 from ....base.dtypes import FLOAT, holding
 from ....graph.graph import Graph, Node
 from ....graph.sizes import Dim, Shape, substitute
-from .approximation import Approximation
+from .flaws import Approximation
 from .operand import ONE, ZERO, Operand
 
 

@@ -9,14 +9,13 @@ from functools import cached_property
 import numpy as np
 
 from ....base.dtypes import ULP, Array, holding, rounded
+from ....graph.elements import UFUNCS
 from ....graph.errors import Malformed
-from ....graph.sizes import Shape, product, refine, static
+from ....graph.sizes import Shape, long_axes, product, refine, static
 from ....infer.shapes import broadcast
 
 MAX_ELEMENTS = 1 << 16
 """A constant may grow to this many elements when it is folded or broadcast."""
-
-ARITHMETIC = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,8 +42,7 @@ class Operand:
     @cached_property
     def axes(self) -> tuple[int, ...]:
         """The negative axes along which it is longer than 1."""
-        shape = self.shape or ()
-        return tuple(axis for axis in range(-len(shape), 0) if shape[axis] != 1)
+        return tuple(axis for axis, _ in long_axes(self.shape or ()))
 
     def tensors(self) -> Iterator[Operand]:
         """The run-time tensors that it is made of."""
@@ -121,9 +119,12 @@ class Operand:
 
     def reshapes_to(self, axes: Sequence[int]) -> bool:
         """Whether it can be reshaped to have these of its axes alone."""
+        return self.array is not None or self.reshaped(self.lengths_along(axes)) is not None
+
+    def lengths_along(self, axes: Sequence[int]) -> Shape:
+        """Its lengths on some negative axes, with 1 for those that it lacks."""
         shape = self.shape or ()
-        wanted = tuple(shape[axis] if axis >= -len(shape) else 1 for axis in axes)
-        return self.array is not None or self.reshaped(wanted) is not None
+        return tuple(shape[axis] if axis >= -len(shape) else 1 for axis in axes)
 
     def _mapped(self, move: Callable[[Operand], Operand | None]) -> Operand | None:
         if not self.parts:
@@ -157,5 +158,5 @@ def combine(op: str, left: Operand, right: Operand) -> Operand:
     if left.array is not None and right.array is not None:
         if product(shape or ()) <= max(MAX_ELEMENTS, left.array.size, right.array.size):
             with np.errstate(all="ignore"):
-                return Operand.of(ARITHMETIC[op](left.array, right.array), dtype)
+                return Operand.of(UFUNCS[op](left.array, right.array), dtype)
     return Operand(shape, dtype, op=op, parts=(left, right))

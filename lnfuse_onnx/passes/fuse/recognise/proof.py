@@ -10,22 +10,20 @@ the number of elements that a sum must be divided by to be a mean.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import lru_cache
-from types import UnionType
 from typing import Any, NamedTuple
 
 from ....algebra import polynomial as poly
 from ....algebra.evaluate import Algebra
-from ....algebra.polynomial import Input, Length, Mean, Parameter, Polynomial, Power
+from ....algebra.polynomial import Input, Length, Mean, Parameter, Polynomial, Power, has_atom
 from ....algebra.reductions import reduces
 from ....algebra.value import Value
 from ....base.dtypes import FLOAT, rounded
 from ....graph import folding
 from ....graph.graph import Node, data_inputs
 from ....graph.site import Refusal
-from .approximation import misplaced
-from .flaws import explain_flaw
+from .flaws import explain_flaw, misplaced
 
 
 class Proof(NamedTuple):
@@ -70,11 +68,6 @@ def _bypasses(algebra: Algebra, avoided: Node, last: Node) -> bool:
         if node is not avoided and not reached.isdisjoint(data_inputs(node)):
             reached.update(node.outputs)
     return last.outputs[0] in reached
-
-
-def has_atom(monomials: Iterable[poly.Monomial], kind: type | UnionType) -> bool:
-    """Whether an atom of this kind occurs, at any depth."""
-    return any(isinstance(item, kind) for item in poly.atoms(monomials))
 
 
 def _powers(monomial: poly.Monomial) -> list[tuple[Power, float]]:
@@ -140,7 +133,7 @@ class _Statistics(NamedTuple):
 def _statistics(item: Input, axes: poly.Axes) -> _Statistics:
     x = poly.atom(item)
     mean = poly.mean(x, axes)
-    centred = poly.add(x, poly.scaled(mean, -1))
+    centred = poly.subtract(x, mean)
     return _Statistics(x, centred, poly.mean(poly.power(x, 2), axes), poly.power(mean, 2))
 
 

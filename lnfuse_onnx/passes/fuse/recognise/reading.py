@@ -7,7 +7,7 @@ from ....graph import folding, ops
 from ....graph.graph import Graph
 from ....graph.sizes import Shape, product, static
 from ....infer.shapes import broadcast
-from .operand import ARITHMETIC, MAX_ELEMENTS, Operand
+from .operand import MAX_ELEMENTS, Operand
 
 
 def read(graph: Graph, name: str, against: Shape) -> Operand:
@@ -30,7 +30,7 @@ def _unspread(graph: Graph, name: str, against: Shape, depth: int = 4) -> Array 
         return array
     if node.op == "ConstantOfShape":
         return None if fact.fill is None else folding.filler(node)
-    if node.op not in ("Expand", *ops.CASTS, *ARITHMETIC):
+    if node.op not in ("Expand", *ops.CASTS, *ops.BINARY_ARITHMETIC):
         return None
     arrays = []
     for operand in folding.operands(node):

@@ -14,7 +14,7 @@ from ....base.dtypes import FLOATS
 from ....graph.graph import Node
 from ....graph.site import Refusal
 from ....graph.sizes import Dim
-from .approximation import approximated
+from .flaws import approximated
 from .norm import Norm
 from .operand import ONE, ZERO, Operand, combine
 from .proof import Proof

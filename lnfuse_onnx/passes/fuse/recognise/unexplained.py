@@ -10,11 +10,13 @@ from typing import NamedTuple
 
 from ....algebra.meanings import understands
 from ....algebra.reductions import reduces
+from ....algebra.value import Flaw
 from ....graph import ops
 from ....graph.graph import Graph, Node
 from ....graph.site import Refusal
 from ....graph.sizes import product
 from .candidates import SQUARING_REDUCTIONS, data_operands, upstream
+from .flaws import explain_flaw
 
 _LAYERS = ops.PRODUCTS | ops.MEASUREMENTS | {"ConvTranspose", "Einsum"}
 """The operators whose outputs are no longer a statistic."""
@@ -63,7 +65,7 @@ def _squared(anchor: Node) -> str | None:
 
 
 def _elementwise_sources(graph: Graph, name: str) -> list[str]:
-    return upstream(graph, name, past_reductions=False)[0]
+    return upstream(graph, name, lambda node: understands(node) and not reduces(node))[0]
 
 
 def _divisions(anchor: Node) -> Iterator[tuple[_Path, str]]:
@@ -111,8 +113,7 @@ def _extended(path: _Path, node: Node) -> _Path:
 
 def _refusal(anchor: Node, path: _Path) -> Refusal:
     if path.unknown_node:
-        found = f"{path.unknown_node} changes a value inside it"
-        return Refusal("altered-inside", found, "the plain mean and variance", path.unknown_node)
+        return explain_flaw(Flaw("altered", path.unknown_node))
     if anchor.op == "AveragePool":
         found = f"{anchor} takes its statistic over windows that are not shown to be whole axes"
         return Refusal("unknown-form", found, "one statistic over whole axes", anchor)

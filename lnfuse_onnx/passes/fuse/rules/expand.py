@@ -21,10 +21,11 @@ from ....match.matcher import Match
 from ....match.pattern import either, op
 from ....targets.target import Operator, Target
 from ..emit.frame import Frame
+from ..emit.plan import best, over_last_axes
 from ..emit.primitives import Primitives
 from ..emit.sketch import Sketch
 from ..recognise.fused import fused_inputs, read_epsilon
-from . import layer_norm, norms
+from . import norms
 from .protocol import Memo, Proposal
 
 Results = list[str]
@@ -37,7 +38,7 @@ def _over_last_axes(node: Node, draw: Primitives) -> Results:
     centred = node.op not in ops.RMS_NORMS
     if axis >= 0 and rank is None:
         rows = draw.normalised(draw.sketch.op("Flatten", x, axis=axis), [1], epsilon, centred)
-        return [draw.affine(draw.shaped_like(rows.result, x), node.input(1), node.input(2))]
+        return [draw.affine(draw.sketch.reshape_like(rows.result, x), node.input(1), node.input(2))]
     first = axis if axis < 0 else axis - (rank or 0)
     norm = draw.normalised(x, range(first, 0), epsilon, centred)
     result = draw.affine(norm.result, node.input(1), node.input(2))
@@ -64,14 +65,16 @@ def _per_channel(node: Node, draw: Primitives) -> Results:
     if rank and not groups:
         result = draw.normalised(x, range(2, rank), epsilon, centred=True).result
         return [draw.affine(result, scale, bias, [-1] + [1] * (rank - 2))]
-    result = draw.normalised(draw.reshaped(x, [0, groups, -1]), [2], epsilon, centred=True).result
+    result = draw.normalised(
+        draw.sketch.reshape(x, [0, groups, -1]), [2], epsilon, centred=True
+    ).result
     if not groups or node.graph.opset < 21:  # the affine has one element for each row
-        return [draw.shaped_like(draw.affine(result, scale, bias, [-1, 1]), x)]
-    result = draw.shaped_like(result, x)
+        return [draw.sketch.reshape_like(draw.affine(result, scale, bias, [-1, 1]), x)]
+    result = draw.sketch.reshape_like(result, x)
     if rank:
         return [draw.affine(result, scale, bias, [-1] + [1] * (rank - 2))]
-    by_channel = draw.reshaped(result, [0, 0, -1])
-    return [draw.shaped_like(draw.affine(by_channel, scale, bias, [-1, 1]), x)]
+    by_channel = draw.sketch.reshape(result, [0, 0, -1])
+    return [draw.sketch.reshape_like(draw.affine(by_channel, scale, bias, [-1, 1]), x)]
 
 
 _DEFINITIONS: dict[str, Callable[[Node, Primitives], Results]] = {
@@ -94,7 +97,7 @@ def propose(match: Match, memo: Memo) -> Iterator[Proposal]:
         yield Proposal([node], [node], _boundary(node, outputs), partial(_expand, node))
         return
     for candidate in norms.recognised(match, memo).candidates:
-        plan = layer_norm.choose(candidate.extents)
+        plan = best(map(over_last_axes, candidate.extents))
         if plan and candidate.safe_type(plan.norm) == FLOAT16:
             yield norms.proposal(candidate, plan, _emit_primitives, [_PRIMITIVES], dtype=FLOAT)
 
@@ -116,8 +119,8 @@ def _expand(node: Node, sketch: Sketch, target: Target) -> str:
                 found = f"its output '{name}' is read"
                 raise Declined("unknown-form", found, "that statistic unread", node)
             dtype = types[1] if node.op in ops.SKIP_NORMS else node.attribute("stash_type", FLOAT)
-            sketch.finish(draw.result(others[index], dtype), name)
-    return draw.result(result, types[1])
+            sketch.finish(sketch.cast(others[index], draw.dtype, dtype), name)
+    return sketch.cast(result, draw.dtype, types[1])
 
 
 def _emit_primitives(frame: Frame) -> str:

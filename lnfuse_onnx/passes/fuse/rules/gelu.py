@@ -52,9 +52,9 @@ def _emit(gelu: Pointwise, sketch: Sketch, target: Target) -> str:
     source_type, output_type = (sketch.graph.fact(end).dtype for end in (gelu.source, gelu.output))
     dtype = holding(source_type, output_type)
     operator = target.choose(OPERATORS, dtype)
-    x = gelu.source if source_type == dtype else sketch.op("Cast", gelu.source, to=dtype)
+    x = sketch.cast(gelu.source, source_type, dtype)
     result = sketch.fused(operator, x, approximate=gelu.name)
     if gelu.least_rank:  # its constants put axes of length 1 in front
         ones = sketch.constant(np.ones([1] * gelu.least_rank), numpy_type(dtype))
         result = sketch.op("Mul", result, ones)
-    return result if output_type == dtype else sketch.op("Cast", result, to=output_type)
+    return sketch.cast(result, dtype, output_type)

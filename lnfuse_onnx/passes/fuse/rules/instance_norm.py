@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ....graph.sizes import product
+from ....graph.sizes import long_axes, product
 from ....match.matcher import Match
 from ....targets.target import INSTANCE_NORM
 from ..emit.frame import Frame
-from ..emit.plan import Plan, best, in_order, per_channel
+from ..emit.plan import Plan, best, in_order, over_last_axes, per_channel
 from ..recognise.norm import Norm
-from . import layer_norm, norms
+from . import norms
 from .protocol import Memo, Proposal
 
 ANCHOR = norms.DECOMPOSED
@@ -37,7 +37,7 @@ def _choose(extents: Sequence[Norm]) -> Plan | None:
     plan = best(per_channel(norm, axis) for norm in extents for axis in _channel_axes(norm))
     if not (plan and plan.holds_affine and _suits(plan)):
         return None
-    rival = layer_norm.choose(extents)
+    rival = best(map(over_last_axes, extents))
     if rival and rival.holds_affine and rival.gain > plan.gain:
         return None
     return plan
@@ -70,11 +70,8 @@ def _scaled_by_channel(plan: Plan) -> bool:
     if not in_order(norm.perm):
         return False
     products = [node for node in norm.graph.consumers(norm.output) if node.op == "Mul"]
-    for name in (name for node in products for name in node.inputs):
-        shape = norm.graph.fact(name).shape or ()
-        if tuple(axis for axis in range(-len(shape), 0) if shape[axis] != 1) == plan.along:
-            return True
-    return False
+    shapes = (norm.graph.fact(name).shape or () for node in products for name in node.inputs)
+    return any(tuple(dict(long_axes(shape))) == plan.along for shape in shapes)
 
 
 def emit(frame: Frame) -> str:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from ....graph import ops
 from ....match.matcher import Match
 from ....targets.target import INSTANCE_NORM, Operator
 from ..emit.frame import Frame
-from ..emit.plan import Plan, best, over_last_axes
-from ..recognise.norm import Norm
 from . import norms
 from .protocol import Memo, Proposal, Unfit
 
@@ -22,13 +20,9 @@ OPERATORS = (_MMDEPLOY, Operator(ops.LAYER_NORM, 17))
 def propose(match: Match, memo: Memo) -> Iterator[Proposal | Unfit]:
     candidates, look_alike = norms.recognised(match, memo)
     centred = [candidate for candidate in candidates if candidate.core.centred]
-    yield from norms.over_whole_axes(centred, choose, emit, OPERATORS)
+    yield from norms.over_whole_axes(centred, emit, OPERATORS)
     if look_alike:
         yield look_alike
-
-
-def choose(extents: Sequence[Norm]) -> Plan | None:
-    return best(map(over_last_axes, extents))
 
 
 def emit(frame: Frame) -> str:

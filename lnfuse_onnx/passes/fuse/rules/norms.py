@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, cast
 
 from ....base.dtypes import FLOAT, FLOAT16
 from ....graph import folding, ops
@@ -16,7 +16,7 @@ from ....match.pattern import either, op
 from ....targets.target import Operator, Target
 from ..emit import forms
 from ..emit.frame import Frame
-from ..emit.plan import Plan
+from ..emit.plan import Plan, best, over_last_axes
 from ..emit.sketch import Sketch
 from ..recognise import core, surroundings
 from ..recognise.fused import read_fused
@@ -60,8 +60,7 @@ def recognised(match: Match, memo: Memo) -> Recognition:
     """The norms at an anchor. They are worked out once, for all the rules."""
     if Recognition not in memo:
         memo[Recognition] = _recognise(match.nodes[0])
-    recognition: Recognition = memo[Recognition]
-    return recognition
+    return cast(Recognition, memo[Recognition])
 
 
 def _recognise(anchor: Node) -> Recognition:
@@ -116,14 +115,13 @@ def proposal(
 
 def over_whole_axes(
     candidates: Sequence[Candidate],
-    choose: Callable[[Sequence[Norm]], Plan | None],
     emit: Callable[[Frame], str],
     operators: Sequence[Operator],
 ) -> Iterator[Proposal]:
     """A proposal for each candidate, as the last resort. One that has no plan says why."""
     for candidate in candidates:
         norm, nodes = candidate.core, candidate.nodes
-        if plan := choose(candidate.extents):
+        if plan := best(map(over_last_axes, candidate.extents)):
             yield proposal(candidate, plan, emit, operators)
             continue
 

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from ....base.dtypes import FLOAT
 from ....graph import ops
 from ....match.matcher import Match
 from ....targets.target import Operator
 from ..emit.frame import Frame
-from ..emit.plan import Plan, best, over_last_axes
-from ..recognise.norm import Norm
 from . import norms
 from .protocol import Memo, Proposal
 
@@ -26,11 +24,7 @@ OPERATORS = (
 def propose(match: Match, memo: Memo) -> Iterator[Proposal]:
     candidates = norms.recognised(match, memo).candidates
     uncentred = [candidate for candidate in candidates if not candidate.core.centred]
-    return norms.over_whole_axes(uncentred, _choose, emit, OPERATORS)
-
-
-def _choose(extents: Sequence[Norm]) -> Plan | None:
-    return best(map(over_last_axes, extents))
+    return norms.over_whole_axes(uncentred, emit, OPERATORS)
 
 
 def emit(frame: Frame) -> str:
