@@ -19,7 +19,7 @@ from lnfuse_onnx.base.dtypes import FLOAT, FLOAT16
 from lnfuse_onnx.base.providers import PROVIDERS
 from lnfuse_onnx.compare.distance import overall_error
 from lnfuse_onnx.execute import placement, support
-from lnfuse_onnx.execute.protocol import Feeds, Settings, Unrunnable
+from lnfuse_onnx.execute.protocol import Feeds, SessionSettings, Unrunnable
 from lnfuse_onnx.execute.session import Session
 from lnfuse_onnx.files.weights import Weights
 from lnfuse_onnx.graph.model import Model
@@ -72,7 +72,7 @@ class Subject:
 
     @cached_property
     def expected(self) -> list:
-        session = Session(self.model.SerializeToString(), "cpu", Settings(), SECONDS)
+        session = Session(self.model.SerializeToString(), "cpu", SessionSettings(), SECONDS)
         return session.run(self.inputs, SECONDS)
 
     def fused(self, **options: object) -> tuple[onnx.ModelProto, int]:
@@ -90,9 +90,11 @@ class Subject:
     def _run(self, back_end: str, model: bytes) -> Run:
         traits = PROVIDERS[back_end]
         try:
-            session = Session(model, back_end, Settings(traced=traits.shows_placement), SECONDS)
+            session = Session(
+                model, back_end, SessionSettings(traced=traits.shows_placement), SECONDS
+            )
             error = overall_error(session.run(self.inputs, SECONDS), self.expected)
-            steps = session.steps() if traits.shows_placement else []
+            steps = session.profile() if traits.shows_placement else []
         except Unrunnable as cause:
             return Run(str(cause)[:200], set())
         is_right = error <= WORKING[traits.computes_in or self.dtype]
@@ -143,7 +145,7 @@ def speed(subject: Subject, back_end: str, target: str) -> str:
         return "left"
     try:
         pair = [
-            Session(each.SerializeToString(), back_end, Settings(optimise=True), SECONDS)
+            Session(each.SerializeToString(), back_end, SessionSettings(optimise=True), SECONDS)
             for each in (subject.model, model)
         ]
         ratios = []

@@ -21,7 +21,7 @@ import onnx
 from float16_samples import images, speech, text
 
 import lnfuse_onnx
-from lnfuse_onnx.execute.protocol import Settings
+from lnfuse_onnx.execute.protocol import SessionSettings
 from lnfuse_onnx.execute.session import Session
 
 LEAST_COSINE, LEAST_SHARE, LARGEST_SIZE = 0.999, 0.9, 0.6
@@ -68,7 +68,7 @@ def float16_report(*paths: Path, **options: Any) -> dict[str, Any]:
 
 def cosines(original: Path, converted: Path, held_out: Path) -> Iterator[float]:
     """One for each output of each sample. It is NaN where an output is not finite."""
-    settings = Settings(folder=str(original.parent))
+    settings = SessionSettings(folder=str(original.parent))
     reference = Session(original.read_bytes(), "cpu", settings, SECONDS)
     on_gpu = Session(converted.read_bytes(), "webgpu", settings._replace(optimise=True), SECONDS)
     for path in sorted(held_out.glob("*.npz")):

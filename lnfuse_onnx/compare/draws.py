@@ -19,7 +19,7 @@ from ..base.dtypes import (
 )
 from ..execute.protocol import Unrunnable
 from ..inputs.site_values import ORDINARY, Case
-from ..verify.site.precision import OWN, Precision
+from ..verify.site.cut_model import OWN, Precision
 from ..verify.site.runner import Results
 from .distance import are_alike, describe, plain_errors, pooled_error
 
@@ -30,7 +30,7 @@ class Run(NamedTuple):
     result: Results | Unrunnable
 
 
-class Yardstick:
+class SiteMeasure:
     """For results of `output_types`, from nodes whose least precise type is `dtype`."""
 
     def __init__(self, output_types: Sequence[int], dtype: int, is_widened: bool) -> None:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
-from .protocol import Step
+from .protocol import ProfiledNode
 
 
-def off_device(steps: Iterable[Step]) -> set[str]:
+def off_device(steps: Iterable[ProfiledNode]) -> set[str]:
     """The operators that computed on the CPU. Arithmetic on shapes belongs there."""
     found = set()
     for step in steps:

@@ -16,7 +16,7 @@ Feeds = dict[str, Any]
 """A value for each of a model's inputs."""
 
 
-class Settings(NamedTuple):
+class SessionSettings(NamedTuple):
     folder: str | None = None
     """Where the model's external data lies."""
     optimise: bool = False
@@ -26,14 +26,14 @@ class Settings(NamedTuple):
     load_only: bool = False
     """Whether the model will not run, so that its weights need not be read."""
     traced: bool = False
-    """Whether `steps` will be asked for."""
+    """Whether `profile` will be asked for."""
     stored: tuple[str, ...] = ()
     """Inputs that are constants in truth. A back end that compiles stores what they are fed."""
     scratch: str = ""
     """A folder that exists while a traced or compiled model loads. The session sets it."""
 
 
-class Step(NamedTuple):
+class ProfiledNode(NamedTuple):
     """A node that ran."""
 
     name: str
@@ -50,7 +50,7 @@ class Loaded(Protocol):
 
     def run(self, feeds: Feeds) -> list[Any]: ...
 
-    def steps(self, named: str) -> list[Step]:
+    def profile(self, named: str) -> list[ProfiledNode]:
         """The distinct steps of the last run whose names hold this text. It can be asked once."""
 
 

@@ -17,7 +17,7 @@ from ..files.weights import Weights
 from ..options import Options
 from .emulate import widened, widened_values
 from .memory import available_memory
-from .protocol import Feeds, Settings, Unrunnable
+from .protocol import Feeds, SessionSettings, Unrunnable
 from .session import Session
 from .stand_ins import add_stand_ins
 
@@ -62,7 +62,7 @@ class Runnable:
                 f"{room / 1e9:.1f} GB of memory"
             )
         folder = str(self._folder) if self._folder else None
-        settings = Settings(folder, optimise, load_only=load_only, traced=traced)
+        settings = SessionSettings(folder, optimise, load_only=load_only, traced=traced)
         start = limits.LOAD_SECONDS + limits.LOAD_SECONDS_PER_NODE * self._nodes
         return Session(self._bytes, provider, settings, self._seconds(start, self._size))
 

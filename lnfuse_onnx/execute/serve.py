@@ -15,22 +15,30 @@ from importlib import import_module
 from typing import Any
 
 from ..base.errors import LnfuseError, first_line
-from .protocol import GREETING, PROVIDER_MODULES, Feeds, Loaded, Settings, Step, Unrunnable
+from .protocol import (
+    GREETING,
+    PROVIDER_MODULES,
+    Feeds,
+    Loaded,
+    ProfiledNode,
+    SessionSettings,
+    Unrunnable,
+)
 
 _PR_SET_PDEATHSIG = 1
 
 
 class Server:
-    """The calls that the parent can make. It numbers the models and the stocks."""
+    """The calls that the parent can make. It numbers the models and the shared_feeds."""
 
     def __init__(self) -> None:
         self.models: dict[int, Loaded] = {}
-        self.stocks: dict[int, list[Feeds]] = {}
+        self.shared_feeds: dict[int, list[Feeds]] = {}
 
     def version(self) -> str:
         return str(import_module(PROVIDER_MODULES["cpu"]).VERSION)
 
-    def load(self, number: int, back_end: str, model: bytes, settings: Settings) -> None:
+    def load(self, number: int, back_end: str, model: bytes, settings: SessionSettings) -> None:
         self.models[number] = import_module(back_end).load(model, settings)
 
     def run_each(self, number: int, batch: list[Feeds]) -> list[list[Any] | Unrunnable]:
@@ -42,11 +50,13 @@ class Server:
                 results.append(Unrunnable(first_line(error)))
         return results
 
-    def keep(self, number: int, stock: list[Feeds]) -> None:
-        self.stocks[number] = stock
+    def keep(self, number: int, shared: list[Feeds]) -> None:
+        self.shared_feeds[number] = shared
 
-    def run_stock(self, number: int, stock: int, rest: list[Feeds]) -> list[list[Any] | Unrunnable]:
-        pairs = zip(self.stocks[stock], rest, strict=True)
+    def run_shared(
+        self, number: int, shared: int, rest: list[Feeds]
+    ) -> list[list[Any] | Unrunnable]:
+        pairs = zip(self.shared_feeds[shared], rest, strict=True)
         return self.run_each(number, [kept | feeds for kept, feeds in pairs])
 
     def time(self, number: int, feeds: Feeds) -> float:
@@ -54,14 +64,14 @@ class Server:
         self.models[number].run(feeds)
         return time.perf_counter() - start
 
-    def steps(self, number: int, named: str) -> list[Step]:
-        return self.models[number].steps(named)
+    def profile(self, number: int, named: str) -> list[ProfiledNode]:
+        return self.models[number].profile(named)
 
     def answer(self, released: list[int], name: str, arguments: tuple[Any, ...]) -> bytes:
         """The result of a call and its error, one of which is None."""
         for number in released:
             self.models.pop(number, None)
-            self.stocks.pop(number, None)
+            self.shared_feeds.pop(number, None)
         try:
             return pickle.dumps((getattr(self, name)(*arguments), None), pickle.HIGHEST_PROTOCOL)
         except LnfuseError as error:  # the back end itself is missing

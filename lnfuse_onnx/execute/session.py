@@ -14,7 +14,7 @@ from ..base.errors import LnfuseError
 from ..base.limits import START_SECONDS
 from ..base.providers import PROVIDERS
 from . import worker
-from .protocol import PROVIDER_MODULES, Feeds, Settings, Step, Unrunnable
+from .protocol import PROVIDER_MODULES, Feeds, ProfiledNode, SessionSettings, Unrunnable
 
 _numbers = itertools.count()
 
@@ -22,7 +22,7 @@ _COMPILING_PATIENCE = 10
 """A run may have to compile the model first, which may take this many times as long as loading."""
 
 
-class Stock:
+class SharedFeeds:
     """Feeds that many models are run on. They are sent once, and then stay in the worker."""
 
     def __init__(self, make: Callable[[], list[Feeds]]) -> None:
@@ -41,7 +41,9 @@ class Stock:
 class Session:
     """Every method raises Unrunnable if the back end refuses, crashes or takes over `seconds`."""
 
-    def __init__(self, model: bytes, provider: str, settings: Settings, seconds: float) -> None:
+    def __init__(
+        self, model: bytes, provider: str, settings: SessionSettings, seconds: float
+    ) -> None:
         self._number = next(_numbers)
         self._model, self._back_end = model, PROVIDER_MODULES[provider]
         self._settings, self._seconds = settings, seconds
@@ -60,24 +62,24 @@ class Session:
         """Several runs for the price of one call. A run that is refused gives its error."""
         return list(self._call(seconds, "run_each", batch))
 
-    def start_each(self, stock: Stock, rest: list[Feeds], seconds: float) -> worker.Reply:
+    def start_each(self, shared: SharedFeeds, rest: list[Feeds], seconds: float) -> worker.Reply:
         """Begin `run_each`, so that the caller can do other work in the meantime.
 
-        Each run gets one of the stock's feeds, together with the one of `rest` at that index.
+        Each run gets one of the shared feeds, together with the one of `rest` at that index.
         """
         with worker.turn:
             home = worker.current()
             if home is not self._home:
                 home = self._loaded()
-            return home.send(seconds, "run_stock", self._number, stock.number_in(home), rest)
+            return home.send(seconds, "run_shared", self._number, shared.number_in(home), rest)
 
     def time(self, feeds: Feeds, seconds: float) -> float:
         """The seconds that one run takes, without the way to the worker and back."""
         return float(self._call(seconds, "time", feeds))
 
-    def steps(self, named: str = "") -> list[Step]:
+    def profile(self, named: str = "") -> list[ProfiledNode]:
         """What the last run did. The session must be traced, and is of no more use afterwards."""
-        return list(self._call(START_SECONDS, "steps", named))
+        return list(self._call(START_SECONDS, "profile", named))
 
     def _call(self, seconds: float, name: str, *arguments: Any) -> Any:
         if self._compiles:

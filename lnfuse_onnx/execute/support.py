@@ -14,7 +14,7 @@ import onnx
 from ..base.errors import LnfuseError
 from ..base.limits import SITE_SECONDS, START_SECONDS
 from ..base.providers import PROVIDERS
-from .protocol import Settings, Unrunnable
+from .protocol import SessionSettings, Unrunnable
 from .session import Session
 
 
@@ -22,7 +22,7 @@ from .session import Session
 def loads(model: bytes) -> bool:
     """Whether onnxruntime's CPU provider loads a small model."""
     try:
-        Session(model, "cpu", Settings(small=True), SITE_SECONDS)
+        Session(model, "cpu", SessionSettings(small=True), SITE_SECONDS)
     except Unrunnable:
         return False
     return True
@@ -38,7 +38,7 @@ def require(provider: str) -> None:
     if provider == "cpu":
         return
     try:
-        session = Session(_negation(17), provider, Settings(small=True), START_SECONDS)
+        session = Session(_negation(17), provider, SessionSettings(small=True), START_SECONDS)
         if PROVIDERS[provider].compiles:
             session.run({"x": np.ones(1, np.float32)}, SITE_SECONDS)
     except Unrunnable as cause:

@@ -54,7 +54,7 @@ class Worker:
 
     def __init__(self) -> None:
         self.released: list[int] = []
-        """Models and stocks that are no longer needed. The next call tells the child."""
+        """Models and shared_feeds that are no longer needed. The next call tells the child."""
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the child)
         self._awaited: deque[Reply] = deque()
         self._seconds_left = math.inf

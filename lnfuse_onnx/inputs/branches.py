@@ -22,7 +22,7 @@ _CONDITIONS = {"If": slice(0, 1), "Loop": slice(0, 2)}
 Change = Callable[[Array], Array]
 
 
-class Steering:
+class BranchSearch:
     """Walks back from each condition of an If or a Loop to the model's inputs."""
 
     def __init__(self, model: Model, maker: InputMaker) -> None:

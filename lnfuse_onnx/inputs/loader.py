@@ -16,7 +16,7 @@ Progress = Callable[[str], None]
 _BAR = 20
 
 
-class Supply:
+class DataLoader:
     """With `one_of_many`, the samples serve several models, and a name may be another model's."""
 
     def __init__(

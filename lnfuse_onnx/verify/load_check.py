@@ -9,9 +9,9 @@ from ..execute.memory import refuse_huge_tensors
 from ..execute.protocol import Unrunnable
 from ..execute.runner import Runnable
 from ..execute.session import Session
+from ..reference.samples import Sample
 from .outcome import FAILED, INCONCLUSIVE, PASSED, SKIPPED, Outcome
 from .pair import Pair
-from .reference import Sample
 
 _HOW = "with onnxruntime's optimiser on"
 

@@ -20,10 +20,10 @@ from ..execute.protocol import Feeds, Unrunnable
 from ..execute.runner import Runnable
 from ..graph.model import Model
 from ..graph.site import Boundary
-from .noise import NUDGES, nudged_inputs, nudged_model
+from ..reference.noise import NUDGES, nudged_inputs, nudged_model
+from ..reference.samples import Sample
 from .outcome import FAILED, INCONCLUSIVE, PASSED, SKIPPED, Outcome, worst
 from .pair import Pair
-from .reference import Sample
 from .site.elsewhere import WORKING
 
 TOLERANCE = {DOUBLE: 1e-6, FLOAT: 1e-4, FLOAT16: 1e-2, BFLOAT16: 5e-2}
@@ -92,7 +92,7 @@ class ModelChecker:
         try:
             session = model.session(self.provider, traced=traced)
             result = model.run(session, sample.inputs)
-            on_cpu = placement.off_device(session.steps()) if traced else set()
+            on_cpu = placement.off_device(session.profile()) if traced else set()
         except Unrunnable as cause:
             if cause.for_memory:
                 reason = f"there is too little memory to run the {called} ({cause})"

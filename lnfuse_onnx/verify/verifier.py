@@ -17,14 +17,14 @@ from ..files.load import Source
 from ..graph.model import Model
 from ..graph.node import Node
 from ..graph.site import Boundary, Site, free_inputs
-from ..inputs.loader import Progress, Supply
+from ..inputs.loader import DataLoader, Progress
 from ..options import Options
+from ..reference.samples import Contradicted, Sample, Sampler, SlowToLoad
 from .bench import bench
 from .load_check import check_loading
 from .model_check import ModelChecker, shapes_of, shown
 from .outcome import FAILED, INCONCLUSIVE, PASSED, SKIPPED, Outcome, worst
 from .pair import Pair
-from .reference import Contradicted, Sample, Sampler, SlowToLoad
 from .site.check import SiteChecker
 
 
@@ -69,18 +69,18 @@ def verify(
         result.objection = VerificationError(f"verification failed: {result.sites.reason}")
         return result
     fused = [site for site in sites if site.boundary]
-    supply = Supply(before, fused, options, progress, one_of_many)
-    for _ in supply.makers("reading the samples"):  # a bad one is an error in every mode
+    loader = DataLoader(before, fused, options, progress, one_of_many)
+    for _ in loader.makers("reading the samples"):  # a bad one is an error in every mode
         pass
     sampler = Sampler(pair, fused)
     if options.verify != "none":
         _check_sites(result, SiteChecker(before, pair.after, options), fused, raised, progress)
-        _check_models(result, sampler, supply, progress)
-    result.model.warnings += [*supply.warnings, *sampler.warnings]
+        _check_models(result, sampler, loader, progress)
+    result.model.warnings += [*loader.warnings, *sampler.warnings]
     result.objection = _objection(result, options)
     if options.bench and not result.objection:
         try:
-            inputs = sampler.first(next(supply.makers("timing both models"))).inputs
+            inputs = sampler.first(next(loader.makers("timing both models"))).inputs
             result.bench = [row for name in options.provider for row in bench(pair, inputs, name)]
         except (Unrunnable, Contradicted) as cause:
             result.model.warnings.append(f"nothing was timed: {cause}")
@@ -159,7 +159,7 @@ def _around_each(raised: Sequence[Node], checker: SiteChecker) -> list[tuple[Nod
 
 
 def _check_models(
-    result: Verification, sampler: Sampler, supply: Supply, progress: Progress
+    result: Verification, sampler: Sampler, loader: DataLoader, progress: Progress
 ) -> None:
     """The model check, where it is asked for, and then the load check."""
     if result.sites.status == FAILED:
@@ -168,7 +168,7 @@ def _check_models(
     pair, sample = sampler.pair, None
     if pair.options.verify in ("auto", "model"):
         try:
-            sample = _check_samples(result, sampler, supply)
+            sample = _check_samples(result, sampler, loader)
         except Contradicted as cause:
             reason = f"on {shown(cause.inputs)}, {cause}"
             result.model = Outcome(FAILED, reason, details={"inputs": shapes_of(cause.inputs)})
@@ -193,7 +193,7 @@ def _check_models(
     result.load = worst(outcomes or [none])
 
 
-def _check_samples(result: Verification, sampler: Sampler, supply: Supply) -> Sample | None:
+def _check_samples(result: Verification, sampler: Sampler, loader: DataLoader) -> Sample | None:
     """Gives the first sample. A pass says which sites it reached, and needs at least one."""
     pair = sampler.pair
     providers = pair.options.provider
@@ -202,7 +202,7 @@ def _check_samples(result: Verification, sampler: Sampler, supply: Supply) -> Sa
     boundaries = [site.boundary for site in sampler.sites if site.boundary]
     checkers = [ModelChecker(pair, boundaries, name) for name in providers]
     first, outcomes, reached = None, [], set()
-    for sample in sampler.samples(supply.makers("checking the whole model")):
+    for sample in sampler.samples(loader.makers("checking the whole model")):
         first = first or sample
         outcomes.append(worst(checker.check(sample) for checker in checkers))
         reached |= sample.seen.reached

@@ -41,9 +41,9 @@ class Fake:
         factor = {"miscompute": 1.5, "drift": 1.01}.get(self.what)
         return [result * factor for result in results] if factor else results
 
-    def steps(self, named):
+    def profile(self, named):
         moved = self.operators if self.what == "fall-back" else ()
-        return [step._replace(on_device=step.op not in moved) for step in self.real.steps(named)]
+        return [step._replace(on_device=step.op not in moved) for step in self.real.profile(named)]
 
 
 load = Fake

@@ -8,7 +8,7 @@ import lnfuse_onnx
 from lnfuse_onnx import VerificationError
 from lnfuse_onnx.base.providers import PROVIDERS
 from lnfuse_onnx.execute import placement, worker
-from lnfuse_onnx.execute.protocol import Settings
+from lnfuse_onnx.execute.protocol import SessionSettings
 from lnfuse_onnx.execute.session import Session
 from tests.support import CHAIN, feeds, model, run, weights
 
@@ -74,6 +74,6 @@ def test_qnn_is_given_the_original_as_it_is_spelt(installed):
     made = model(
         body, "float[1,5,8] x", "float[1,5,8] y", opset=17, g=weights(5, 8), b=weights(5, 8)
     )
-    session = Session(made.SerializeToString(), "qnn", Settings(traced=True), 60)
+    session = Session(made.SerializeToString(), "qnn", SessionSettings(traced=True), 60)
     assert np.isfinite(session.run(feeds(made), 60)[0]).all()
-    assert not placement.off_device(session.steps())
+    assert not placement.off_device(session.profile())

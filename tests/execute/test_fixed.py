@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from lnfuse_onnx.execute.protocol import Settings, Unrunnable
+from lnfuse_onnx.execute.protocol import SessionSettings, Unrunnable
 from lnfuse_onnx.execute.providers import cpu
 from lnfuse_onnx.execute.providers.fixed import FixedModel, Program
 from tests.support import model, weights
@@ -26,7 +26,7 @@ def fixed(given, tmp_path):
             loaded = cpu.load(proto.SerializeToString(), settings)
             return Program(lambda feeds: [alter(result) for result in loaded.run(feeds)])
 
-        settings = Settings(scratch=str(tmp_path), **settings)
+        settings = SessionSettings(scratch=str(tmp_path), **settings)
         return FixedModel(made.SerializeToString(), settings, compiler)
 
     return load
@@ -87,7 +87,9 @@ def test_a_refusal_is_not_compiled_twice(tmp_path):
         attempts.append(proto)
         raise RuntimeError("no such kernel")
 
-    loaded = FixedModel(SCALED.SerializeToString(), Settings(scratch=str(tmp_path)), compiler)
+    loaded = FixedModel(
+        SCALED.SerializeToString(), SessionSettings(scratch=str(tmp_path)), compiler
+    )
     for _ in range(2):
         with pytest.raises(Unrunnable, match="no such kernel"):
             loaded.run(feeds())

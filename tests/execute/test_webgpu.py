@@ -7,7 +7,7 @@ import pytest
 
 import lnfuse_onnx
 from lnfuse_onnx.execute import worker
-from lnfuse_onnx.execute.protocol import Settings
+from lnfuse_onnx.execute.protocol import SessionSettings
 from lnfuse_onnx.execute.session import Session
 from tests.support import CHAIN, CORE, RMS, model, run, weights
 
@@ -57,7 +57,7 @@ def test_it_overflows_in_float16_where_the_cpu_does_not(webgpu):
     made = model("q = Mul (x, x)\n y = Sqrt (q)", "float16[2] x", "float16[2] y")
     results = {}
     for provider in ("cpu", "webgpu"):
-        session = Session(made.SerializeToString(), provider, Settings(small=True), SECONDS)
+        session = Session(made.SerializeToString(), provider, SessionSettings(small=True), SECONDS)
         [result] = session.run({"x": np.float16([4, 600])}, SECONDS)
         results[provider] = result.tolist()
     assert results == {"cpu": [4, 600], "webgpu": [4, np.inf]}
@@ -66,9 +66,9 @@ def test_it_overflows_in_float16_where_the_cpu_does_not(webgpu):
 @pytest.mark.parametrize(("kind", "on_device"), [("float", True), ("double", False)])
 def test_steps_show_where_a_node_ran(kind, on_device, webgpu):
     made = model("y = Mul (x, x)", f"{kind}[2] x", f"{kind}[2] y")
-    session = Session(made.SerializeToString(), "webgpu", Settings(traced=True), SECONDS)
+    session = Session(made.SerializeToString(), "webgpu", SessionSettings(traced=True), SECONDS)
     session.run({"x": np.ones(2, "f4" if kind == "float" else "f8")}, SECONDS)
-    assert [step.on_device for step in session.steps() if step.op == "Mul"] == [on_device]
+    assert [step.on_device for step in session.profile() if step.op == "Mul"] == [on_device]
 
 
 @pytest.mark.parametrize(("kind", "dtype"), [("float", np.float32), ("float16", np.float16)])

@@ -13,8 +13,8 @@ import pytest
 
 import lnfuse_onnx
 from lnfuse_onnx.execute import worker
-from lnfuse_onnx.execute.protocol import Settings, Unrunnable
-from lnfuse_onnx.execute.session import Session, Stock
+from lnfuse_onnx.execute.protocol import SessionSettings, Unrunnable
+from lnfuse_onnx.execute.session import Session, SharedFeeds
 from tests.support import CHAIN, EXAMPLE, ROOT, listing, model, run
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's signals and /proc")
@@ -63,10 +63,12 @@ def test_a_crash_is_laid_to_the_call_that_was_running(fake):
 
     def session(op):
         text = f'<ir_version: 8, opset_import: ["": 17]> g (float x) => (float y) {{y = {op}(x)}}'
-        return Session(onnx.parser.parse_model(text).SerializeToString(), "cpu", Settings(), 60)
+        return Session(
+            onnx.parser.parse_model(text).SerializeToString(), "cpu", SessionSettings(), 60
+        )
 
     sound, crashing, feeds = session("Neg"), session("Softsign"), {"x": np.ones((), np.float32)}
-    stock = Stock(lambda: [feeds])
+    stock = SharedFeeds(lambda: [feeds])
     first, fatal, lost = (each.start_each(stock, [{}], 60) for each in (sound, crashing, sound))
     assert sound.run(feeds, 60) == [-1]
     assert (first.arrives(), fatal.arrives(), lost.arrives()) == (True, True, False)

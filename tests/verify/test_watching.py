@@ -8,15 +8,15 @@ import pytest
 import lnfuse_onnx
 from lnfuse_onnx import VerificationError, pipeline
 from lnfuse_onnx.base.protos import clone
-from lnfuse_onnx.execute.protocol import Settings
+from lnfuse_onnx.execute.protocol import SessionSettings
 from lnfuse_onnx.execute.session import Session
 from lnfuse_onnx.files.weights import Weights
 from lnfuse_onnx.graph.model import Model
 from lnfuse_onnx.infer.inference import infer
 from lnfuse_onnx.options import Options
-from lnfuse_onnx.passes.float16.instrument import gauged
+from lnfuse_onnx.passes.float16.peak_probes import with_peak_probes
 from lnfuse_onnx.passes.fuse.rules.driver import Driver
-from lnfuse_onnx.verify.probes import Watch
+from lnfuse_onnx.reference.probes import ShapeProbes
 from tests.support import CHAIN, CORE, model, run, saved
 
 NORM = "eps = Constant <value_float = 1e-5> ()\n two = Constant <value_float = 2.0> ()\n" + CORE
@@ -137,9 +137,9 @@ LAYERS = "".join(
 
 def order_of_running(made):
     """The operators of a model, as onnxruntime runs them."""
-    loaded = Session(made.SerializeToString(), "cpu", Settings(traced=True), 60)
+    loaded = Session(made.SerializeToString(), "cpu", SessionSettings(traced=True), 60)
     loaded.run({"x0": np.ones((2, 5, 8), np.float32)}, 60)
-    return [step.op for step in loaded.steps()]
+    return [step.op for step in loaded.profile()]
 
 
 def test_a_tensor_is_watched_and_gauged_before_the_next_layer_runs():
@@ -148,11 +148,13 @@ def test_a_tensor_is_watched_and_gauged_before_the_next_layer_runs():
     original, edited = (Model(clone(before), Weights()) for _ in range(2))
     infer(original)
     infer(edited)
-    probed = Watch(original, Driver(edited, Options()).run()).probed()
+    probed = ShapeProbes(original, Driver(edited, Options()).run()).probed()
     order = [op for op in order_of_running(probed) if op in ("Shape", "Sqrt")]
     assert order == ["Shape", "Sqrt", "Shape"] * 3
     order = [
-        op for op in order_of_running(gauged(original, {}, ())[0]) if op in ("ReduceMax", "Tanh")
+        op
+        for op in order_of_running(with_peak_probes(original, {}, ())[0])
+        if op in ("ReduceMax", "Tanh")
     ]
     assert order == ["ReduceMax", *[*["ReduceMax"] * 7, "Tanh", "ReduceMax"] * 3]
 
@@ -160,7 +162,7 @@ def test_a_tensor_is_watched_and_gauged_before_the_next_layer_runs():
 @pytest.mark.parametrize("scope", SCOPES)
 def test_only_a_site_outside_the_main_graph_costs_a_profile(scope, monkeypatch):
     asked = []
-    steps = Session.steps
-    monkeypatch.setattr(Session, "steps", lambda *given: asked.append(given) or steps(*given))
+    steps = Session.profile
+    monkeypatch.setattr(Session, "profile", lambda *given: asked.append(given) or steps(*given))
     assert lnfuse_onnx.fuse(scoped(scope)).report["sites"][0]["reached"]
     assert bool(asked) == (scope != "main")

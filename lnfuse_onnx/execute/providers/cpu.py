@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from ..protocol import Settings
+from ..protocol import SessionSettings
 from .ort import VERSION as VERSION
 from .ort import OrtModel, session_options
 
 
-def load(model: bytes, settings: Settings) -> OrtModel:
+def load(model: bytes, settings: SessionSettings) -> OrtModel:
     return OrtModel(model, session_options(settings), "CPUExecutionProvider")

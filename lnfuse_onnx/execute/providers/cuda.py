@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from ...base.errors import LnfuseError, first_line
-from ..protocol import Settings
+from ..protocol import SessionSettings
 from .ort import OrtModel, onnxruntime, session_options
 
 _NAME = "CUDAExecutionProvider"
@@ -19,7 +19,7 @@ _INSTALL = (
 )
 
 
-def load(model: bytes, settings: Settings) -> OrtModel:
+def load(model: bytes, settings: SessionSettings) -> OrtModel:
     _require_installation()
     loaded = OrtModel(model, session_options(settings), _NAME, use_tf32="0")
     if _NAME not in loaded.session.get_providers():  # it falls back with only a warning

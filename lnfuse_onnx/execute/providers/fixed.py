@@ -18,7 +18,7 @@ from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 from ...base import protos
 from ...base.dtypes import Array
 from ...base.errors import LnfuseError, first_line
-from ..protocol import Feeds, Settings, Step, Unrunnable
+from ..protocol import Feeds, ProfiledNode, SessionSettings, Unrunnable
 from . import cpu
 
 _IR_WITH_CONSTANTS = 4
@@ -30,11 +30,11 @@ class Program(NamedTuple):
 
     run: Callable[[Feeds], Sequence[Any]]
     """Takes a value for each of the fixed model's inputs, in their order."""
-    steps: Callable[[str], list[Step]] | None = None
+    profile: Callable[[str], list[ProfiledNode]] | None = None
     """None if the back end does not show where its nodes ran."""
 
 
-Compiler = Callable[[onnx.ModelProto, Settings], Program]
+Compiler = Callable[[onnx.ModelProto, SessionSettings], Program]
 """The settings have an empty scratch folder, and the model holds all its weights."""
 
 
@@ -48,7 +48,7 @@ def not_installed(name: str, error: Exception, hint: str = "") -> LnfuseError:
 class FixedModel:
     """Holds the program for the latest shapes and constants, or the refusal of them."""
 
-    def __init__(self, model: bytes, settings: Settings, compiler: Compiler) -> None:
+    def __init__(self, model: bytes, settings: SessionSettings, compiler: Compiler) -> None:
         self._model, self._settings, self._compiler = model, settings, compiler
         self._key: object = None
         self._program: Program | Unrunnable = Unrunnable("it has not run")
@@ -71,12 +71,12 @@ class FixedModel:
         results = zip(self._program.run(inputs), self._outputs, strict=True)
         return [_as_declared(np.asarray(result), *declared) for result, declared in results]
 
-    def steps(self, named: str) -> list[Step]:
-        assert isinstance(self._program, Program) and self._program.steps
-        return self._program.steps(named)
+    def profile(self, named: str) -> list[ProfiledNode]:
+        assert isinstance(self._program, Program) and self._program.profile
+        return self._program.profile(named)
 
     def _compile(self, feeds: Feeds) -> Program:
-        on_cpu = Settings(self._settings.folder, small=self._settings.small)
+        on_cpu = SessionSettings(self._settings.folder, small=self._settings.small)
         results = cpu.load(self._model, on_cpu).run(feeds)  # for their types and shapes alone
         _require_tensors(results)
         self._outputs = [(result.dtype, result.shape) for result in results]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx
 
-from ..protocol import Feeds, Settings
+from ..protocol import Feeds, SessionSettings
 from .fixed import FixedModel, Program, not_installed
 
 try:
@@ -14,11 +14,11 @@ except ImportError as error:
     raise not_installed("opencv", error) from None
 
 
-def load(model: bytes, settings: Settings) -> FixedModel:
+def load(model: bytes, settings: SessionSettings) -> FixedModel:
     return FixedModel(model, settings, _compile)
 
 
-def _compile(model: onnx.ModelProto, settings: Settings) -> Program:
+def _compile(model: onnx.ModelProto, settings: SessionSettings) -> Program:
     net = cv2.dnn.readNetFromONNX(np.frombuffer(model.SerializeToString(), np.uint8))
     outputs = [output.name for output in model.graph.output]
 

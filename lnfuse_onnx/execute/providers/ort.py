@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...base.errors import LnfuseError, first_line
-from ..protocol import Feeds, Settings, Step, Unrunnable
+from ..protocol import Feeds, ProfiledNode, SessionSettings, Unrunnable
 
 try:
     import onnxruntime as onnxruntime
@@ -30,7 +30,7 @@ _RESULT = re.compile(r'"output_type_shape" : \[\{"(\w+)":\[([\d,]*)\]')
 _plugins: set[str] = set()
 
 
-def session_options(settings: Settings) -> Any:
+def session_options(settings: SessionSettings) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     options.enable_cpu_mem_arena = not settings.small
@@ -86,10 +86,10 @@ class OrtModel:
         except Exception as error:
             raise _refusal(error) from None
 
-    def steps(self, named: str) -> list[Step]:
+    def profile(self, named: str) -> list[ProfiledNode]:
         """Read from the profile, which shows the nodes of subgraphs and functions too."""
         self.session.end_profiling()
-        last_seen: dict[Step, int] = {}
+        last_seen: dict[ProfiledNode, int] = {}
         last_run = 0
         with self._profile as lines:
             for event in filter(None, map(_EVENT.search, lines)):
@@ -100,11 +100,11 @@ class OrtModel:
                     last_run = start
         return [step for step, start in last_seen.items() if start >= last_run]
 
-    def _step(self, name: str, line: str) -> Step:
+    def _step(self, name: str, line: str) -> ProfiledNode:
         op, result = _OP.search(line), _RESULT.search(line)
         dtype, dims = result.groups() if result else ("", "")
         shape = tuple(map(int, re.findall(r"\d+", dims)))
-        return Step(name, op[1] if op else "", f'"{self.provider}"' in line, dtype, shape)
+        return ProfiledNode(name, op[1] if op else "", f'"{self.provider}"' in line, dtype, shape)
 
 
 def _refusal(error: Exception) -> Unrunnable:

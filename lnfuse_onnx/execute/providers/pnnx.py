@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 
 from ...base.dtypes import Array
-from ..protocol import Feeds, Settings, Unrunnable
+from ..protocol import Feeds, SessionSettings, Unrunnable
 from ..serve import end_with
 from .fixed import FixedModel, Program, not_installed
 
@@ -31,11 +31,11 @@ _PROGRAM = str(_PACKAGE.locate_file("pnnx/pnnx"))
 _BATCH_AXIS = re.compile(r"\b((?:in|out)\d+)\.numpy\(.*?batch_index=(\d+)")
 
 
-def load(model: bytes, settings: Settings) -> FixedModel:
+def load(model: bytes, settings: SessionSettings) -> FixedModel:
     return FixedModel(model, settings, _compile)
 
 
-def _compile(model: onnx.ModelProto, settings: Settings) -> Program:
+def _compile(model: onnx.ModelProto, settings: SessionSettings) -> Program:
     folder = Path(settings.scratch)
     _convert(model, folder)
     net = _net(folder)

@@ -10,7 +10,7 @@ from functools import cache
 import onnx
 
 from ...base.providers import QNN_IS_EMULATED
-from ..protocol import Settings, Unrunnable
+from ..protocol import SessionSettings, Unrunnable
 from .fixed import FixedModel, Program, not_installed
 from .ort import OrtModel, onnxruntime, register_plugin, session_options
 
@@ -27,11 +27,11 @@ except Exception as error:  # the plugin itself objects to an onnxruntime that i
     raise not_installed("qnn", error) from None
 
 
-def load(model: bytes, settings: Settings) -> FixedModel:
+def load(model: bytes, settings: SessionSettings) -> FixedModel:
     return FixedModel(model, settings, _compile)
 
 
-def _compile(model: onnx.ModelProto, settings: Settings) -> Program:
+def _compile(model: onnx.ModelProto, settings: SessionSettings) -> Program:
     options = session_options(settings)
     if not settings.optimise:  # the NPU still needs the arithmetic on shapes to be folded
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
@@ -41,4 +41,4 @@ def _compile(model: onnx.ModelProto, settings: Settings) -> Program:
     loaded = OrtModel(model.SerializeToString(), options, _NAME, backend_path=npu, **chip)
     if _NAME not in loaded.session.get_providers():
         raise Unrunnable("onnxruntime fell back to the CPU")
-    return Program(loaded.run, cache(loaded.steps))
+    return Program(loaded.run, cache(loaded.profile))

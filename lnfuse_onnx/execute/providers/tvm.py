@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx
 
-from ..protocol import Feeds, Settings
+from ..protocol import Feeds, SessionSettings
 from .fixed import FixedModel, Program, not_installed
 
 try:
@@ -15,11 +15,11 @@ except ImportError as error:
     raise not_installed("tvm", error) from None
 
 
-def load(model: bytes, settings: Settings) -> FixedModel:
+def load(model: bytes, settings: SessionSettings) -> FixedModel:
     return FixedModel(model, settings, _compile)
 
 
-def _compile(model: onnx.ModelProto, settings: Settings) -> Program:
+def _compile(model: onnx.ModelProto, settings: SessionSettings) -> Program:
     module = relax.transform.DecomposeOpsForInference()(from_onnx(model))
     main = relax.VirtualMachine(tvm.compile(module, target="llvm"), tvm.cpu())["main"]
     has_one_output = len(model.graph.output) == 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cache
 
 from ...base.errors import LnfuseError, first_line
-from ..protocol import Settings, Unrunnable
+from ..protocol import SessionSettings, Unrunnable
 from .ort import VERSION, OrtModel, devices, register_plugin, session_options
 
 _NAME = "WebGpuExecutionProvider"
@@ -16,7 +16,7 @@ _GET_ADAPTER = (
 )
 
 
-def load(model: bytes, settings: Settings) -> OrtModel:
+def load(model: bytes, settings: SessionSettings) -> OrtModel:
     _register()
     if not devices(_NAME):
         raise _missing("it finds no adapter", _GET_ADAPTER)

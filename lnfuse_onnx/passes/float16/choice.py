@@ -12,8 +12,8 @@ from ...base.protos import function_key
 from ...graph import folding, ops
 from ...graph.graph import Graph, Node, Tensor, data_inputs
 from ...graph.model import Model
+from .calibrate import Ranges
 from .operands import tied
-from .ranges import Ranges
 
 _SAFE = LARGEST_FLOAT16 / 4
 """Other inputs than the samples give other peaks, so a tensor must leave this much room."""

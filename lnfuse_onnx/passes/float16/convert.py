@@ -21,8 +21,8 @@ from ...graph.insertions import Insertions
 from ...graph.model import Model
 from ...graph.node import Node
 from . import masks
+from .calibrate import Ranges
 from .operands import takes_any_type, tied
-from .ranges import Ranges
 
 _OTHER = {FLOAT: FLOAT16, FLOAT16: FLOAT}
 

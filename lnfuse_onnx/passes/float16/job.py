@@ -19,15 +19,15 @@ from ...graph.model import Model
 from ...graph.node import Node
 from ...graph.site import Site
 from ...infer.inference import infer
-from ...inputs.loader import Progress, Supply
+from ...inputs.loader import DataLoader, Progress
 from ...options import Options
+from ...reference.samples import Sampler
 from ...verify.load_check import check_loading
 from ...verify.outcome import FAILED
 from ...verify.pair import Pair
-from ...verify.reference import Sampler
-from . import choice, ranges, summary, verdict
+from . import calibrate, choice, summary, verdict
+from .calibrate import Ranges
 from .convert import convert
-from .ranges import Ranges
 from .verdict import BROKEN, CURED, SAFE, Contender
 
 _DEVICE_SLACK = 20
@@ -57,7 +57,7 @@ class Job:
         self.weights, self.sites, self.options = source.weights, sites, options
         self._unchanged = source.model
         self.original = self._indexed(source.model)
-        self._supply = Supply(self.original, sites, options, progress, one_of_many)
+        self._loader = DataLoader(self.original, sites, options, progress, one_of_many)
         self._made_up: Feeds | None = None
 
     def run(self, fused: onnx.ModelProto, target_takes: Callable[[Node], bool]) -> Judgement:
@@ -94,7 +94,7 @@ class Job:
         # A conversion edits the model that it is given, so it gets a copy of the original.
         original_in_float16 = self._all_float16(self._indexed(self._unchanged), before)
         self._judge(result, in_float16, original_in_float16)
-        if not self._supply:
+        if not self._loader:
             result.warnings.append(
                 "the float16 verdict rests on made-up inputs, which prove little: real ones reach "
                 "far higher peaks. Give --inputs"
@@ -120,7 +120,7 @@ class Job:
             "verdict": BROKEN if failing else if_it_holds,
             "error": {name: None if each == math.inf else each for name, each in found.items()},
             "limit": limit,
-            "samples": len(self._supply),
+            "samples": len(self._loader),
         }
         if failing:
             how = str(refusals.get(failing) or _beyond(found[failing], limits[failing]))
@@ -153,7 +153,7 @@ class Job:
         return model
 
     def _measured(self, model: Model, doing: str) -> Ranges:
-        return ranges.measure(model, self.weights, self._samples(doing), self.options)
+        return calibrate.measure(model, self.weights, self._samples(doing), self.options)
 
     def _all_float16(self, model: Model, known: Ranges) -> onnx.ModelProto:
         """The model as it is if it is float16, and otherwise as a plain converter would make it."""
@@ -162,11 +162,11 @@ class Job:
         return model.proto
 
     def _emulated(self, proto: onnx.ModelProto) -> Contender:
-        return Contender(Runnable(proto, self.weights, self.options, ranges.SLACK, "rounded"))
+        return Contender(Runnable(proto, self.weights, self.options, calibrate.SLACK, "rounded"))
 
     def _samples(self, doing: str) -> Iterator[Feeds]:
-        for maker in self._supply.makers(doing):
-            if self._supply:
+        for maker in self._loader.makers(doing):
+            if self._loader:
                 yield next(maker.attempts(self.options.seed))
                 continue
             if self._made_up is None:

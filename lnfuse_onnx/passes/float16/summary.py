@@ -11,7 +11,7 @@ from ...base.limits import LARGEST_FLOAT16
 from ...graph.model import Model
 from ...graph.node import Node
 from . import choice
-from .ranges import Ranges
+from .calibrate import Ranges
 
 
 def of_ranges(model: Model, known: Ranges, at_risk: Sequence[Node]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from ...graph import ops
 from ...graph.node import Node
 from ...inputs.site_values import Case
 from .cut import Cut
-from .runner import Runner
+from .runner import CutRunner
 
 _EXACT = ops.RESHAPES | {"Concat", "Expand", "Gather", "Identity", "Slice", "Transpose"}
 _OVER_LAST_AXES = {"LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"}
@@ -43,7 +43,7 @@ def narrowing(before: Cut, after: Cut) -> str | None:
     return None
 
 
-def unportable(before: Runner, after: Runner, case: Case) -> str | None:
+def unportable(before: CutRunner, after: CutRunner, case: Case) -> str | None:
     """A fault of a new norm operator, unless the original had a fault of that kind too."""
     faults = dict(_faults(after, case))
     if not faults:
@@ -53,7 +53,7 @@ def unportable(before: Runner, after: Runner, case: Case) -> str | None:
     return next(iter(faults.values()), None)
 
 
-def _faults(runner: Runner, case: Case) -> Iterator[tuple[str, str]]:
+def _faults(runner: CutRunner, case: Case) -> Iterator[tuple[str, str]]:
     for node in filter(is_norm, runner.cut.nodes):
         if (stash := node.attribute("stash_type", FLOAT)) not in (FLOAT, DOUBLE):
             yield "stash", f"{node} has stash_type {stash}, so its statistics are not in float32"
@@ -64,7 +64,7 @@ def _faults(runner: Runner, case: Case) -> Iterator[tuple[str, str]]:
             yield "shape", fault
 
 
-def _misshapen_affine(runner: Runner, node: Node, case: Case) -> str | None:
+def _misshapen_affine(runner: CutRunner, node: Node, case: Case) -> str | None:
     """The shapes are those of a real run, and not those that inference expects."""
     operands = [runner.cut.name_of(node.graph, name) for name in node.inputs if name]
     x, *affine = runner.shapes(case, operands)

@@ -12,7 +12,7 @@ import numpy as np
 
 from ...base.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, FLOATS, ULP, narrowest
 from ...compare.distance import MARGIN, numbers, typical_error
-from ...compare.draws import Run, Yardstick
+from ...compare.draws import Run, SiteMeasure
 from ...execute.definitions import is_norm
 from ...execute.protocol import Unrunnable
 from ...graph.node import Node
@@ -24,9 +24,9 @@ from ...options import Options
 from ..outcome import FAILED, PASSED, SKIPPED, Outcome, worst
 from . import assertions
 from .cut import Cut
+from .cut_model import EXACT_NORMS, OWN, Precision
 from .overflow import first_overflow
-from .precision import EXACT_NORMS, OWN, Precision
-from .runner import Results, Runner, Shared
+from .runner import CutRunner, Results, Shared
 
 # float64 is held to float32's rounding of epsilon, which is an attribute of that type.
 TOLERANCE = {DOUBLE: 2e-7, FLOAT: 1e-5, FLOAT16: 4 * ULP[FLOAT16], BFLOAT16: 2 * ULP[BFLOAT16]}
@@ -50,14 +50,14 @@ class Comparison:
     ) -> None:
         self.boundary, self.options, self.stressed = boundary, options, stressed
         types = [fact.dtype or FLOAT for fact in boundary.inputs.values()]
-        self.before, self.after = Runner(before, types, shared), Runner(after, types, shared)
+        self.before, self.after = CutRunner(before, types, shared), CutRunner(after, types, shared)
         output_types = [before.graph.fact(name).dtype for name in boundary.outputs]
         rounded_to = assertions.rounding_types(before) | (set(output_types) & FLOATS)
         self.dtype = narrowest(*(rounded_to or types))
         """The least precise type that the original computes in."""
         self.exact = self._widest() if stressed else OWN
         """The precision of the reference."""
-        self.yardstick = Yardstick(output_types, self.dtype, is_widened=bool(self.exact.width))
+        self.measure = SiteMeasure(output_types, self.dtype, is_widened=bool(self.exact.width))
         self._started: tuple[Sequence[Sizing], list[Case]] = [], []
 
     def _widest(self) -> Precision:
@@ -149,7 +149,7 @@ class Comparison:
         results = self.after.run_each(cases, OWN)
         as_they_run = iter(self._unwidened([case for case in cases if case.regime == ORDINARY]))
         runs = [Run(*pair, result) for pair, result in zip(references, results, strict=True)]
-        for run, found in zip(runs, self.yardstick.errors(runs), strict=True):
+        for run, found in zip(runs, self.measure.errors(runs), strict=True):
             yield self._judge(run, found)
             if self.stressed and run.case.regime == ORDINARY:
                 if fault := self._fault(run.case, run.result, next(as_they_run)):
@@ -199,7 +199,7 @@ class Comparison:
         where = f"on {case}, cpu"
         if isinstance(result, Unrunnable):
             return replace(did_not_run(where, result, limit), details=details)
-        difference = self.yardstick.described(run, found, limit)
+        difference = self.measure.described(run, found, limit)
         if self.kernel_is_to_blame(case, reference, found, limit):
             return imprecise_kernel(where, difference)
         return Outcome(FAILED, f"{where}: {difference}", found, limit, details)
@@ -239,10 +239,10 @@ class Comparison:
         return self._distance(self.after, case, reference, EXACT_NORMS) <= limit
 
     def _distance(
-        self, runner: Runner, case: Case, reference: Results, precision: Precision
+        self, runner: CutRunner, case: Case, reference: Results, precision: Precision
     ) -> float:
         [result] = runner.run_each([case], precision)
-        return self.yardstick.error(Run(case, reference, result), precision)
+        return self.measure.error(Run(case, reference, result), precision)
 
     def _overflow(self, case: Case) -> dict[str, object]:
         node = first_overflow(self.before, case, self.exact)

@@ -17,8 +17,8 @@ from ...inputs.site_shapes import Sizing
 from ...inputs.site_values import LARGE_MEAN, ORDINARY, Case
 from ..outcome import FAILED, INCONCLUSIVE, PASSED, Outcome, worst
 from .comparison import Comparison, did_not_run, imprecise_kernel
-from .precision import OWN
-from .runner import Results, Runner
+from .cut_model import OWN
+from .runner import CutRunner, Results
 
 WORKING = {DOUBLE: 1e-3, FLOAT: 1e-3, FLOAT16: 3e-2, BFLOAT16: 5e-2}
 """The error up to which nodes count as working on a back end, by the type that it computes in."""
@@ -57,7 +57,7 @@ class Elsewhere:
         original: Results | Unrunnable,
         result: Results | Unrunnable,
     ) -> Outcome:
-        own = self.comparison.yardstick.error(Run(case, reference, original))
+        own = self.comparison.measure.error(Run(case, reference, original))
         worked = own <= max(WORKING[self.dtype], self.tolerance or 0)
         outcome = self._numbers(Run(case, reference, result), own if worked else 0)
         if case.regime == ORDINARY and self.traits.shows_placement and self.comparison.stressed:
@@ -83,14 +83,14 @@ class Elsewhere:
             limit = WORKING[self.dtype]
         if isinstance(result, Unrunnable):
             return did_not_run(where, result, limit)
-        found = comparison.yardstick.error(run)
+        found = comparison.measure.error(run)
         if limit < found < math.inf and self.tolerance is None:
             limit = max(limit, min(MARGIN * own, WORKING[self.dtype]))
             if comparison.stressed:
                 limit = max(limit, comparison.raised_limit(case, reference))
         if found <= limit:
             return Outcome(PASSED, None, found, limit)
-        difference = comparison.yardstick.described(run, found, limit)
+        difference = comparison.measure.described(run, found, limit)
         if case.regime == LARGE_MEAN or found <= WORKING[self.dtype]:
             if comparison.kernel_is_to_blame(case, reference, found, limit):
                 return imprecise_kernel(where, difference)
@@ -102,5 +102,5 @@ class Elsewhere:
             return Outcome(FAILED, reason, math.inf)
         return passed
 
-    def _off_device(self, runner: Runner, case: Case) -> set[str]:
-        return placement.off_device(runner.steps(case, OWN, self.provider))
+    def _off_device(self, runner: CutRunner, case: Case) -> set[str]:
+        return placement.off_device(runner.profile(case, OWN, self.provider))

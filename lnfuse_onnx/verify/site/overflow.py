@@ -7,11 +7,11 @@ import numpy as np
 from ...base.dtypes import FLOAT16
 from ...base.limits import LARGEST_FLOAT16
 from ...inputs.site_values import Case
-from .precision import OWN, Precision
-from .runner import Runner
+from .cut_model import OWN, Precision
+from .runner import CutRunner
 
 
-def first_overflow(runner: Runner, case: Case, exact: Precision) -> str | None:
+def first_overflow(runner: CutRunner, case: Case, exact: Precision) -> str | None:
     """The label of the first node whose float16 result cannot hold its value."""
     labels = {}
     for node in runner.cut.nodes:

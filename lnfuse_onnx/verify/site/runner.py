@@ -12,25 +12,25 @@ import numpy as np
 from ...base.dtypes import FLOATS, Array, numpy_type
 from ...base.limits import SITE_SECONDS
 from ...base.providers import PROVIDERS
-from ...execute.protocol import Feeds, Settings, Step, Unrunnable
-from ...execute.session import Session, Stock
+from ...execute.protocol import Feeds, ProfiledNode, SessionSettings, Unrunnable
+from ...execute.session import Session, SharedFeeds
 from ...execute.worker import Reply
 from ...graph.sizes import unrounded
 from ...inputs.site_shapes import Sizing
 from ...inputs.site_values import Case
 from .cut import Cut
-from .precision import OWN, ROUNDED, Precision, as_model, layout
+from .cut_model import OWN, ROUNDED, Precision, as_model, layout
 
 _FLOAT_TYPES = {numpy_type(dtype): dtype for dtype in FLOATS}
 
 Results = list[list[Any]]
 """The outputs of each draw of a case."""
 
-_SMALL = Settings(small=True)
+_SMALL = SessionSettings(small=True)
 
 
 _MOST_REMEMBERED = 64
-_MOST_STOCKS = 12
+_MOST_SHARED_FEEDS = 12
 """One kind of site needs three, and each may take a few MB in the worker."""
 T = TypeVar("T")
 
@@ -60,17 +60,17 @@ class Shared:
         self.models = _Recent(_MOST_REMEMBERED)
         """For each layout of a cut, its model in each precision."""
         self.draws = _Recent(_MOST_REMEMBERED)
-        self.stocks = _Recent(_MOST_STOCKS)
+        self.shared_feeds = _Recent(_MOST_SHARED_FEEDS)
 
 
-def _session(model: bytes, provider: str, settings: Settings) -> Session | Unrunnable:
+def _session(model: bytes, provider: str, settings: SessionSettings) -> Session | Unrunnable:
     try:
         return Session(model, provider, settings, SITE_SECONDS)
     except Unrunnable as cause:
         return cause
 
 
-class Runner:
+class CutRunner:
     """Runs one cut, whose inputs have these types, in any precision."""
 
     def __init__(self, cut: Cut, types: Sequence[int], shared: Shared) -> None:
@@ -98,12 +98,12 @@ class Runner:
         session = self.shared.session(self._model(precision), "cpu", _SMALL)
         if isinstance(session, Unrunnable):
             return
-        # Like sites share the same lists of draws. The stock holds them, so their identities last.
+        # Like sites share their lists of draws. The feeds hold those, so their identities last.
         draws = (precision, *(id(case.draws) for case in cases))
         make = partial(_drawn_feeds, self.cut.inputs, cases, precision)
-        stock = self.shared.stocks.once(draws, partial(Stock, make))
+        feeds = self.shared.shared_feeds.once(draws, partial(SharedFeeds, make))
         with contextlib.suppress(Unrunnable):  # `run_each` meets it again
-            reply = session.start_each(stock, self._fixed_feeds(cases, precision), SITE_SECONDS)
+            reply = session.start_each(feeds, self._fixed_feeds(cases, precision), SITE_SECONDS)
             self._started[(precision, "cpu", *map(id, cases))] = cases, reply
 
     def run_each(
@@ -142,7 +142,7 @@ class Runner:
             values |= zip(computed, results, strict=True)
         return [values[name].shape for name in names]
 
-    def steps(self, case: Case, precision: Precision, provider: str) -> list[Step]:
+    def profile(self, case: Case, precision: Precision, provider: str) -> list[ProfiledNode]:
         """The nodes that a back end runs for the cut, and where it runs them."""
         model, settings = self._model(precision), self._settings(provider)
         if settings.traced:
@@ -152,7 +152,7 @@ class Runner:
         if isinstance(session, Unrunnable):
             raise session
         session.run(self._feeds([case], precision)[0], SITE_SECONDS)
-        return session.steps()
+        return session.profile()
 
     def spelling(self) -> tuple[object, ...]:
         """What two cuts share if they differ only in their weights."""
@@ -162,7 +162,7 @@ class Runner:
                 constants.append((value.shape, value.item() if value.size == 1 else None))
         return self._model(OWN), *constants
 
-    def _settings(self, provider: str) -> Settings:
+    def _settings(self, provider: str) -> SessionSettings:
         """What is compiled is traced from the start, so as not to be compiled again for that."""
         traits = PROVIDERS[provider]
         if not traits.compiles:
@@ -211,7 +211,7 @@ class Runner:
     def _compute(self, name: str, constant: Cut, dtype: int) -> Array:
         if name not in self._computed:
             once = Case("", Sizing([], {}), [[]])
-            [[value]] = Runner(constant, [], self.shared).run(once, ROUNDED)
+            [[value]] = CutRunner(constant, [], self.shared).run(once, ROUNDED)
             self._computed[name] = value.astype(numpy_type(dtype))
         return self._computed[name]
 

@@ -13,10 +13,10 @@ from ..execute.protocol import Feeds, TooSlow, Unrunnable
 from ..execute.runner import Runnable
 from ..execute.session import Session
 from ..graph.site import Site
-from ..inputs.branches import Steering
+from ..inputs.branches import BranchSearch
 from ..inputs.made_up import InputMaker
-from .pair import Pair
-from .probes import PROBE, Sighting, Watch
+from ..verify.pair import Pair
+from .probes import PROBE, Observation, ShapeProbes
 
 _WELL_CONDITIONED = 4
 """Fewer random elements are often nearly equal, and a one-pass kernel then loses its precision."""
@@ -26,7 +26,7 @@ class Sample(NamedTuple):
     inputs: Feeds
     expected: list[Any]
     """The original's outputs, in onnxruntime's CPU provider."""
-    seen: Sighting
+    seen: Observation
 
     @property
     def is_good(self) -> bool:
@@ -49,7 +49,7 @@ class Sampler:
     def __init__(self, pair: Pair, sites: Sequence[Site]) -> None:
         self.pair, self.sites = pair, sites
         self.original, self.options = pair.before, pair.options
-        self._watch = Watch(self.original, sites)
+        self._probes = ShapeProbes(self.original, sites)
         self._runnable: Runnable | None = None
         self._session: Session | None = None
         self.warnings: list[str] = []
@@ -105,9 +105,9 @@ class Sampler:
     def _varied(self, maker: InputMaker, missed: set[Site]) -> list[Sample]:
         """Change what the conditions depend on, until those sites have run or the budget ends."""
         found: list[Sample] = []
-        steering = Steering(self.original, maker)
+        search = BranchSearch(self.original, maker)
         deadline, runs = time.monotonic() + VARYING_SECONDS, 0
-        for attempts in steering.variations(self.options.seed):
+        for attempts in search.variations(self.options.seed):
             for inputs in attempts:
                 runs += 1
                 if not missed or runs > MAX_VARIED_RUNS or time.monotonic() > deadline:
@@ -121,7 +121,7 @@ class Sampler:
                 if missed & sample.seen.reached:
                     found.append(sample)
                     missed -= sample.seen.reached
-                elif not steering.by_shape:
+                elif not search.by_shape:
                     break  # other sizes would take the same branches
         return found
 
@@ -131,14 +131,14 @@ class Sampler:
         try:
             outputs = self._run(runnable, session, inputs)
             self._session = None  # the fused model needs its memory, and a profile is read once
-            profile = session.steps(PROBE) if self._watch.needs_profile else []
+            profile = session.profile(PROBE) if self._probes.needs_profile else []
         except TooSlow:
             raise
         except Unrunnable as cause:
             if runnable.random:  # each run moves the generators on
                 self._session = None
             return cause
-        expected, seen = self._watch.read(outputs, profile)
+        expected, seen = self._probes.read(outputs, profile)
         if seen.false_fact:
             raise Contradicted(seen.false_fact, inputs)
         if seen.false_assumption and not maker.guesses_lengths:
@@ -155,7 +155,7 @@ class Sampler:
         except TooSlow:
             nodes = (node for graph in self.original.graphs for node in graph.nodes)
             has_loop = any(node.op in ("Loop", "Scan") for node in nodes)
-            if not (has_loop and self._watch.needs_profile):
+            if not (has_loop and self._probes.needs_profile):
                 raise
         plain = self.pair.reference(self.original.proto)
         plain.run(plain.session("cpu"), inputs)
@@ -165,9 +165,9 @@ class Sampler:
         try:
             if self._runnable is None:
                 refuse_huge_tensors(self.original)
-                self._runnable = self.pair.reference(self._watch.probed())
+                self._runnable = self.pair.reference(self._probes.probed())
             if self._session is None:
-                self._session = self._runnable.session("cpu", traced=self._watch.needs_profile)
+                self._session = self._runnable.session("cpu", traced=self._probes.needs_profile)
         except Unrunnable as cause:
             kind = SlowToLoad if isinstance(cause, TooSlow) else Unrunnable
             helps = "--verify sites leaves this check out"

@@ -29,7 +29,7 @@ from onnx import helper, numpy_helper
 from ..base.dtypes import INT64
 from ..base.limits import MAX_RANK
 from ..base.protos import clone
-from ..execute.protocol import Step
+from ..execute.protocol import ProfiledNode
 from ..graph.graph import Graph
 from ..graph.model import Model
 from ..graph.site import Site
@@ -45,7 +45,7 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass
-class Sighting:
+class Observation:
     """What one run of the original showed of the sites."""
 
     reached: set[Site] = field(default_factory=set)
@@ -63,7 +63,7 @@ class _Watched(NamedTuple):
     tensors: list[str]
 
 
-class Watch:
+class ShapeProbes:
     def __init__(self, original: Model, sites: Sequence[Site]) -> None:
         self.original = original
         self._in_main: list[_Watched] = []
@@ -93,20 +93,22 @@ class Watch:
             copy.graph.output.append(helper.make_tensor_value_info(vector, INT64, None))
         return copy
 
-    def read(self, outputs: list[Any], profile: Sequence[Step]) -> tuple[list[Any], Sighting]:
+    def read(
+        self, outputs: list[Any], profile: Sequence[ProfiledNode]
+    ) -> tuple[list[Any], Observation]:
         """From a run of the probed copy: the original's own outputs, and what the probes saw."""
-        sighting, shapes = Sighting(), {}
+        observation, shapes = Observation(), {}
         if self._main_tensors:
             *outputs, vector = outputs
             shapes = _decoded(self._main_tensors, vector.tolist())
         for site, graph, tensors in self._in_main:
-            _note(sighting, site, graph, {name: shapes[name] for name in tensors})
+            _note(observation, site, graph, {name: shapes[name] for name in tensors})
         for step in profile:
             if found := re.search(rf"{PROBE}(\d+)\.", step.name):
                 site, graph, tensors = self._nested[int(found[1])]
                 vector = [length - _OFFSET for length in step.shape[1:]]
-                _note(sighting, site, graph, _decoded(tensors, vector))
-        return outputs, sighting
+                _note(observation, site, graph, _decoded(tensors, vector))
+        return outputs, observation
 
 
 def _tensors_to_watch(graph: Graph, site: Site) -> list[str]:
@@ -168,19 +170,23 @@ def _decoded(tensors: Sequence[str], vector: Sequence[int]) -> Shapes:
     return dict(zip(tensors, shapes, strict=True))
 
 
-def _note(sighting: Sighting, site: Site, graph: Graph, shapes: Shapes) -> None:
+def _note(observation: Observation, site: Site, graph: Graph, shapes: Shapes) -> None:
     boundary = site.boundary
     assert boundary
     data = shapes.get(next(iter(boundary.inputs), ""), ())
     if boundary.dynamic and len(data) >= -min(boundary.dynamic):
-        sighting.fewest = min(sighting.fewest, math.prod(data[axis] for axis in boundary.dynamic))
+        observation.fewest = min(
+            observation.fewest, math.prod(data[axis] for axis in boundary.dynamic)
+        )
     if 0 in data:
         return
-    sighting.reached.add(site)
+    observation.reached.add(site)
     if found := _contradiction(graph, shapes, {}):
-        sighting.false_fact = sighting.false_fact or f"site {site.location}: {found}"
+        observation.false_fact = observation.false_fact or f"site {site.location}: {found}"
     elif boundary.assumed and (found := _contradiction(graph, shapes, boundary.assumed)):
-        sighting.false_assumption = sighting.false_assumption or f"site {site.location}: {found}"
+        observation.false_assumption = (
+            observation.false_assumption or f"site {site.location}: {found}"
+        )
 
 
 def _contradiction(graph: Graph, shapes: Shapes, assumed: Mapping[str, Dim]) -> str | None:

@@ -1,4 +1,4 @@
-"""Add gauges to a copy of a model: nodes that reduce each float tensor to its peak.
+"""Add probes to a copy of a model: nodes that reduce each float tensor to its peak.
 
 Every scope gives one vector of peaks, with those of the scopes inside it. That of the main graph
 becomes the model's last output.
@@ -27,20 +27,20 @@ class _Vector(NamedTuple):
     """What each element is the peak of. None pads it, as no vector may be empty."""
 
 
-def gauged(
+def with_peak_probes(
     model: Model, masked_from: Mapping[Tensor, float], known: Collection[Tensor]
 ) -> tuple[onnx.ModelProto, list[Tensor | None]]:
     """The copy, and the tensor behind each element of its last output. It is to be widened."""
     copy = Model(clone(model.proto), model.weights)
-    gauges = _Gauges(model, masked_from, known)
-    vector = gauges.scope(copy.main)
+    probes = _Probes(model, masked_from, known)
+    vector = probes.scope(copy.main)
     _add_output(copy.main, vector)
-    for insertions in gauges.insertions.values():
+    for insertions in probes.insertions.values():
         insertions.commit()
     return copy.proto, vector.tensors
 
 
-class _Gauges:
+class _Probes:
     def __init__(
         self, typed: Model, masked_from: Mapping[Tensor, float], known: Collection[Tensor]
     ) -> None:

@@ -18,10 +18,10 @@ from ...graph.model import Model
 from ...graph.node import Node
 from ...options import Options
 from . import masks
-from .instrument import gauged
+from .peak_probes import with_peak_probes
 
 SLACK = 4
-"""Gauges and roundings make a model this many times slower, at most."""
+"""Probes and roundings make a model this many times slower, at most."""
 
 
 @dataclass
@@ -39,7 +39,7 @@ class Ranges:
         return self.peaks.get(Tensor.seen_from(graph, name), 0.0)
 
     def result_peak(self, node: Node) -> float:
-        """0 for a result with an infinity that its gauge counts, as it does below opset 9."""
+        """0 for a result with an infinity that its probe counts, as it does below opset 9."""
         peaks = (self.peak(node.graph, name) for name in node.outputs)
         return max(filter(math.isfinite, peaks), default=0.0)
 
@@ -47,7 +47,7 @@ class Ranges:
 def measure(model: Model, weights: Weights, samples: Iterable[Feeds], options: Options) -> Ranges:
     """Run the model in float32. Each run gives only the peaks, so memory does not grow."""
     ranges = of_constants(model, weights)
-    proto, tensors = gauged(model, ranges.masked_from, known=set(ranges.peaks))
+    proto, tensors = with_peak_probes(model, ranges.masked_from, known=set(ranges.peaks))
     runnable = Runnable(proto, weights, options, SLACK, float16="widened")
     session = runnable.session("cpu")
     highest = np.zeros(len(tensors), np.float32)
