@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx
+from lnfuse_onnx.verify.site.elsewhere import WORKING
 from onnx import helper
 from synthetic import Net
 
@@ -24,7 +25,6 @@ from lnfuse_onnx.execute.session import Session
 from lnfuse_onnx.files.weights import Weights
 from lnfuse_onnx.graph.model import Model
 from lnfuse_onnx.inputs.made_up import InputMaker
-from lnfuse_onnx.verify.site.elsewhere import WORKING
 
 SECONDS, TIMED_PAIRS = 30, 21
 TIMED = {  # the data's shape, the scale's, the axis, and the spelling

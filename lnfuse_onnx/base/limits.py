@@ -27,6 +27,12 @@ LOAD_SECONDS, LOAD_SECONDS_PER_NODE = 10, 0.005
 RESULT_PATIENCE = 4
 """The fused model may take this many times as long as the original is given."""
 
+EMULATION_PATIENCE = 4
+"""Probes and roundings may make a model this many times slower."""
+
+FLOAT16_DEVICE_PATIENCE = 20
+"""So may float16 on the CPU provider or on a software driver."""
+
 TRACING_PATIENCE = 30
 """A loop that ends in time may take this many times as long while its shapes are watched."""
 

@@ -15,9 +15,6 @@ import numpy as np
 
 from ..base.dtypes import Array
 
-MARGIN = 4
-"""A result may be this many times further off than the original's own rounding moves it."""
-
 ENOUGH_VALUES = 12
 """A channel with fewer random values may be small by chance, and shows no size of its own."""
 
@@ -166,7 +163,6 @@ def is_finite(result: Any) -> bool:
     return any(array.size for array in arrays) and all(np.isfinite(a).all() for a in arrays)
 
 
-def describe(actual: Any, expected: Any, found: float, limit: float) -> str:
-    if difference := mismatch(actual, expected):
-        return f"{difference} (error inf, limit {limit:.1e})"
-    return f"error {found:.1e}, limit {limit:.1e}"
+def has_finite(result: Any) -> bool:
+    """Whether any number in a result is finite."""
+    return any(np.isfinite(array).any() for array in numbers(result))

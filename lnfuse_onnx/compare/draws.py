@@ -17,11 +17,13 @@ from ..base.dtypes import (
     Array,
     numpy_type,
 )
+from ..execute.emulate import OWN, Precision
 from ..execute.protocol import Unrunnable
 from ..inputs.site_values import ORDINARY, Case
-from ..verify.site.cut_model import OWN, Precision
-from ..verify.site.runner import Results
-from .distance import are_alike, describe, plain_errors, pooled_error
+from .distance import are_alike, mismatch, plain_errors, pooled_error
+
+Results = list[list[Any]]
+"""The outputs of each draw of a case."""
 
 
 class Run(NamedTuple):
@@ -53,8 +55,9 @@ class SiteMeasure:
             for run, found in zip(alike, self._plain_errors(alike).tolist(), strict=True):
                 yield self.error(run) if math.isnan(found) else found
 
-    def described(self, run: Run, found: float, limit: float) -> str:
-        return describe(*self._comparable(run, OWN), found, limit)
+    def mismatch(self, run: Run) -> str | None:
+        """Give a difference that has no size, such as one of shape."""
+        return mismatch(*self._comparable(run, OWN))
 
     def _plain_errors(self, runs: list[Run]) -> Array:
         """NaN for a run that is not plain: one with a mismatch, an overflow or a dead channel."""

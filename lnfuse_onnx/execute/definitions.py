@@ -2,81 +2,61 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from ..base.dtypes import DOUBLE, FLOAT
+from ..graph import ops
+from ..graph.build import Builder
 from ..graph.node import Node
-
-_SKIPS = {
-    "com.microsoft::SkipLayerNormalization": ("LayerNormalization", 2),
-    "com.microsoft::SkipSimplifiedLayerNormalization": ("SimplifiedLayerNormalization", 1),
-}
-"""The norm inside each, and how many operands its affine has."""
 
 
 def is_norm(node: Node) -> bool:
-    """Whether a node is a norm in one operator, of any domain."""
+    """Whether a node is a norm in one operator, even one that lnfuse does not write."""
     return "Norm" in node.proto.op_type and "Random" not in node.proto.op_type
 
 
-def in_float64(node: Node, proto: onnx.NodeProto) -> list[onnx.NodeProto]:
-    """Nodes that do in float64 what `proto` does, which is `node` under other names."""
+def lacks_float64(node: Node) -> bool:
+    return node.op == "GlobalAveragePool" or node.op in ops.CHANNEL_NORMS | ops.SKIP_NORMS
+
+
+def in_float64(build: Builder, node: Node, inputs: Sequence[str]) -> list[str]:
+    """Add nodes that do what `node` does, on float64 inputs. Gives the names of their outputs."""
     rank = node.graph.fact(node.input(0)).rank
-    formula = _Formula(proto, node.graph.opset)
     if node.op == "GlobalAveragePool" and rank:
-        formula.spatial_mean(proto.input[0], rank)
-    elif node.op == "InstanceNormalization" and rank:
-        formula.instance_norm(rank, node.attribute("epsilon", 1e-5))
-    elif node.op in _SKIPS:
-        formula.skip_norm(*_SKIPS[node.op], node.attribute("epsilon", 1e-12))
-    else:
-        unset = all(attribute.name != "stash_type" for attribute in proto.attribute)
-        if node.op == "GroupNormalization" and node.graph.opset >= 21 and unset:
-            proto.attribute.append(helper.make_attribute("stash_type", DOUBLE))
-        return [proto]
-    formula.nodes[-1].output[0] = proto.output[0]
-    return formula.nodes
+        return [build.reduce("ReduceMean", inputs[0], range(2, rank))]
+    if node.op == ops.INSTANCE_NORM and rank:
+        return [_instance_norm(build, inputs, rank, node.attribute("epsilon", 1e-5))]
+    if node.op in ops.SKIP_NORMS:
+        return _skip_norm(build, node, inputs)
+    outputs = [name and node.graph.model.new_name(f"{name}/float64") for name in node.outputs]
+    copy = helper.make_node(node.proto.op_type, inputs, outputs, domain=node.proto.domain)
+    copy.attribute.extend(node.proto.attribute)
+    if node.op == ops.GROUP_NORM and node.graph.opset >= 21 and not node.attribute("stash_type"):
+        copy.attribute.append(helper.make_attribute("stash_type", DOUBLE))
+    build.nodes.append(copy)
+    return outputs
 
 
-class _Formula:
-    """Nodes that stand for `proto`. The last one gives its result."""
+def _instance_norm(build: Builder, inputs: Sequence[str], rank: int, epsilon: float) -> str:
+    x, *affine = inputs
+    spatial = range(2, rank)
+    centred = build.op("Sub", x, build.reduce("ReduceMean", x, spatial))
+    variance = build.reduce("ReduceMean", build.op("Mul", centred, centred), spatial)
+    root = build.op("Sqrt", build.op("Add", variance, build.constant_node(epsilon, np.float64)))
+    column = build.constant_node([-1] + [1] * (rank - 2), np.int64)
+    scale, bias = (build.op("Reshape", name, column) for name in affine)
+    return build.op("Add", build.op("Mul", build.op("Div", centred, root), scale), bias)
 
-    def __init__(self, proto: onnx.NodeProto, opset: int) -> None:
-        self.proto, self.opset = proto, opset
-        self.nodes: list[onnx.NodeProto] = []
 
-    def add(self, op: str, *operands: str, **attributes: Any) -> str:
-        result = f"{self.proto.output[0]}.{len(self.nodes)}"
-        self.nodes.append(helper.make_node(op, operands, [result], **attributes))
-        return result
-
-    def constant(self, values: object, dtype: type) -> str:
-        return self.add("Constant", value=numpy_helper.from_array(np.array(values, dtype)))
-
-    def spatial_mean(self, name: str, rank: int) -> str:
-        axes = list(range(2, rank))
-        if self.opset < 18:
-            return self.add("ReduceMean", name, axes=axes)
-        return self.add("ReduceMean", name, self.constant(axes, np.int64))
-
-    def instance_norm(self, rank: int, epsilon: float) -> None:
-        x, *affine = self.proto.input
-        centred = self.add("Sub", x, self.spatial_mean(x, rank))
-        variance = self.spatial_mean(self.add("Mul", centred, centred), rank)
-        root = self.add("Sqrt", self.add("Add", variance, self.constant(epsilon, np.float64)))
-        column = self.constant([-1] + [1] * (rank - 2), np.int64)
-        scale, bias = (self.add("Reshape", name, column) for name in affine)
-        self.add("Add", self.add("Mul", self.add("Div", centred, root), scale), bias)
-
-    def skip_norm(self, norm: str, operands: int, epsilon: float) -> None:
-        x, skip, *rest = self.proto.input
-        total = x
-        for addend in filter(None, [skip, *rest[operands:]]):
-            total = self.add("Add", total, addend)
-        for name in filter(None, self.proto.output[3:]):
-            self.nodes.append(helper.make_node("Identity", [total], [name]))
-        self.add(norm, total, *rest[:operands], axis=-1, epsilon=epsilon, stash_type=FLOAT)
+def _skip_norm(build: Builder, node: Node, inputs: Sequence[str]) -> list[str]:
+    """Give the norm and, as the fourth output, the sum."""
+    norm, affine = (ops.SIMPLIFIED_NORM, 1) if node.op in ops.RMS_NORMS else (ops.LAYER_NORM, 2)
+    total, skip, *rest = inputs
+    for addend in filter(None, [skip, *rest[affine:]]):
+        total = build.op("Add", total, addend)
+    epsilon = node.attribute("epsilon", 1e-12)
+    result = build.op(norm, total, *rest[:affine], axis=-1, epsilon=epsilon, stash_type=FLOAT)
+    return [result, "", "", total]

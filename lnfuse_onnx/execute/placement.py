@@ -1,4 +1,4 @@
-"""Where a back end ran a model's nodes. One that lacks a kernel uses the CPU, and says nothing."""
+"""Where a provider ran a model's nodes. One that lacks a kernel uses the CPU, and says nothing."""
 
 from __future__ import annotations
 
@@ -8,15 +8,11 @@ from collections.abc import Iterable
 from .protocol import ProfiledNode
 
 
-def off_device(steps: Iterable[ProfiledNode]) -> set[str]:
-    """The operators that computed on the CPU. Arithmetic on shapes belongs there."""
+def off_device(profile: Iterable[ProfiledNode]) -> set[str]:
+    """Give the operators that computed on the CPU, but for arithmetic on shapes."""
     found = set()
-    for step in steps:
-        is_float = "float" in step.dtype.lower() or step.dtype == "double"
-        if is_float and math.prod(step.shape) > 1 and not step.on_device:
-            found.add(step.op)
+    for node in profile:
+        is_float = "float" in node.dtype.lower() or node.dtype == "double"
+        if is_float and math.prod(node.shape) > 1 and not node.on_device:
+            found.add(node.op)
     return found
-
-
-def moved_off(operators: set[str], provider: str) -> str:
-    return f"{', '.join(sorted(operators))} ran on the CPU, and not on {provider}"

@@ -50,8 +50,8 @@ class Loaded(Protocol):
 
     def run(self, feeds: Feeds) -> list[Any]: ...
 
-    def profile(self, named: str) -> list[ProfiledNode]:
-        """The distinct steps of the last run whose names hold this text. It can be asked once."""
+    def profile(self) -> list[ProfiledNode]:
+        """Give the distinct nodes that have run. It can be asked once."""
 
 
 class Unrunnable(Exception):

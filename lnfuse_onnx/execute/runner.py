@@ -1,96 +1,176 @@
-"""Whole models, in the form in which they are given to a runtime."""
+"""Run a whole model on a provider. Every pass and every check of a whole model does so here."""
 
 from __future__ import annotations
 
 import math
 import zlib
-from typing import Any, Literal
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import onnx
 from google.protobuf.message import EncodeError
 from onnx import helper
 
 from ..base import limits, protos
-from ..base.protos import clone
-from ..compare.distance import numbers
-from ..files.weights import Weights
-from ..options import Options
-from .emulate import widened, widened_values
+from .context import Context
+from .emulate import Precision, emulated, widened_values
 from .memory import available_memory
-from .protocol import Feeds, SessionSettings, Unrunnable
+from .protocol import Feeds, ProfiledNode, SessionSettings, Unrunnable
 from .session import Session
 from .stand_ins import add_stand_ins
 
+Result = list[Any] | Unrunnable
+"""A model's outputs, or why it gave none."""
+
 _COPIES_IN_MEMORY = 3
+_MOST_TRACED_RUNS = 16
+"""onnxruntime holds a profile in memory until it is read."""
 
 
-class Runnable:
+class HasInputs(Protocol):
+    @property
+    def inputs(self) -> Feeds: ...
+
+
+Sample = TypeVar("Sample", bound=HasInputs)
+
+
+class _Prepared(NamedTuple):
     """A copy of a model that onnxruntime can load: seeded, and pointed at its weights."""
 
-    def __init__(
-        self,
-        proto: onnx.ModelProto,
-        weights: Weights,
-        options: Options,
-        slack: float = 1,
-        float16: Literal["kept", "widened", "rounded"] = "kept",
-    ) -> None:
-        """`slack` multiplies the time that it is given. `widen.py` explains the ways of float16."""
-        self._is_wide = float16 != "kept"
-        self._patient, self._slack = options.verify == "model", slack
-        copy = widened(proto, weights, float16 == "rounded") if self._is_wide else clone(proto)
-        add_stand_ins(copy)
-        nodes, tensors = list(protos.nodes(copy)), list(protos.tensors(copy))
-        self.random = _seed(nodes, options.seed)
-        self._nodes = len(nodes)
-        spans = [weights.span(tensor) for tensor in tensors]
-        self._folder = weights.refer(tensors)
-        if not self._folder and any(each.data_location == each.EXTERNAL for each in tensors):
-            raise Unrunnable("its external data is not loaded; use fuse_file")
+    serialised: bytes
+    folder: str
+    nodes: int
+    size: int
+    """In bytes, with the weights."""
+    is_random: bool
+
+
+@dataclass
+class Runner:
+    """One model on one provider, in one mode. It is loaded when it is first run."""
+
+    model: onnx.ModelProto
+    context: Context
+    provider: str = "cpu"
+    precision: Precision | None = None
+    """How it is emulated. With None, it runs as it is."""
+    optimise: bool = False
+    traced: bool = False
+    slack: float = 1
+    """Multiplies the time that it is given."""
+    _session: Session | None = field(default=None, init=False)
+    _runs: int = field(default=0, init=False)
+    _profile: dict[ProfiledNode, None] = field(default_factory=dict, init=False)
+
+    def run_each(self, samples: Iterable[Sample]) -> Iterator[tuple[Sample, Result]]:
+        """Give each sample with its result, and unload the model at the end."""
+        for sample in samples:
+            yield sample, self.attempt(sample.inputs)
+        self.unload()
+
+    def attempt(self, inputs: Feeds) -> Result:
+        """Run the model, and give a refusal in place of raising it."""
         try:
-            self._bytes = copy.SerializeToString()
-        except (EncodeError, ValueError):
-            raise Unrunnable("a model in memory is limited to 2 GiB; use fuse_file") from None
-        self._size = len(self._bytes) + sum(span.length for span in spans if span)
+            return self.run(inputs)
+        except Unrunnable as cause:
+            return cause
 
-    def session(
-        self, provider: str, optimise: bool = False, traced: bool = False, load_only: bool = False
-    ) -> Session:
-        if not load_only and self._size * _COPIES_IN_MEMORY > (room := available_memory()):
-            raise Unrunnable(
-                f"its {self._size / 1e9:.1f} GB of weights are too large for "
-                f"{room / 1e9:.1f} GB of memory"
-            )
-        folder = str(self._folder) if self._folder else None
-        settings = SessionSettings(folder, optimise, load_only=load_only, traced=traced)
-        start = limits.LOAD_SECONDS + limits.LOAD_SECONDS_PER_NODE * self._nodes
-        return Session(self._bytes, provider, settings, self._seconds(start, self._size))
-
-    def run(self, session: Session, inputs: Feeds, slack: float = 1) -> list[Any]:
-        """The outputs, with float16 as float32, so that those of any two models compare."""
-        feeds = widened_values(inputs) if self._is_wide else inputs
+    def run(self, inputs: Feeds, slack: float = 1) -> list[Any]:
+        """Give the outputs, with float16 as float32, so that those of any two models compare."""
+        # Each run moves the random generators on, and only a new session seeds them again.
+        if self._runs and self._prepared.is_random:
+            self.unload()
+        if self.traced and self._runs == _MOST_TRACED_RUNS:
+            self.unload()
+        session = self.load()
+        self._runs += 1
+        feeds = widened_values(inputs) if self.precision else inputs
         return list(widened_values(session.run(feeds, slack * self.patience(inputs))))
 
+    def load(self) -> Session:
+        """Give the model's session, which is made if there is none."""
+        if self._session is None:
+            size = self._prepared.size
+            if size * _COPIES_IN_MEMORY > (room := available_memory()):
+                raise Unrunnable(
+                    f"its {size / 1e9:.1f} GB of weights are too large for "
+                    f"{room / 1e9:.1f} GB of memory"
+                )
+            self._session = self._new_session(load_only=False)
+        return self._session
+
+    def refusal_to_load(self) -> Unrunnable | None:
+        """Load the model without reading its weights, and give the refusal if there is one."""
+        try:
+            self._new_session(load_only=True)
+        except Unrunnable as cause:
+            return cause
+        return None
+
+    def unload(self) -> None:
+        """Free the session's memory, and keep its profile."""
+        session, has_run = self._session, self._runs > 0
+        self._session, self._runs = None, 0
+        if session and self.traced and has_run:
+            try:
+                self._profile |= dict.fromkeys(session.profile())
+            except Unrunnable:
+                return  # the run that crashed the worker has been reported
+
+    def profile(self) -> list[ProfiledNode]:
+        """Give the nodes that have run since this was last asked, and unload the model."""
+        self.unload()
+        found, self._profile = self._profile, {}
+        return list(found)
+
     def patience(self, inputs: Feeds) -> float:
-        """The seconds that one run may take."""
-        size = self._size + sum(array.nbytes for array in numbers(list(inputs.values())))
+        """Give the seconds that one run may take."""
+        size = self._prepared.size + sum(getattr(value, "nbytes", 0) for value in inputs.values())
         return self._seconds(limits.RUN_SECONDS, size)
 
+    def _new_session(self, load_only: bool) -> Session:
+        model = self._prepared
+        settings = SessionSettings(
+            model.folder, self.optimise, load_only=load_only, traced=self.traced
+        )
+        start = limits.LOAD_SECONDS + limits.LOAD_SECONDS_PER_NODE * model.nodes
+        return Session(model.serialised, self.provider, settings, self._seconds(start, model.size))
+
     def _seconds(self, start: float, size: int) -> float:
-        scaled = math.inf if self._patient else start + limits.RUN_SECONDS_PER_MB * size / 1e6
-        return self._slack * min(scaled, limits.MAX_RUN_SECONDS)
+        is_patient = self.context.options.verify == "model"
+        scaled = math.inf if is_patient else start + limits.RUN_SECONDS_PER_MB * size / 1e6
+        return self.slack * min(scaled, limits.MAX_RUN_SECONDS)
+
+    @cached_property
+    def _prepared(self) -> _Prepared:
+        weights = self.context.weights
+        copy = protos.clone(self.model)
+        if self.precision:
+            copy = emulated(copy, weights, self.precision)
+        add_stand_ins(copy)
+        nodes, tensors = list(protos.nodes(copy)), list(protos.tensors(copy))
+        is_random = _seed(nodes, self.context.options.seed)
+        on_disk = sum(span.length for span in map(weights.span, tensors) if span)
+        folder = weights.refer(tensors)
+        if not folder and any(each.data_location == each.EXTERNAL for each in tensors):
+            raise Unrunnable("its external data is not loaded; use fuse_file")
+        try:
+            serialised = copy.SerializeToString()
+        except (EncodeError, ValueError):
+            raise Unrunnable("a model in memory is limited to 2 GiB; use fuse_file") from None
+        size = len(serialised) + on_disk
+        return _Prepared(serialised, str(folder or ""), len(nodes), size, is_random)
 
 
 def _seed(nodes: list[onnx.NodeProto], seed: int) -> bool:
-    """Seed each random operator by its result's name, and say whether there is one."""
-    random = False
-    for node in nodes:
-        if protos.is_random(node) and node.output:
-            dropout = node.op_type == "Dropout"
-            random = True
+    """Seed each random operator by its output's name, and say whether there is one."""
+    random = [node for node in nodes if protos.is_random(node) and node.output]
+    for node in random:
+        if all(attribute.name != "seed" for attribute in node.attribute):
             value = (zlib.crc32(node.output[0].encode()) + seed) % 2**20
-            if all(attribute.name != "seed" for attribute in node.attribute):
-                node.attribute.append(
-                    helper.make_attribute("seed", value if dropout else float(value))
-                )
-    return random
+            typed = value if node.op_type == "Dropout" else float(value)
+            node.attribute.append(helper.make_attribute("seed", typed))
+    return bool(random)

@@ -64,8 +64,8 @@ class Server:
         self.models[number].run(feeds)
         return time.perf_counter() - start
 
-    def profile(self, number: int, named: str) -> list[ProfiledNode]:
-        return self.models[number].profile(named)
+    def profile(self, number: int) -> list[ProfiledNode]:
+        return self.models[number].profile()
 
     def answer(self, released: list[int], name: str, arguments: tuple[Any, ...]) -> bytes:
         """The result of a call and its error, one of which is None."""

@@ -77,9 +77,9 @@ class Session:
         """The seconds that one run takes, without the way to the worker and back."""
         return float(self._call(seconds, "time", feeds))
 
-    def profile(self, named: str = "") -> list[ProfiledNode]:
-        """What the last run did. The session must be traced, and is of no more use afterwards."""
-        return list(self._call(START_SECONDS, "profile", named))
+    def profile(self) -> list[ProfiledNode]:
+        """Give the nodes that have run. The session must be traced, and can be asked once."""
+        return list(self._call(START_SECONDS, "profile"))
 
     def _call(self, seconds: float, name: str, *arguments: Any) -> Any:
         if self._compiles:

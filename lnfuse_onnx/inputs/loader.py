@@ -2,35 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
 
 from ..base.errors import LnfuseError
+from ..execute.context import Context
 from ..graph.model import Model
 from ..graph.site import Site
-from ..options import Options
 from .files import find_samples
 from .made_up import InputMaker
 
-Progress = Callable[[str], None]
-
 _BAR = 20
+T = TypeVar("T")
 
 
 class DataLoader:
-    """With `one_of_many`, the samples serve several models, and a name may be another model's."""
-
-    def __init__(
-        self,
-        model: Model,
-        sites: Sequence[Site],
-        options: Options,
-        progress: Progress,
-        one_of_many: bool,
-    ) -> None:
-        self._model, self._options = model, options
-        self._progress, self._one_of_many = progress, one_of_many
+    def __init__(self, model: Model, sites: Sequence[Site], context: Context) -> None:
+        self._model, self._context, self._options = model, context, context.options
         self._boundaries = [site.boundary for site in sites if site.boundary]
-        self._stored = find_samples(options.inputs)
+        self._stored = find_samples(self._options.inputs)
         defaults = {tensor.name for tensor in model.proto.graph.initializer}
         self._names = [name for name in model.main.inputs if name not in defaults]
         self.warnings: dict[str, None] = {}
@@ -39,22 +29,34 @@ class DataLoader:
         """The number of samples that the user gave."""
         return len(self._stored)
 
-    def makers(self, doing: str) -> Iterator[InputMaker]:
-        """One for each sample, which makes up what that lacks."""
+    def makers(self) -> Iterator[InputMaker]:
+        """Give a maker for each sample, which makes up what that sample lacks."""
+        shapes = self._options.shape
         if not self._stored:
-            self._progress(doing)
-            yield self._checked(InputMaker(self._model, {}, self._options.shape, self._boundaries))
-        for done, sample in enumerate(self._stored):
-            bar = ("#" * (_BAR * done // len(self))).ljust(_BAR, "-")
-            self._progress(f"{doing} [{bar}] sample {done + 1} of {len(self)}")
-            given, shapes = sample.read(self._names), self._options.shape
+            yield self._checked(InputMaker(self._model, {}, shapes, self._boundaries))
+        for sample in self._stored:
+            given = sample.read(self._names)
             maker = InputMaker(self._model, given, shapes, self._boundaries, sample.name)
             yield self._checked(maker)
+
+    def check_all(self) -> None:
+        """Read every sample, and raise if one does not fit the model."""
+        for _ in self.with_progress("reading the samples", self.makers()):
+            pass
+
+    def with_progress(self, doing: str, samples: Iterable[T]) -> Iterator[T]:
+        """Pass the samples on, and show how many of the user's are done."""
+        self._context.progress(doing)
+        for done, sample in enumerate(samples):
+            if done < len(self):
+                bar = ("#" * (_BAR * done // len(self))).ljust(_BAR, "-")
+                self._context.progress(f"{doing} [{bar}] sample {done + 1} of {len(self)}")
+            yield sample
 
     def _checked(self, maker: InputMaker) -> InputMaker:
         where = f"{maker.origin}: " if maker.origin else ""
         for name in maker.unused:
-            if not self._one_of_many:
+            if not self._context.one_of_many:
                 raise LnfuseError(
                     f"{where}the model has no input '{name}'; it has {', '.join(self._names[:8])}. "
                     "Mend --inputs or --shape"

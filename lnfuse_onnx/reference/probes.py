@@ -103,10 +103,10 @@ class ShapeProbes:
             shapes = _decoded(self._main_tensors, vector.tolist())
         for site, graph, tensors in self._in_main:
             _note(observation, site, graph, {name: shapes[name] for name in tensors})
-        for step in profile:
-            if found := re.search(rf"{PROBE}(\d+)\.", step.name):
+        for node in profile:
+            if found := re.search(rf"{PROBE}(\d+)\.", node.name):
                 site, graph, tensors = self._nested[int(found[1])]
-                vector = [length - _OFFSET for length in step.shape[1:]]
+                vector = [length - _OFFSET for length in node.shape[1:]]
                 _note(observation, site, graph, _decoded(tensors, vector))
         return outputs, observation
 

@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
+import onnx
+
 from ..base.limits import MAX_VARIED_RUNS, TRACING_PATIENCE, VARYING_SECONDS
-from ..compare.distance import is_finite
+from ..compare.distance import is_finite, numbers
+from ..execute.context import Context
+from ..execute.emulate import WIDENED, has_float16
 from ..execute.memory import refuse_huge_tensors
 from ..execute.protocol import Feeds, TooSlow, Unrunnable
-from ..execute.runner import Runnable
-from ..execute.session import Session
+from ..execute.runner import Runner
+from ..graph.model import Model
 from ..graph.site import Site
 from ..inputs.branches import BranchSearch
+from ..inputs.loader import DataLoader
 from ..inputs.made_up import InputMaker
-from ..verify.pair import Pair
-from .probes import PROBE, Observation, ShapeProbes
+from .probes import Observation, ShapeProbes
 
 _WELL_CONDITIONED = 4
 """Fewer random elements are often nearly equal, and a one-pass kernel then loses its precision."""
+_MOST_KEPT_BYTES = 1 << 28
+"""Samples that are larger together are not kept, and the original runs again for each check."""
 
 
 class Sample(NamedTuple):
@@ -31,6 +38,11 @@ class Sample(NamedTuple):
     @property
     def is_good(self) -> bool:
         return is_finite(self.expected) and self.seen.fewest >= _WELL_CONDITIONED
+
+    @property
+    def place(self) -> str:
+        """The inputs, as messages call them."""
+        return described(self.inputs)
 
 
 class Contradicted(Exception):
@@ -45,46 +57,79 @@ class SlowToLoad(Unrunnable):
     """The original was stopped as it loaded, so no other check need wait for that."""
 
 
-class Sampler:
-    def __init__(self, pair: Pair, sites: Sequence[Site]) -> None:
-        self.pair, self.sites = pair, sites
-        self.original, self.options = pair.before, pair.options
-        self._probes = ShapeProbes(self.original, sites)
-        self._runnable: Runnable | None = None
-        self._session: Session | None = None
-        self.warnings: list[str] = []
+class Reference:
+    """The samples of one model, each with the original's outputs.
 
-    def samples(self, makers: Iterable[InputMaker]) -> Iterator[Sample]:
-        """One for each maker, and then one for each branch with sites that those miss."""
+    The shapes at the `sites` are watched. With `needs_all`, a sample that does not run is an error.
+    """
+
+    def __init__(
+        self, original: Model, context: Context, sites: Sequence[Site] = (), needs_all: bool = False
+    ) -> None:
+        self.original, self.context, self.sites = original, context, sites
+        self._needs_all = needs_all
+        self.loader = DataLoader(original, sites, context)
+        self.is_widened = has_float16(original)
+        """Whether the original is run in float32, as its own float16 may overflow."""
+        self.reached: set[Site] = set()
+        """The sites that have run."""
+        self.warning: str | None = None
+        self._probes = ShapeProbes(original, sites)
+
+    def runner(self, model: onnx.ModelProto, slack: float = 1, traced: bool = False) -> Runner:
+        """Give a runner for a variant of the original, in the precision of the reference."""
+        precision = WIDENED if self.is_widened else None
+        return Runner(model, self.context, precision=precision, traced=traced, slack=slack)
+
+    def samples(self, doing: str) -> Iterator[Sample]:
+        """Give every sample, and show the progress. Raises Unrunnable and Contradicted."""
+        return self.loader.with_progress(doing, self._kept or self._found())
+
+    @cached_property
+    def _kept(self) -> list[Sample]:
+        """All the samples, or none if they take too much memory."""
+        kept, size = [], 0
+        for sample in self.loader.with_progress("running the original", self._found()):
+            kept.append(sample)
+            size += sum(a.nbytes for a in numbers([*sample.inputs.values(), *sample.expected]))
+            if size > _MOST_KEPT_BYTES and len(kept) > 1:
+                return []
+        return kept
+
+    def _found(self) -> Iterator[Sample]:
+        """Give one sample for each of the user's, then one for each branch that those miss."""
         missed, usable = set(self.sites), None
         rejections = []
-        for maker in makers:
+        for maker in self.loader.makers():
             self._load()
             try:
-                sample = self.first(maker)
+                sample = self._first_good(maker)
             except TooSlow:
                 raise
             except Unrunnable as cause:
                 rejections.append(f"{maker.origin}: {cause}" if maker.origin else str(cause))
+                if self._needs_all:
+                    raise Unrunnable(rejections[0]) from None
                 continue
             missed, usable = missed - sample.seen.reached, maker
             yield sample
         if usable is None:
             raise Unrunnable(rejections[0])
         if rejections:
-            self.warnings.append(
+            self.warning = (
                 f"the model check left out {len(rejections)} of the samples: {rejections[0]}"
             )
         if missed:
             yield from self._varied(usable, missed)
+        self.reached = set(self.sites) - missed
+        self._runner.unload()
 
-    def first(self, maker: InputMaker) -> Sample:
-        """The first inputs on which the original runs and gives finite numbers."""
-        self._load()
+    def _first_good(self, maker: InputMaker) -> Sample:
+        """Give the first inputs on which the original runs, if possible with finite outputs."""
         fallback: Sample | None = None
         first_cause = None
         try:
-            for inputs in maker.attempts(self.options.seed):
+            for inputs in maker.attempts(self.context.options.seed):
                 sample = self._attempt(maker, inputs)
                 if isinstance(sample, Unrunnable):
                     first_cause = first_cause or sample
@@ -102,16 +147,18 @@ class Sampler:
             )
         return fallback
 
-    def _varied(self, maker: InputMaker, missed: set[Site]) -> list[Sample]:
-        """Change what the conditions depend on, until those sites have run or the budget ends."""
-        found: list[Sample] = []
+    def _varied(self, maker: InputMaker, missed: set[Site]) -> Iterator[Sample]:
+        """Change what the conditions depend on, until those sites have run or the budget ends.
+
+        Each site that runs is taken out of `missed`.
+        """
         search = BranchSearch(self.original, maker)
         deadline, runs = time.monotonic() + VARYING_SECONDS, 0
-        for attempts in search.variations(self.options.seed):
+        for attempts in search.variations(self.context.options.seed):
             for inputs in attempts:
                 runs += 1
                 if not missed or runs > MAX_VARIED_RUNS or time.monotonic() > deadline:
-                    return found
+                    return
                 try:
                     sample = self._attempt(maker, inputs)
                 except TooSlow:
@@ -119,25 +166,22 @@ class Sampler:
                 if isinstance(sample, Unrunnable) or not sample.is_good:
                     continue
                 if missed & sample.seen.reached:
-                    found.append(sample)
                     missed -= sample.seen.reached
+                    yield sample
                 elif not search.by_shape:
                     break  # other sizes would take the same branches
-        return found
 
     def _attempt(self, maker: InputMaker, inputs: Feeds) -> Sample | Unrunnable:
-        """A sample, or why these inputs give none. Raises TooSlow and Contradicted."""
-        runnable, session = self._load()
+        """Give a sample, or why these inputs give none. Raises TooSlow and Contradicted."""
+        self._load()
         try:
-            outputs = self._run(runnable, session, inputs)
-            self._session = None  # the fused model needs its memory, and a profile is read once
-            profile = session.profile(PROBE) if self._probes.needs_profile else []
+            outputs = self._run(inputs)
         except TooSlow:
             raise
         except Unrunnable as cause:
-            if runnable.random:  # each run moves the generators on
-                self._session = None
             return cause
+        finally:
+            profile = self._runner.profile() if self._probes.needs_profile else []
         expected, seen = self._probes.read(outputs, profile)
         if seen.false_fact:
             raise Contradicted(seen.false_fact, inputs)
@@ -148,28 +192,36 @@ class Sampler:
             return Unrunnable("a normalised axis is empty or has one element")
         return Sample(inputs, expected, seen)
 
-    def _run(self, runnable: Runnable, session: Session, inputs: Feeds) -> list[Any]:
-        """Tracing slows a loop of small nodes down, which must not count against the model."""
+    def _run(self, inputs: Feeds) -> list[Any]:
+        """Run the original. A loop that is slow only when it is traced gets more time."""
         try:
-            return runnable.run(session, inputs)
+            return self._runner.run(inputs)
         except TooSlow:
             nodes = (node for graph in self.original.graphs for node in graph.nodes)
             has_loop = any(node.op in ("Loop", "Scan") for node in nodes)
             if not (has_loop and self._probes.needs_profile):
                 raise
-        plain = self.pair.reference(self.original.proto)
-        plain.run(plain.session("cpu"), inputs)
-        return runnable.run(session, inputs, TRACING_PATIENCE)
+        self.runner(self.original.proto).run(inputs)
+        return self._runner.run(inputs, TRACING_PATIENCE)
 
-    def _load(self) -> tuple[Runnable, Session]:
+    @cached_property
+    def _runner(self) -> Runner:
+        refuse_huge_tensors(self.original)
+        return self.runner(self._probes.probed(), traced=self._probes.needs_profile)
+
+    def _load(self) -> None:
         try:
-            if self._runnable is None:
-                refuse_huge_tensors(self.original)
-                self._runnable = self.pair.reference(self._probes.probed())
-            if self._session is None:
-                self._session = self._runnable.session("cpu", traced=self._probes.needs_profile)
+            self._runner.load()
         except Unrunnable as cause:
             kind = SlowToLoad if isinstance(cause, TooSlow) else Unrunnable
-            helps = "--verify sites leaves this check out"
-            raise kind(f"the original cannot be loaded ({cause}); {helps}") from None
-        return self._runnable, self._session
+            helps = "; --verify sites leaves this check out" * (not self._needs_all)
+            raise kind(f"the original cannot be loaded ({cause}){helps}") from None
+
+
+def shapes_of(inputs: Feeds) -> dict[str, list[int] | None]:
+    return {name: list(v.shape) if hasattr(v, "shape") else None for name, v in inputs.items()}
+
+
+def described(inputs: Feeds) -> str:
+    names = [f"{name}{shape or ''}" for name, shape in shapes_of(inputs).items()]
+    return "inputs " + ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")

@@ -6,20 +6,24 @@ import math
 from collections.abc import Iterator, Sequence
 
 from ..base.codes import REMEDIES
+from ..base.protos import functions_of
 from ..base.words import first_of
+from ..graph.model import count_nodes
 from ..graph.node import Node
 from ..graph.site import Refusal, Site
-from ..passes.float16.job import Judgement
+from ..passes.rewrite import Float16Models, Rewrite
 from ..verify.outcome import Outcome
 from ..verify.verifier import Verification
 from .record import SITE_INPUT, Report
 
 
-def findings(sites: Sequence[Site], verification: Verification, half: Judgement | None) -> Report:
-    """The part of the record that tells of the sites and their checks.
+def findings(rewrite: Rewrite, verification: Verification) -> Report:
+    """Give the part of the record that tells of the passes and the checks.
 
     A *spelling* is the wiring of a site before and after. Sites that are wired alike share one.
     """
+    sites, written, verdict = rewrite.sites, rewrite.written, verification.float16
+    half = rewrite.float16 if verdict and isinstance(rewrite.float16, Float16Models) else None
     spellings: dict[str, Report] = {}
     entries = []
     for site in sites:
@@ -36,22 +40,27 @@ def findings(sites: Sequence[Site], verification: Verification, half: Judgement 
 
     outcomes = {"sites": verification.sites, "model": verification.model, "load": verification.load}
     record: Report = {
+        "opset": {"before": rewrite.model.opset, "after": rewrite.opset},
+        "nodes": {
+            "before": rewrite.model.size,
+            "after": count_nodes(written.graph, functions_of(written)),
+        },
         "sites": entries,
         "spellings": list(spellings.values()),
         "verification": {name: _check(outcome) for name, outcome in outcomes.items()},
         "warnings": [warning for outcome in outcomes.values() for warning in outcome.warnings],
     }
     record["warnings"] += _site_warnings(sites)
-    if half:
-        record["float16"] = half.record
-        record["warnings"] += half.warnings
+    if half and verdict:
+        record["float16"] = half.record | verdict.record
+        record["warnings"] += half.warnings + verdict.warnings
     if verification.bench:
         record["bench"] = verification.bench
-    return record
+    return record | {"notes": list(rewrite.notes())}
 
 
 def _site_warnings(sites: Sequence[Site]) -> Iterator[str]:
-    """Each warning once, with the first site that has it."""
+    """Give each warning once, with the first site that has it."""
     places: dict[str, list[str]] = {}
     for site in sites:
         if site.warning:
@@ -104,7 +113,7 @@ def _spelling(site: Site) -> Report:
 
 
 def _drawing(nodes: Sequence[Node], data: Sequence[str]) -> list[Report]:
-    """Each node's operator, and the indices of the nodes that it reads.
+    """Give each node's operator, and the indices of the nodes that it reads.
 
     The tensors in `data` are the input of the site. With none, it is the first node's first input.
     """
@@ -121,7 +130,7 @@ def _drawing(nodes: Sequence[Node], data: Sequence[str]) -> list[Report]:
 
 
 def _check(outcome: Outcome) -> Report:
-    """An outcome as JSON, which has no infinity: a difference without a size is null."""
+    """Give an outcome as JSON, which has no infinity: a difference without a size is null."""
     fields = {
         "status": outcome.status,
         "reason": outcome.reason,

@@ -7,22 +7,27 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+import onnx
+
+from ..base.limits import RESULT_PATIENCE
 from ..base.providers import PROVIDERS
 from ..execute.protocol import Feeds
+from ..execute.runner import Runner
 from ..execute.session import Session
-from .pair import Pair
+from ..reference.samples import Reference
 
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 3, 7, 200
 
 
-def bench(pair: Pair, inputs: Feeds, provider: str) -> Iterator[dict[str, Any]]:
-    """Median seconds for one run of each, and the ratios of the runs taken in pairs."""
-    patience = pair.fused.patience(inputs)
+def bench(reference: Reference, model: onnx.ModelProto, provider: str) -> Iterator[dict[str, Any]]:
+    """Give the median seconds for one run of each, and the ratios of the runs taken in pairs."""
+    inputs, context = next(reference.samples("timing both models")).inputs, reference.context
     modes = (True, False) if PROVIDERS[provider].in_onnxruntime else (True,)
     for optimise in modes:
-        original = pair.original.session(provider, optimise)
-        fused = pair.fused.session(provider, optimise)
-        before, after = _time_in_turns(original, fused, inputs, patience)
+        original = Runner(reference.original.proto, context, provider, optimise=optimise)
+        fused = Runner(model, context, provider, optimise=optimise, slack=RESULT_PATIENCE)
+        patience = fused.patience(inputs)
+        before, after = _time_in_turns(original.load(), fused.load(), inputs, patience)
         speedups = [old / new for old, new in zip(before, after, strict=True)]
         low, median, high = statistics.quantiles(speedups)
         yield {
@@ -39,7 +44,7 @@ def bench(pair: Pair, inputs: Feeds, provider: str) -> Iterator[dict[str, Any]]:
 def _time_in_turns(
     original: Session, fused: Session, inputs: Feeds, patience: float
 ) -> tuple[list[float], list[float]]:
-    """The seconds of each run of the two. `patience` is the longest that one run may take."""
+    """Give the seconds of each run of the two. One may take `patience` at most."""
     for session in (original, fused):  # the first run allocates
         session.time(inputs, patience)
     before: list[float] = []

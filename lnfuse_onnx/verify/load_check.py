@@ -3,70 +3,75 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from ..compare.distance import error
+import onnx
+
+from ..base.limits import RESULT_PATIENCE
+from ..compare.distance import is_finite
 from ..execute.memory import refuse_huge_tensors
 from ..execute.protocol import Unrunnable
-from ..execute.runner import Runnable
-from ..execute.session import Session
-from ..reference.samples import Sample
-from .outcome import FAILED, INCONCLUSIVE, PASSED, SKIPPED, Outcome
-from .pair import Pair
+from ..execute.runner import Runner
+from ..reference.samples import Reference, Sample
+from .outcome import FAILED, PASSED, SKIPPED, Measurement, Outcome, judge
 
 _HOW = "with onnxruntime's optimiser on"
 
 
-def check_loading(pair: Pair, provider: str, sample: Sample | None, limit: float) -> Outcome:
-    """If the original loads so, the fused model must. With a sample, it is run as well."""
+class Expectation(NamedTuple):
+    """A sample that the model is right on with the optimiser off."""
+
+    sample: Sample
+    measure: Callable[[list[Any], list[Any]], float]
+    limit: float
+
+
+def check_loading(
+    reference: Reference, model: onnx.ModelProto, provider: str, expectation: Expectation | None
+) -> Outcome:
+    """Load the model that will be written, and run it too if there is an expectation.
+
+    It must load, run and stay finite if the original does. Other numbers are only a warning, as the
+    optimiser changes them of its own accord, such as those of a quantised model.
+    """
     try:
-        refuse_huge_tensors(pair.before)  # the optimiser would compute them
-        fused = pair.fused
+        refuse_huge_tensors(reference.original)  # the optimiser would compute them
     except Unrunnable as cause:
         return Outcome(SKIPPED, str(cause))
-    try:
-        session = fused.session(provider, optimise=True, load_only=sample is None)
-    except Unrunnable as cause:
-        return _not_loaded(pair, provider, cause)
-    if sample is None:
+    context = reference.context
+    runner = Runner(model, context, provider, optimise=True, slack=RESULT_PATIENCE)
+    baseline = Runner(reference.original.proto, context, provider, optimise=True)
+    result = _measure(runner, "the result", expectation)
+    if not result.fault:
         return Outcome(PASSED, details={"provider": provider})
-    found = _difference(session, fused, sample)
-    del session  # the original may need its memory
-    if isinstance(found, float) and found <= limit:
-        return Outcome(PASSED, details={"provider": provider})
-    return _spoilt(pair, provider, sample, found)
+    original = _measure(baseline, "the original", expectation)
+    if original.refusal and result.refusal:
+        return Outcome(SKIPPED, f"the original does not load {_HOW} either ({original.refusal})")
+    if not result.refusal and not (result.mismatch and not original.mismatch):
+        result.excuse = f"{_HOW}, the result {_told(result)}; the original {_told(original)}"
+    outcome = judge(result)
+    if outcome.status == FAILED:
+        outcome.reason = f"{_HOW}, the original loads on {provider}, and the result {_told(result)}"
+    return outcome
 
 
-def _not_loaded(pair: Pair, provider: str, cause: Unrunnable) -> Outcome:
-    if cause.for_memory:
-        return Outcome(INCONCLUSIVE, f"there is too little memory to load it {_HOW} ({cause})")
-    try:
-        pair.original.session(provider, optimise=True, load_only=True)
-    except Unrunnable as own:
-        return Outcome(SKIPPED, f"the original does not load {_HOW} either ({own})")
-    reason = f"{_HOW}, the original loads on {provider}, and the result does not: {cause}"
-    return Outcome(FAILED, reason, math.inf, details={"provider": provider})
+def _measure(runner: Runner, subject: str, expectation: Expectation | None) -> Measurement:
+    run = Measurement(subject, _HOW, runner.provider, expectation.limit if expectation else 0)
+    if expectation is None:
+        run.error, run.refusal = 0, runner.refusal_to_load()
+        return run
+    [(sample, result)] = runner.run_each([expectation.sample])
+    if isinstance(result, Unrunnable):
+        run.refusal = result
+        return run
+    run.error = expectation.measure(result, sample.expected)
+    if run.error == math.inf and is_finite(sample.expected) and not is_finite(result):
+        run.mismatch = "gives NaN or infinity"
+    return run
 
 
-def _spoilt(pair: Pair, provider: str, sample: Sample, found: float | Unrunnable) -> Outcome:
-    """The optimiser changes numbers of its own accord, as in a quantised model: a warning."""
-    own: float | Unrunnable
-    try:
-        own = _difference(pair.original.session(provider, optimise=True), pair.original, sample)
-    except Unrunnable as cause:
-        own = cause
-    text = f"{_HOW}, the fused model {_told(found)}; the original {_told(own)}"
-    if isinstance(found, Unrunnable) and not found.for_memory and isinstance(own, float):
-        return Outcome(FAILED, text, math.inf, details={"provider": provider})
-    return Outcome(PASSED, details={"provider": provider}, warnings=[text])
-
-
-def _difference(session: Session, model: Runnable, sample: Sample) -> float | Unrunnable:
-    try:
-        result = model.run(session, sample.inputs)
-    except Unrunnable as cause:
-        return cause
-    return float(error(result, sample.expected))
-
-
-def _told(found: float | Unrunnable) -> str:
-    return f"does not run ({found})" if isinstance(found, Unrunnable) else f"differs by {found:.1e}"
+def _told(run: Measurement) -> str:
+    if run.refusal:
+        return f"does not run ({run.refusal})"
+    return run.mismatch or f"differs by {run.error:.1e}"

@@ -1,10 +1,14 @@
-"""The record of one check."""
+"""What a run has shown, and the one function that turns this into the outcome of a check."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+import math
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+from ..base.providers import PROVIDERS
+from ..execute.protocol import Unrunnable
 
 PASSED, FAILED, INCONCLUSIVE, SKIPPED = "passed", "failed", "inconclusive", "skipped"
 
@@ -25,9 +29,89 @@ class Outcome:
         return rank, (self.error or 0) / (self.limit or 1e-300)
 
 
+@dataclass
+class Measurement:
+    """How one run of a model or a site compares with the reference."""
+
+    subject: str
+    """What ran, as messages call it."""
+    where: str
+    """The output and the inputs, as messages call them."""
+    provider: str
+    limit: float
+    error: float = math.inf
+    mismatch: str | None = None
+    """A difference that has no size, such as one of shape."""
+    refusal: Unrunnable | None = None
+    moved: Collection[str] = ()
+    """The operators that left the device for the CPU."""
+    doubt: str | None = None
+    """Why this run cannot tell right from wrong."""
+    excuse: str | None = None
+    """Why an error beyond the limit deserves only a warning."""
+    details: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def place(self) -> str:
+        return f"{self.where}, {PROVIDERS[self.provider].title}"
+
+    @property
+    def difference(self) -> str:
+        figures = f"error {self.error:.1e}, limit {self.limit:.1e}"
+        return f"{self.mismatch} ({figures})" if self.mismatch else figures
+
+    @property
+    def fault(self) -> str | None:
+        """What is wrong with this run, if anything is."""
+        if self.refusal:
+            return f"{self.place}: {self.subject} does not run ({self.difference}): {self.refusal}"
+        if self.error > self.limit and not (self.doubt or self.excuse):
+            return f"{self.place}: {self.difference}"
+        if self.moved:
+            operators, device = ", ".join(sorted(self.moved)), PROVIDERS[self.provider].title
+            return f"in {self.subject}, {operators} ran on the CPU, and not on {device}"
+        return None
+
+
+def judge(result: Measurement, original: Measurement | None = None) -> Outcome:
+    """Give the outcome of a run. `original` is the same run without our changes, if it was made.
+
+    A fault that the original has too is not ours, and one that only the original has is cured.
+    """
+    details = {"provider": result.provider, **result.details}
+    if result.refusal and result.refusal.for_memory:
+        reason = f"there is too little memory to run {result.subject} ({result.refusal})"
+        return Outcome(SKIPPED, reason)
+    own_fault = original and judge(original).status == FAILED
+    if (fault := result.fault) and own_fault:
+        return Outcome(INCONCLUSIVE, f"{fault}; but the original fails there too", details=details)
+    if fault:
+        error = math.inf if result.moved else result.error
+        return Outcome(FAILED, fault, error, result.limit, details)
+    if result.doubt:
+        return Outcome(INCONCLUSIVE, result.doubt, result.error, result.limit, details)
+    if result.excuse:
+        return Outcome(PASSED, details=details, warnings=[result.excuse])
+    if own_fault:
+        details["cured"] = True
+    return Outcome(PASSED, None, result.error, result.limit, details)
+
+
+def judge_placement(
+    result: Measurement, on_cpu: set[str], original_on_cpu: set[str]
+) -> Outcome | None:
+    """Judge a whole model by its operators that ran on the CPU. None if no new one did."""
+    if not (moved := on_cpu - original_on_cpu):
+        return None
+    run = Measurement(result.subject, result.where, result.provider, result.limit, 0)
+    return judge(replace(run, moved=moved), replace(run, moved=original_on_cpu - on_cpu))
+
+
 def worst(outcomes: Iterable[Outcome]) -> Outcome:
-    """The most severe one, with the warnings of all."""
+    """Give the most severe outcome, with the warnings of all. A pass notes any cure among them."""
     outcomes = list(outcomes)
     found = max(outcomes, key=lambda outcome: outcome.severity)
     found.warnings = list(dict.fromkeys(text for each in outcomes for text in each.warnings))
+    if found.status == PASSED and any("cured" in each.details for each in outcomes):
+        found.details["cured"] = True
     return found

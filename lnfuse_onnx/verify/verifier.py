@@ -1,4 +1,4 @@
-"""Run the checks that the options ask for, on the model as it will be written."""
+"""The verifier: run the checks that the options ask for, once all the passes are done."""
 
 from __future__ import annotations
 
@@ -7,25 +7,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import onnx
-
 from ..base.errors import LnfuseError, VerificationError
 from ..base.providers import PROVIDERS
-from ..base.words import first_of
+from ..compare.distance import error
+from ..compare.float16 import float16_error
+from ..compare.tolerances import DEVICE_ALLOWANCE
+from ..execute.context import Context
 from ..execute.protocol import Unrunnable
-from ..files.load import Source
-from ..graph.model import Model
-from ..graph.node import Node
-from ..graph.site import Boundary, Site, free_inputs
-from ..inputs.loader import DataLoader, Progress
-from ..options import Options
-from ..reference.samples import Contradicted, Sample, Sampler, SlowToLoad
+from ..graph.site import Site
+from ..passes.rewrite import Rewrite
+from ..reference.samples import Contradicted, Reference, SlowToLoad, described, shapes_of
 from .bench import bench
-from .load_check import check_loading
-from .model_check import ModelChecker, shapes_of, shown
+from .float16_check import BROKEN, Float16Check, Verdict
+from .load_check import Expectation, check_loading
+from .model_check import ModelCheck
 from .outcome import FAILED, INCONCLUSIVE, PASSED, SKIPPED, Outcome, worst
-from .pair import Pair
-from .site.check import SiteChecker
+from .site.check import SiteCheck
 
 
 @dataclass
@@ -36,6 +33,7 @@ class Verification:
     each: dict[Site, Outcome] = field(default_factory=dict)
     reached: set[Site] = field(default_factory=set)
     """The sites that ran in the model check."""
+    float16: Verdict | None = None
     bench: list[dict[str, Any]] = field(default_factory=list)
     objection: LnfuseError | None = None
     """Why the model must not be written."""
@@ -48,129 +46,64 @@ class Verification:
         self.model, self.load = Outcome(SKIPPED, reason), Outcome(SKIPPED, reason)
 
 
-def verify(
-    source: Source,
-    edited: Model,
-    sites: Sequence[Site],
-    raised: Sequence[Node],
-    options: Options,
-    progress: Progress,
-    *,
-    one_of_many: bool,
-) -> Verification:
-    result = Verification.skipped(f"--verify {options.verify}")
-    if options.verify == "none" and not options.bench:
-        return result
-    before = _indexed(source.model, edited)
-    try:
-        pair = Pair(before, _indexed(edited.proto, edited), source.weights, options)
-    except LnfuseError as error:
-        result.sites = Outcome(FAILED, f"the edited graph is unsound: {error}", math.inf)
-        result.objection = VerificationError(f"verification failed: {result.sites.reason}")
-        return result
-    fused = [site for site in sites if site.boundary]
-    loader = DataLoader(before, fused, options, progress, one_of_many)
-    for _ in loader.makers("reading the samples"):  # a bad one is an error in every mode
-        pass
-    sampler = Sampler(pair, fused)
-    if options.verify != "none":
-        _check_sites(result, SiteChecker(before, pair.after, options), fused, raised, progress)
-        _check_models(result, sampler, loader, progress)
-    result.model.warnings += [*loader.warnings, *sampler.warnings]
-    result.objection = _objection(result, options)
-    if options.bench and not result.objection:
+def verify(rewrite: Rewrite, context: Context) -> Verification:
+    """Hold the model before float16 to the tight limits, and then judge the float16 one."""
+    options = context.options
+    if not (rewrite.is_changed or options.bench):
+        result = Verification.skipped("nothing was fused" if options.float16 else "nothing changed")
+    else:
+        result = Verification.skipped(f"--verify {options.verify}")
+        if options.verify != "none" or options.bench:
+            _check_fused_model(result, rewrite, context)
+    if options.float16 and not result.objection:
         try:
-            inputs = sampler.first(next(loader.makers("timing both models"))).inputs
-            result.bench = [row for name in options.provider for row in bench(pair, inputs, name)]
-        except (Unrunnable, Contradicted) as cause:
-            result.model.warnings.append(f"nothing was timed: {cause}")
+            _check_float16(result, rewrite)
+        except Unrunnable as cause:
+            raise LnfuseError(
+                f"--float16 must run the model in onnxruntime, and cannot: {cause}. Check "
+                "--inputs, or leave --float16 out"
+            ) from None
     return result
 
 
-def _indexed(proto: onnx.ModelProto, edited: Model) -> Model:
-    """A new index, so that the checks see the protobuf itself and not the record of the edits."""
-    model = Model(proto, edited.weights)
-    known = edited.scopes
-    for graph in model.graphs:
-        if graph.key in known:
-            twin = known[graph.key]
-            graph.facts, graph.lengths, graph.calls = twin.facts, twin.lengths, twin.calls
-    return model
+def _check_fused_model(result: Verification, rewrite: Rewrite, context: Context) -> None:
+    options = context.options
+    try:
+        edited = rewrite.reindexed(rewrite.model.proto)
+    except LnfuseError as cause:
+        result.sites = Outcome(FAILED, f"the edited graph is unsound: {cause}", math.inf)
+        result.objection = VerificationError(f"verification failed: {result.sites.reason}")
+        return
+    fused = [site for site in rewrite.sites if site.boundary]
+    reference = Reference(rewrite.original, context, fused)
+    reference.loader.check_all()  # a bad sample is an error in every mode
+    if options.verify != "none":
+        check = SiteCheck(rewrite.original, edited, context)
+        result.sites, result.each = check.run(fused, rewrite.adapted)
+        _check_whole_model(result, rewrite, reference)
+    result.model.warnings += [*reference.loader.warnings, *filter(None, [reference.warning])]
+    result.objection = _objection(result, options.verify)
+    if options.bench and not result.objection:
+        try:
+            for name in options.provider:
+                result.bench += bench(reference, rewrite.model.proto, name)
+        except (Unrunnable, Contradicted) as cause:
+            result.model.warnings.append(f"nothing was timed: {cause}")
 
 
-def _check_sites(
-    result: Verification,
-    checker: SiteChecker,
-    sites: Sequence[Site],
-    raised: Sequence[Node],
-    progress: Progress,
-) -> None:
-    """The fusions whose results are still in the model, and then the nodes of another opset."""
-    boundaries = {}
-    for site in sites:
-        assert site.boundary
-        if set(site.boundary.outputs) <= checker.new[site.boundary.scope].defined:
-            boundaries[site] = site.boundary
-    named: list[tuple[str, Outcome]] = []
-    outcomes = checker.check_each(boundaries.values(), stressed=True)
-    for count, site in enumerate(boundaries, 1):
-        progress(f"checking site {count} of {len(boundaries)}")
-        result.each[site] = next(outcomes)
-        named.append((f"site {site.location}", result.each[site]))
-
-    progress("checking the nodes whose opset was changed")
-    around = _around_each(raised, checker)
-    outcomes = checker.check_each((boundary for _, boundary in around), stressed=False)
-    for (node, _), outcome in zip(around, outcomes, strict=True):
-        named.append((f"{node}, whose opset was changed", outcome))
-    result.sites = _summary(named, fusions=len(boundaries))
-
-
-def _summary(named: list[tuple[str, Outcome]], fusions: int) -> Outcome:
-    """The worst of the site checks, each of which comes with the words for its place."""
-    where, found = max(named, key=lambda entry: entry[1].severity, default=("", Outcome(PASSED)))
-    status = INCONCLUSIVE if found.status == SKIPPED else found.status
-    reason = f"{where}: {found.reason}" if found.reason else None
-    counts = {
-        "fusions": fusions,
-        "raised_nodes": len(named) - fusions,
-        "not_run": sum(outcome.status == SKIPPED for _, outcome in named),
-    }
-    summary = Outcome(status, reason, found.error, found.limit, counts)
-    if warned := [(where, outcome.warnings[0]) for where, outcome in named if outcome.warnings]:
-        where, warning = warned[0]
-        summary.warnings.append(f"{first_of(where, len(warned))}: {warning}")
-    return summary
-
-
-def _around_each(raised: Sequence[Node], checker: SiteChecker) -> list[tuple[Node, Boundary]]:
-    """The raised nodes whose results are still in the model, each with its boundary."""
-    found = []
-    for node in raised:
-        key = node.graph.key
-        if outputs := [name for name in node.outputs if name in checker.new[key].defined]:
-            scope = checker.old[key]
-            inputs = free_inputs([scope.producers[outputs[0]]])
-            for maker in filter(None, map(scope.original_producer, list(inputs))):
-                if maker.op == "Constant":  # one whose value comes from a function's caller
-                    inputs.pop(maker.outputs[0], None)
-            found.append((node, Boundary(key, inputs, outputs, fixed=())))
-    return found
-
-
-def _check_models(
-    result: Verification, sampler: Sampler, loader: DataLoader, progress: Progress
-) -> None:
-    """The model check, where it is asked for, and then the load check."""
+def _check_whole_model(result: Verification, rewrite: Rewrite, reference: Reference) -> None:
+    """Make the model check, where it is asked for, and then the load check."""
     if result.sites.status == FAILED:
         result.skip_the_models("a site failed")
         return
-    pair, sample = sampler.pair, None
-    if pair.options.verify in ("auto", "model"):
+    options = reference.context.options
+    # The rounding of a float16 model, on every provider, is left to the float16 verdict.
+    has_verdict = options.float16 and reference.is_widened
+    if options.verify in ("auto", "model"):
         try:
-            sample = _check_samples(result, sampler, loader)
+            _check_samples(result, rewrite, reference, ["cpu"] if has_verdict else options.provider)
         except Contradicted as cause:
-            reason = f"on {shown(cause.inputs)}, {cause}"
+            reason = f"on {described(cause.inputs)}, {cause}"
             result.model = Outcome(FAILED, reason, details={"inputs": shapes_of(cause.inputs)})
         except SlowToLoad as cause:
             result.skip_the_models(str(cause))
@@ -179,48 +112,67 @@ def _check_models(
             result.model = Outcome(SKIPPED, str(cause))
     if result.model.status == FAILED:
         result.load = Outcome(SKIPPED, "the model check failed")
-        return
-    progress("loading the result with the optimiser on")
-    if result.model.status != PASSED or (pair.options.float16 and pair.is_half):
-        sample = None  # other numbers would be no news
-    limit = result.model.limit or 0
-    outcomes = []
-    for name in pair.options.provider:
-        traits = PROVIDERS[name]
-        if traits.in_onnxruntime and (sample or not traits.compiles):  # that needs its shapes
-            outcomes.append(check_loading(pair, name, sample, limit))
-    none = Outcome(SKIPPED, "it is for onnxruntime's optimiser; add --provider cpu")
-    result.load = worst(outcomes or [none])
+    elif not rewrite.is_converted:  # or this model is not the one that is written
+        expectation = None
+        if result.model.status == PASSED and not has_verdict:
+            sample = next(reference.samples("running it with the optimiser on"))
+            expectation = Expectation(sample, error, result.model.limit or 0)
+        result.load = _check_loading(rewrite, reference, options.provider, expectation)
 
 
-def _check_samples(result: Verification, sampler: Sampler, loader: DataLoader) -> Sample | None:
-    """Gives the first sample. A pass says which sites it reached, and needs at least one."""
-    pair = sampler.pair
-    providers = pair.options.provider
-    if pair.options.float16 and pair.is_half:  # the verdict runs it on the others
-        providers = ["cpu"]
-    boundaries = [site.boundary for site in sampler.sites if site.boundary]
-    checkers = [ModelChecker(pair, boundaries, name) for name in providers]
-    first, outcomes, reached = None, [], set()
-    for sample in sampler.samples(loader.makers("checking the whole model")):
-        first = first or sample
-        outcomes.append(worst(checker.check(sample) for checker in checkers))
-        reached |= sample.seen.reached
-        if outcomes[-1].status == FAILED:
-            break
+def _check_samples(
+    result: Verification, rewrite: Rewrite, reference: Reference, providers: Sequence[str]
+) -> None:
+    """Make the model check. A pass says which sites it reached, and needs at least one."""
+    outcomes = (ModelCheck(reference, name).run(rewrite.model.proto) for name in providers)
     outcome = result.model = worst(outcomes)
-    if outcome.status != SKIPPED:
-        result.reached = reached
-        outcome.details |= {"reached": len(reached), "samples": len(outcomes)}
-        if outcome.status == PASSED and any(each.details.get("cured") for each in outcomes):
-            outcome.details["cured"] = True
-    if sampler.sites and not reached and outcome.status == PASSED:
+    if outcome.status == SKIPPED:
+        outcome.details = {}
+        return
+    result.reached = reference.reached
+    outcome.details["reached"] = len(reference.reached)
+    if reference.sites and not reference.reached and outcome.status == PASSED:
         outcome.status = INCONCLUSIVE
         outcome.reason = "no inputs were found that reach a site; give it --inputs that do"
-    return first
 
 
-def _objection(result: Verification, options: Options) -> LnfuseError | None:
+def _check_loading(
+    rewrite: Rewrite,
+    reference: Reference,
+    providers: Sequence[str],
+    expectation: Expectation | None,
+) -> Outcome:
+    reference.context.progress("loading the result with the optimiser on")
+    outcomes = []
+    for name in providers:
+        traits = PROVIDERS[name]
+        if traits.in_onnxruntime and (expectation or not traits.compiles):  # that needs its shapes
+            outcomes.append(check_loading(reference, rewrite.written, name, expectation))
+    none = Outcome(SKIPPED, "it is for onnxruntime's optimiser; add --provider cpu")
+    return worst(outcomes or [none])
+
+
+def _check_float16(result: Verification, rewrite: Rewrite) -> None:
+    """Give the float16 verdict, and make the load check of a converted model."""
+    models = rewrite.float16
+    if isinstance(models, Exception):
+        raise models
+    assert models
+    check = Float16Check(models, models.reference, rewrite.fused)
+    verdict = result.float16 = check.run()
+    result.objection = verdict.objection
+    if rewrite.is_converted and verdict.objection:
+        result.load = Outcome(SKIPPED, "the float16 model is broken")
+    elif rewrite.is_converted:  # the devices have run it with the optimiser on
+        sample = next(models.reference.samples("running it with the optimiser on"))
+        expectation = Expectation(sample, float16_error, DEVICE_ALLOWANCE * check.limit)
+        result.load = _check_loading(rewrite, models.reference, ["cpu"], expectation)
+        if result.load.status == FAILED:
+            verdict.record["verdict"] = BROKEN
+            result.objection = VerificationError(f"{result.load.reason}. Ship it in float32")
+
+
+def _objection(result: Verification, mode: str) -> LnfuseError | None:
     for outcome in (result.sites, result.model, result.load):
         if outcome.status == FAILED:
             remedy = "--exclude leaves a site as it is"
@@ -228,7 +180,7 @@ def _objection(result: Verification, options: Options) -> LnfuseError | None:
                 remedy = f"Try a lower --opset, or none; {remedy}"
             return VerificationError(f"verification failed: {outcome.reason}. {remedy}")
     for what, outcome in (("site", result.sites), ("model", result.model)):
-        if options.verify == "model" and outcome.status != PASSED:
+        if mode == "model" and outcome.status != PASSED:
             cause = f"the {what} check is {outcome.status}: {outcome.reason}"
             return VerificationError(f"--verify model needs both checks to pass, and {cause}")
     for site, outcome in result.each.items():

@@ -1,12 +1,14 @@
 """A back end for the worker that misbehaves on request: onnxruntime's CPU provider underneath.
 
 `LNFUSE_FAKE` names a file that holds "WHAT WHEN OPERATOR": what to do, on "load" or on "run", to a
-model that has that operator.
+model that has that operator. The operator `float16` stands for any, in a model with float16 weights.
 """
 
 import ctypes
 import os
 from pathlib import Path
+
+import onnx
 
 from lnfuse_onnx.execute.providers import cpu
 from lnfuse_onnx.execute.providers.cpu import VERSION as VERSION
@@ -23,14 +25,29 @@ def misbehave(what):
         ctypes.PyDLL(None).sleep(600)
     elif what == "refuse":
         raise RuntimeError("no such kernel")
+    elif what == "exhaust":
+        raise RuntimeError("out of memory")
+
+
+def is_float16(model):
+    """An emulation has Casts to float16 too, but each is followed by one back."""
+    graph = onnx.load_from_string(model).graph
+    halves = {tensor.name for tensor in graph.initializer if tensor.data_type == 10}
+    halves |= {n.output[0] for n in graph.node if n.op_type == "Cast" and n.attribute[0].i == 10}
+    return any(halves & set(node.input) for node in graph.node if node.op_type != "Cast")
 
 
 class Fake:
     def __init__(self, model, settings):
         self.what, self.when, *operators = Path(os.environ["LNFUSE_FAKE"]).read_text().split()
+        if operators == ["float16"]:
+            operators = [node.op_type for node in onnx.load_from_string(model).graph.node]
+            operators *= is_float16(model)
         if not any(operator.encode() in model for operator in operators):
             self.what = self.when = None
-        if self.when == "load" or (self.when == "optimise" and settings.optimise):
+        if self.when == "optimise" and not settings.optimise:
+            self.what = self.when = None
+        if self.when in ("load", "optimise"):
             misbehave(self.what)
         self.operators, self.real = operators, cpu.load(model, settings)
 
@@ -38,12 +55,12 @@ class Fake:
         if self.when == "run":
             misbehave(self.what)
         results = self.real.run(feeds)
-        factor = {"miscompute": 1.5, "drift": 1.01}.get(self.what)
+        factor = {"miscompute": 1.5, "drift": 1.01, "nan": float("nan")}.get(self.what)
         return [result * factor for result in results] if factor else results
 
-    def profile(self, named):
+    def profile(self):
         moved = self.operators if self.what == "fall-back" else ()
-        return [step._replace(on_device=step.op not in moved) for step in self.real.profile(named)]
+        return [step._replace(on_device=step.op not in moved) for step in self.real.profile()]
 
 
 load = Fake

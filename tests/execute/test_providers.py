@@ -6,7 +6,7 @@ import pytest
 import lnfuse_onnx
 from lnfuse_onnx import LnfuseError, VerificationError
 from lnfuse_onnx.execute import support
-from lnfuse_onnx.verify.site.elsewhere import Elsewhere
+from lnfuse_onnx.verify.site.comparison import Comparison
 from tests.support import CHAIN, CORE, EXAMPLE, RMS, model, run, weights
 
 WITH_TAIL = model(CHAIN + "z = Softsign (y)", outputs="float[2,5,8] z")
@@ -92,8 +92,8 @@ def test_a_back_end_outside_onnxruntime_gets_no_claim_of_placement_or_loading(fa
 
 def test_sites_of_one_spelling_and_shape_are_compiled_once(fake, monkeypatch):
     fake("nothing never", "tvm")
-    runs, real = [], Elsewhere.run
-    monkeypatch.setattr(Elsewhere, "run", lambda *given: runs.append(1) or real(*given))
+    runs, real = [], Comparison.run
+    monkeypatch.setattr(Comparison, "run", lambda *given: runs.extend(given[2:]) or real(*given))
     report = lnfuse_onnx.fuse_file(EXAMPLE, None, provider="tvm", verify="sites").report
     assert len(runs) == 1 < report["verification"]["sites"]["fusions"]
 

@@ -7,7 +7,7 @@ from onnx import TensorProto
 
 import lnfuse_onnx
 from lnfuse_onnx import LnfuseError, VerificationError
-from lnfuse_onnx.passes.float16 import verdict as judging
+from lnfuse_onnx.compare.float16 import float16_error
 from tests.support import (
     CHAIN,
     CORE,
@@ -282,11 +282,7 @@ def test_a_few_noisy_elements_pass_and_one_wrecked_row_does_not():
     noisy, wrecked = expected.copy(), expected.copy()
     noisy[0] *= 1.05
     wrecked[0] = 0
-    assert (
-        judging._distance([noisy], [expected])
-        < judging.LIMIT
-        < judging._distance([wrecked], [expected])
-    )
+    assert float16_error([noisy], [expected]) < 1e-2 < float16_error([wrecked], [expected])
 
 
 def test_what_the_target_refuses_in_float16_stays():

@@ -30,7 +30,7 @@ class Program(NamedTuple):
 
     run: Callable[[Feeds], Sequence[Any]]
     """Takes a value for each of the fixed model's inputs, in their order."""
-    profile: Callable[[str], list[ProfiledNode]] | None = None
+    profile: Callable[[], list[ProfiledNode]] | None = None
     """None if the back end does not show where its nodes ran."""
 
 
@@ -71,9 +71,9 @@ class FixedModel:
         results = zip(self._program.run(inputs), self._outputs, strict=True)
         return [_as_declared(np.asarray(result), *declared) for result, declared in results]
 
-    def profile(self, named: str) -> list[ProfiledNode]:
+    def profile(self) -> list[ProfiledNode]:
         assert isinstance(self._program, Program) and self._program.profile
-        return self._program.profile(named)
+        return self._program.profile()
 
     def _compile(self, feeds: Feeds) -> Program:
         on_cpu = SessionSettings(self._settings.folder, small=self._settings.small)

@@ -23,7 +23,7 @@ _FATAL_ONLY = 4
 onnxruntime.set_default_logger_severity(_FATAL_ONLY)
 
 # A profile has one event on each line. It is no valid JSON if a node's name has a quote in it.
-_EVENT = re.compile(r'"ts" :(\d+),"ph" : "X","name" :"(.*?)(_kernel_time)?","args"')
+_NODE_EVENT = re.compile(r'"ph" : "X","name" :"(.*?)_kernel_time","args"')
 _OP = re.compile(r'"op_name" : "([^"]*)"')
 _RESULT = re.compile(r'"output_type_shape" : \[\{"(\w+)":\[([\d,]*)\]')
 
@@ -86,21 +86,14 @@ class OrtModel:
         except Exception as error:
             raise _refusal(error) from None
 
-    def profile(self, named: str) -> list[ProfiledNode]:
-        """Read from the profile, which shows the nodes of subgraphs and functions too."""
+    def profile(self) -> list[ProfiledNode]:
+        """Read the profile, which shows the nodes of subgraphs and functions too."""
         self.session.end_profiling()
-        last_seen: dict[ProfiledNode, int] = {}
-        last_run = 0
         with self._profile as lines:
-            for event in filter(None, map(_EVENT.search, lines)):
-                start, name, is_node = int(event[1]), event[2], event[3]
-                if is_node and named in name:
-                    last_seen[self._step(name, event.string)] = start
-                elif name == "model_run" and not is_node:
-                    last_run = start
-        return [step for step, start in last_seen.items() if start >= last_run]
+            events = filter(None, map(_NODE_EVENT.search, lines))
+            return list(dict.fromkeys(self._node(event[1], event.string) for event in events))
 
-    def _step(self, name: str, line: str) -> ProfiledNode:
+    def _node(self, name: str, line: str) -> ProfiledNode:
         op, result = _OP.search(line), _RESULT.search(line)
         dtype, dims = result.groups() if result else ("", "")
         shape = tuple(map(int, re.findall(r"\d+", dims)))

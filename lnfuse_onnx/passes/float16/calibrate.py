@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from ...base.dtypes import FLOAT, FLOAT16, Array
-from ...execute.protocol import Feeds
-from ...execute.runner import Runnable
+from ...base.limits import EMULATION_PATIENCE
+from ...execute.emulate import WIDENED
+from ...execute.protocol import Unrunnable
+from ...execute.runner import Runner
 from ...files.weights import Weights
 from ...graph import folding
 from ...graph.graph import Graph, Tensor
 from ...graph.model import Model
 from ...graph.node import Node
-from ...options import Options
+from ...reference.samples import Reference
 from . import masks
 from .peak_probes import with_peak_probes
-
-SLACK = 4
-"""Probes and roundings make a model this many times slower, at most."""
 
 
 @dataclass
@@ -44,15 +43,16 @@ class Ranges:
         return max(filter(math.isfinite, peaks), default=0.0)
 
 
-def measure(model: Model, weights: Weights, samples: Iterable[Feeds], options: Options) -> Ranges:
+def calibrate(model: Model, reference: Reference, doing: str) -> Ranges:
     """Run the model in float32. Each run gives only the peaks, so memory does not grow."""
-    ranges = of_constants(model, weights)
+    ranges = of_constants(model, reference.context.weights)
     proto, tensors = with_peak_probes(model, ranges.masked_from, known=set(ranges.peaks))
-    runnable = Runnable(proto, weights, options, SLACK, float16="widened")
-    session = runnable.session("cpu")
+    runner = Runner(proto, reference.context, precision=WIDENED, slack=EMULATION_PATIENCE)
     highest = np.zeros(len(tensors), np.float32)
-    for inputs in samples:
-        highest = np.fmax(highest, runnable.run(session, inputs)[-1])
+    for _, result in runner.run_each(reference.samples(doing)):
+        if isinstance(result, Unrunnable):
+            raise result
+        highest = np.fmax(highest, result[-1])
     for tensor, peak in zip(tensors, highest.tolist(), strict=True):
         if tensor and peak:  # that of a function comes once for each call
             ranges.peaks[tensor] = max(peak, ranges.peaks.get(tensor, 0.0))

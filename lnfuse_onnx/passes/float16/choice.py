@@ -25,7 +25,7 @@ _SMALLEST = LEAST_NORMAL[FLOAT16]
 
 _SUMS = {f"Reduce{kind}" for kind in ("L1", "L2", "LogSum", "LogSumExp", "Mean", "Prod", "Sum")}
 _SUMS |= {"ReduceSumSquare", "CumSum", "GlobalAveragePool", "GlobalLpPool", "LpNormalization"}
-_SUMS |= {"InstanceNormalization", "MeanVarianceNormalization"}
+_SUMS |= {ops.INSTANCE_NORM, "MeanVarianceNormalization", *ops.SKIP_NORMS}
 """Operators with no `stash_type`, whose running sums no peak shows."""
 _RESAMPLERS = {"GridSample", "Resize", "RoiAlign", "Upsample"}
 """Their kernels may compute coordinates in the data's type, and some have none for float16."""

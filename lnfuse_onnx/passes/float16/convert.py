@@ -16,8 +16,8 @@ from ...base.dtypes import FLOAT, FLOAT16, numpy_type
 from ...base.protos import OWN_DOMAIN, function_key
 from ...files.weights import Weights
 from ...graph import folding
+from ...graph.build import Builder
 from ...graph.graph import Graph, Tensor
-from ...graph.insertions import Insertions
 from ...graph.model import Model
 from ...graph.node import Node
 from . import masks
@@ -38,8 +38,7 @@ def convert(
                 conversion.tensor(graph, name)
     for node, dtype in new_types.items():
         _set_type_attribute(node, dtype, ranges)
-    for insertions in conversion.insertions.values():
-        insertions.commit()
+    model.commit()
 
 
 class _Conversion:
@@ -49,7 +48,6 @@ class _Conversion:
         self._ranges, self._weights = ranges, weights
         self._changing = {node: tied(node, _OTHER[dtype]) for node, dtype in new_types.items()}
         self._parameters: dict[Tensor, int] = {}
-        self.insertions = {graph: Insertions(graph) for graph in model.graphs}
         self._declared: dict[Tensor, list[onnx.ValueInfoProto]] = {}
         for graph in model.graphs:
             values = list(graph.proto.value_info)
@@ -61,12 +59,11 @@ class _Conversion:
     def tensor(self, graph: Graph, name: str) -> None:
         """Have each reader of a tensor get it in the type that it needs."""
         old, made = graph.fact(name).dtype, self._made_as(graph, name)
-        add, maker = self.insertions[graph], graph.producers.get(name)
-        add.at = maker
+        add, maker = Builder(graph, name), graph.producers.get(name)
         names = {made: name}
         if made != old and maker and graph.is_output(name):
-            names = {made: add.rename_result(maker, name), old: name}
-            add.op("Cast", names[made], result=name, to=old)
+            names = {made: add.rename_output(maker, name), old: name}
+            add.op("Cast", names[made], output=name, to=old)
         elif made != old:
             for value in self._declared.get(Tensor(graph.key, name), ()):
                 value.type.tensor_type.elem_type = made
@@ -75,6 +72,7 @@ class _Conversion:
             if needed not in names:
                 names[needed] = self._cast(add, Tensor(graph.key, name), names[made], needed)
             reader.proto.input[index] = names[needed]
+        add.insert_after(maker)
 
     def _made_as(self, graph: Graph, name: str) -> int:
         """A tensor's new type. A constant gets it here, if all of its readers agree on it."""
@@ -112,12 +110,12 @@ class _Conversion:
                 return self._parameter(body, body.inputs[index])
         return old
 
-    def _cast(self, add: Insertions, tensor: Tensor, name: str, dtype: int) -> str:
+    def _cast(self, add: Builder, tensor: Tensor, name: str, dtype: int) -> str:
         if dtype == FLOAT16 and tensor in self._ranges.masked_from:  # or it would be infinite
             if add.graph.opset < 11:
                 name = add.op("Clip", name, min=-masks.CLIPPED, max=masks.CLIPPED)
             else:
-                ends = [add.constant(sign * masks.CLIPPED, np.float32) for sign in (-1, 1)]
+                ends = [add.constant_node(sign * masks.CLIPPED, np.float32) for sign in (-1, 1)]
                 name = add.op("Clip", name, *ends)
         return add.op("Cast", name, to=dtype)
 

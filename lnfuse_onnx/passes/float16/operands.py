@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...base.dtypes import FLOAT, FLOAT16
-from ...base.protos import OWN_DOMAIN, is_random
+from ...base.protos import is_random
+from ...graph import ops
 from ...graph.node import Node
 from ...graph.schemas import formal_at, schema_of
 
-_OF_ONE_TYPE = {"LayerNormalization", "SimplifiedLayerNormalization"}
-_OF_ONE_TYPE |= {f"{OWN_DOMAIN}::LayerNormSigmoidMul"}
-_OF_ONE_TYPE |= {f"com.microsoft::{op}" for op in ("BiasGelu", "FastGelu", "Gelu", "QuickGelu")}
+_OF_ONE_TYPE = {ops.LAYER_NORM, ops.SIMPLIFIED_NORM, ops.GATED_NORM}
+_OF_ONE_TYPE |= ops.SKIP_NORMS | ops.ONNXRUNTIME_GELUS
 """Operators for which onnx may have no schema, and that take either type."""
 
 
@@ -44,7 +44,8 @@ def tied(node: Node, dtype: int) -> Tied | None:
         return Tied((), (0,)) if is_own and outputs == [dtype] else None
     if node.op in _OF_ONE_TYPE:
         alike = set(filter(None, inputs + outputs[:1])) == {dtype}
-        return Tied([i for i, each in enumerate(inputs) if each], (0,)) if alike else None
+        results = (0, 3) if node.op in ops.SKIP_NORMS else (0,)  # statistics are float32
+        return Tied([i for i, each in enumerate(inputs) if each], results) if alike else None
     return _by_schema(node, dtype, inputs, outputs)
 
 

@@ -15,8 +15,8 @@ from onnx import helper
 
 from ...base.dtypes import FLOAT, FLOAT16
 from ...base.protos import clone, function_key
+from ...graph.build import Builder
 from ...graph.graph import Graph, Tensor
-from ...graph.insertions import Insertions
 from ...graph.model import Model
 from ...graph.node import Node
 
@@ -35,8 +35,7 @@ def with_peak_probes(
     probes = _Probes(model, masked_from, known)
     vector = probes.scope(copy.main)
     _add_output(copy.main, vector)
-    for insertions in probes.insertions.values():
-        insertions.commit()
+    copy.commit()
     return copy.proto, vector.tensors
 
 
@@ -47,15 +46,13 @@ class _Probes:
         self._typed = typed.scopes
         self._masked_from, self._known = masked_from, known
         self._functions: dict[Graph, _Vector] = {}
-        self.insertions: dict[Graph, Insertions] = {}
 
     def scope(self, graph: Graph) -> _Vector:
-        add = self.insertions[graph] = Insertions(graph)
-        zero, flat = add.constant([0], np.float32), add.constant([-1], np.int64)
+        add = Builder(graph, "lnfuse")
+        zero, flat = add.constant_node([0], np.float32), add.constant_node([-1], np.int64)
         parts = [_Vector(zero, [None])]
         magnitudes: dict[Tensor, str] = {}
         for node in (None, *graph.nodes):
-            add.at = node
             made = node.outputs if node else graph.inputs
             for name in made:
                 tensor = Tensor(graph.key, name)
@@ -65,25 +62,27 @@ class _Probes:
                     magnitudes[tensor] = add.op("Concat", sizes, zero, axis=0)
             if node:
                 parts += self._inside(add, node)
+            add.insert_after(node)
         # Last to first, or onnxruntime holds every tensor until the end, as with a probe.
         for tensor, name in reversed(magnitudes.items()):
             parts.append(_Vector(add.op("ReduceMax", name), [tensor]))
         whole = add.op("Concat", *(part.name for part in parts), axis=0)
+        add.insert_after(node)
         return _Vector(whole, [tensor for part in parts for tensor in part.tensors])
 
-    def _sizes(self, add: Insertions, tensor: Tensor, zero: str) -> str:
+    def _sizes(self, add: Builder, tensor: Tensor, zero: str) -> str:
         """The magnitudes, with 0 for those that are masked, infinite or NaN."""
         sizes = add.op("Abs", tensor.name)
         has_where = add.graph.opset >= 9
         if not has_where and tensor not in self._masked_from:
             return sizes
-        bound = add.constant(self._masked_from.get(tensor, np.inf), np.float32)
+        bound = add.constant_node(self._masked_from.get(tensor, np.inf), np.float32)
         counts = add.op("Less", sizes, bound)
         if has_where:
             return add.op("Where", counts, sizes, zero)
         return add.op("Mul", add.op("Min", sizes, bound), add.op("Cast", counts, to=FLOAT))
 
-    def _inside(self, add: Insertions, node: Node) -> list[_Vector]:
+    def _inside(self, add: Builder, node: Node) -> list[_Vector]:
         """The vectors that a node hands out of its subgraphs or its function."""
         if function := node.function:
             return [self._call(node, node.graph.model.bodies[function_key(function)])]
@@ -105,14 +104,16 @@ class _Probes:
         """Each branch gives its own vector, and zeros for the other's."""
         vectors = {body: self.scope(body) for body in node.bodies.values()}
         for body in vectors:
+            add = Builder(body, "lnfuse")
             for owner, vector in vectors.items():
                 if owner is not body:
-                    zeros = self.insertions[body].constant([0] * len(vector.tensors), np.float32)
+                    zeros = add.constant_node([0] * len(vector.tensors), np.float32)
                     vector = vector._replace(name=zeros)
                 _add_output(body, vector)
+            add.insert_after(None)
         return [_Vector(_add_result(node), vector.tensors) for vector in vectors.values()]
 
-    def _iterations(self, add: Insertions, node: Node) -> _Vector:
+    def _iterations(self, add: Builder, node: Node) -> _Vector:
         """The body's vector is stacked like any other output, and reduced again."""
         body = node.bodies["body"]
         vector = self.scope(body)
@@ -120,12 +121,9 @@ class _Probes:
         for attribute in node.proto.attribute:
             if attribute.name in ("scan_output_axes", "scan_output_directions"):
                 attribute.ints.append(0)
-        zeros = add.constant([[0] * len(vector.tensors)], np.float32)
+        zeros = add.constant_node([[0] * len(vector.tensors)], np.float32)
         rows = add.op("Concat", _add_result(node), zeros, axis=0)
-        if node.graph.opset < 18:
-            return vector._replace(name=add.op("ReduceMax", rows, axes=[0], keepdims=0))
-        axes = add.constant([0], np.int64)
-        return vector._replace(name=add.op("ReduceMax", rows, axes, keepdims=0))
+        return vector._replace(name=add.reduce("ReduceMax", rows, [0], keepdims=0))
 
 
 def _add_output(graph: Graph, vector: _Vector) -> None:

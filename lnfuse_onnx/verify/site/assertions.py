@@ -17,16 +17,12 @@ from ...inputs.site_values import Case
 from .cut import Cut
 from .runner import CutRunner
 
-_EXACT = ops.RESHAPES | {"Concat", "Expand", "Gather", "Identity", "Slice", "Transpose"}
-_OVER_LAST_AXES = {"LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"}
-_OVER_LAST_AXES |= {"ai.lnfuse::LayerNormSigmoidMul", "mmdeploy::LayerNorm"}
-
 
 def rounding_types(cut: Cut) -> set[int]:
     """The float types that a cut's nodes round to. Moving elements rounds nothing."""
     types = set()
     for node in cut.nodes:
-        if node.op not in _EXACT:
+        if node.op not in ops.MOVEMENTS:
             types |= {node.graph.fact(name).dtype for name in node.outputs[:1]}
     return types & FLOATS
 
@@ -60,7 +56,7 @@ def _faults(runner: CutRunner, case: Case) -> Iterator[tuple[str, str]]:
         types = {node.graph.fact(name).dtype for name in node.inputs} & FLOATS
         if len(types) > 1:
             yield "types", f"{node} mixes {' and '.join(sorted(map(type_name, types)))}"
-        if node.op in _OVER_LAST_AXES and (fault := _misshapen_affine(runner, node, case)):
+        if node.op in ops.LAST_AXES_NORMS and (fault := _misshapen_affine(runner, node, case)):
             yield "shape", fault
 
 

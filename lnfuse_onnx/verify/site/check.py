@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from copy import deepcopy
 from typing import NamedTuple
 
@@ -12,17 +12,18 @@ import numpy as np
 
 from ...base.limits import MAX_GENERATED
 from ...base.providers import PROVIDERS
+from ...base.words import first_of
+from ...execute.context import Context
 from ...execute.protocol import Unrunnable
 from ...graph import folding
 from ...graph.graph import Tensor
 from ...graph.model import Model
-from ...graph.site import Boundary
+from ...graph.node import Node
+from ...graph.site import Boundary, Site, free_inputs
 from ...inputs.site_shapes import Sizing, Trial, trials
-from ...options import Options
 from ..outcome import FAILED, INCONCLUSIVE, PASSED, SKIPPED, Outcome, worst
 from .comparison import Comparison
 from .cut import Cut, Loose
-from .elsewhere import Elsewhere
 from .runner import Shared
 
 
@@ -31,18 +32,54 @@ class _Begun(NamedTuple):
     trials: Iterator[Trial]
 
 
-class SiteChecker:
-    def __init__(self, before: Model, after: Model, options: Options) -> None:
-        self.options = options
+class SiteCheck:
+    def __init__(self, before: Model, after: Model, context: Context) -> None:
+        self.options, self._progress = context.options, context.progress
         self.old, self.new = before.scopes, after.scopes
         self._shared = Shared()
         self._compiled: dict[tuple[object, ...], Outcome] = {}
         """How each spelling and shape did on each back end that compiles."""
 
-    def check_each(self, boundaries: Iterable[Boundary], *, stressed: bool) -> Iterator[Outcome]:
-        """`stressed` is for fusions. A node whose opset was raised must simply do as before.
+    def run(
+        self, sites: Sequence[Site], adapted: Sequence[Node]
+    ) -> tuple[Outcome, dict[Site, Outcome]]:
+        """Check the fusions that are still in the model, and then the nodes of another opset.
 
-        The worker runs each site while the one before it is judged.
+        Gives the outcome of the whole check, and that of each fusion.
+        """
+        boundaries = {}
+        for site in sites:
+            assert site.boundary
+            if set(site.boundary.outputs) <= self.new[site.boundary.scope].defined:
+                boundaries[site] = site.boundary
+        each = {}
+        outcomes = self._check_each(boundaries.values(), stressed=True)
+        for count, site in enumerate(boundaries, 1):
+            self._progress(f"checking site {count} of {len(boundaries)}")
+            each[site] = next(outcomes)
+        named = [(f"site {site.location}", outcome) for site, outcome in each.items()]
+
+        self._progress("checking the nodes whose opset was changed")
+        around = {node: boundary for node in adapted if (boundary := self._around(node))}
+        places = (f"{node}, whose opset was changed" for node in around)
+        named += zip(places, self._check_each(around.values(), stressed=False), strict=True)
+        return _summary(named, fusions=len(each)), each
+
+    def _around(self, node: Node) -> Boundary | None:
+        """Give the boundary of an adapted node, if its outputs are still in the model."""
+        key, scope = node.graph.key, self.old[node.graph.key]
+        if not (outputs := [name for name in node.outputs if name in self.new[key].defined]):
+            return None
+        inputs = free_inputs([scope.producers[outputs[0]]])
+        for producer in filter(None, map(scope.original_producer, list(inputs))):
+            if producer.op == "Constant":  # one whose value comes from a function's caller
+                inputs.pop(producer.outputs[0], None)
+        return Boundary(key, inputs, outputs, fixed=())
+
+    def _check_each(self, boundaries: Iterable[Boundary], *, stressed: bool) -> Iterator[Outcome]:
+        """Check each site. The worker runs one while the one before it is judged.
+
+        `stressed` is for fusions. A node whose opset was changed must simply do as before.
         """
         in_hand = None
         for boundary in boundaries:
@@ -90,7 +127,7 @@ class SiteChecker:
         return outcome
 
     def _attempt(self, comparison: Comparison, sizings: list[Sizing]) -> Outcome:
-        """The CPU provider shows the fusion right, and then the others show that it runs there."""
+        """Show on the CPU provider that a site is right, and on the others that it runs there."""
         try:
             on_cpu = comparison.run(sizings)
             if on_cpu.status != PASSED:
@@ -100,7 +137,7 @@ class SiteChecker:
                 if provider == "cpu":
                     outcomes.append(on_cpu)
                 elif not PROVIDERS[provider].compiles:
-                    outcomes.append(Elsewhere(comparison, provider).run(sizings))
+                    outcomes.append(comparison.run(sizings, provider))
                 elif comparison.stressed:  # a raised node is left to the model check
                     outcomes.append(self._compiled_once(comparison, provider, sizings[0]))
         except Unrunnable as cause:
@@ -110,11 +147,11 @@ class SiteChecker:
         return outcome
 
     def _compiled_once(self, comparison: Comparison, provider: str, sizing: Sizing) -> Outcome:
-        """Compiling is slow, so the first site of a spelling and shape stands for the others."""
+        """Run the first site of each spelling and shape for the others, as compiling is slow."""
         spellings = comparison.before.spelling(), comparison.after.spelling()
         key = (provider, *spellings, *sizing.shapes)
         if key not in self._compiled:
-            self._compiled[key] = Elsewhere(comparison, provider).run([sizing])
+            self._compiled[key] = comparison.run([sizing], provider)
         return deepcopy(self._compiled[key])
 
     def _is_outside(self, site: Cut, tensor: Tensor) -> bool:
@@ -125,8 +162,25 @@ class SiteChecker:
         return folding.stored(scope, tensor.name) is None
 
 
+def _summary(named: list[tuple[str, Outcome]], fusions: int) -> Outcome:
+    """Give the worst of the outcomes, each of which comes with the words for its place."""
+    where, found = max(named, key=lambda entry: entry[1].severity, default=("", Outcome(PASSED)))
+    status = INCONCLUSIVE if found.status == SKIPPED else found.status
+    reason = f"{where}: {found.reason}" if found.reason else None
+    counts = {
+        "fusions": fusions,
+        "raised_nodes": len(named) - fusions,
+        "not_run": sum(outcome.status == SKIPPED for _, outcome in named),
+    }
+    summary = Outcome(status, reason, found.error, found.limit, counts)
+    if warned := [(where, outcome.warnings[0]) for where, outcome in named if outcome.warnings]:
+        where, warning = warned[0]
+        summary.warnings.append(f"{first_of(where, len(warned))}: {warning}")
+    return summary
+
+
 def _demanded_lengths(before: Cut, after: Cut) -> Iterator[int]:
-    """Lengths that the nodes may insist on: the sum of a Split's parts, or their number."""
+    """Give lengths that the nodes may insist on: the sum of a Split's parts, or their number."""
     for value, _ in after.constants.values():
         if isinstance(value, np.ndarray) and value.dtype == np.int64 and 0 < value.sum() < 1 << 16:
             yield int(value.sum())

@@ -1,19 +1,22 @@
-"""Judge a replacement on the CPU, at given sizes. The limit comes from the original alone."""
+"""Judge one replacement at given sizes. The limit comes from the original alone."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from ...base.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, FLOATS, ULP, narrowest
-from ...compare.distance import MARGIN, numbers, typical_error
-from ...compare.draws import Run, SiteMeasure
+from ...base.dtypes import DOUBLE, FLOAT, FLOAT16, FLOATS, ULP, narrowest
+from ...base.providers import PROVIDERS
+from ...compare.distance import has_finite, typical_error
+from ...compare.draws import Results, Run, SiteMeasure
+from ...compare.tolerances import MARGIN, SITE, WORKING
 from ...execute.definitions import is_norm
+from ...execute.emulate import ALL_FLOAT32, ALL_FLOAT64, EXACT_NORMS, OWN, Precision
+from ...execute.placement import off_device
 from ...execute.protocol import Unrunnable
 from ...graph.node import Node
 from ...graph.site import Boundary
@@ -21,15 +24,12 @@ from ...inputs import site_values
 from ...inputs.site_shapes import Sizing
 from ...inputs.site_values import LARGE_MEAN, ORDINARY, OUTLIERS, Case
 from ...options import Options
-from ..outcome import FAILED, PASSED, SKIPPED, Outcome, worst
+from ..outcome import FAILED, SKIPPED, Measurement, Outcome, judge, worst
 from . import assertions
 from .cut import Cut
-from .cut_model import EXACT_NORMS, OWN, Precision
 from .overflow import first_overflow
-from .runner import CutRunner, Results, Shared
+from .runner import CutRunner, Shared
 
-# float64 is held to float32's rounding of epsilon, which is an attribute of that type.
-TOLERANCE = {DOUBLE: 2e-7, FLOAT: 1e-5, FLOAT16: 4 * ULP[FLOAT16], BFLOAT16: 2 * ULP[BFLOAT16]}
 _WEAK_KERNEL = 100
 """How far beyond the limit a norm's kernel may be, other than at a large mean."""
 _DELIBERATE = 30
@@ -57,15 +57,12 @@ class Comparison:
         """The least precise type that the original computes in."""
         self.exact = self._widest() if stressed else OWN
         """The precision of the reference."""
-        self.measure = SiteMeasure(output_types, self.dtype, is_widened=bool(self.exact.width))
+        self.measure = SiteMeasure(output_types, self.dtype, is_widened=self.exact != OWN)
         self._started: tuple[Sequence[Sizing], list[Case]] = [], []
 
     def _widest(self) -> Precision:
-        widths = [DOUBLE] if self.dtype == DOUBLE else [DOUBLE, FLOAT]
-        for width in widths:
-            if self.before.loads(Precision(width)):
-                return Precision(width)
-        return OWN
+        widths = [ALL_FLOAT64] if self.dtype == DOUBLE else [ALL_FLOAT64, ALL_FLOAT32]
+        return next(filter(self.before.loads, widths), OWN)
 
     def start(self, sizings: Sequence[Sizing]) -> None:
         """Have the worker begin the runs that `run` will need, if their inputs are small."""
@@ -80,25 +77,26 @@ class Comparison:
 
     @property
     def _watches_rounding(self) -> bool:
-        """An original in float16 may overflow, which is what the fusion cures."""
+        """Whether `_lost_rounding` applies: not in float16, whose overflow the fusion cures."""
         return self.stressed and self.options.tolerance is None and self.dtype != FLOAT16
 
-    def run(self, sizings: Sequence[Sizing]) -> Outcome:
-        """Raises Unrunnable if the original does not run on ordinary inputs of these sizes."""
+    def run(self, sizings: Sequence[Sizing], provider: str = "cpu") -> Outcome:
+        """Judge the site on a provider. Raises Unrunnable if its original does not run."""
         outcomes, details = [], {}
-        meaningful = False
+        meaningful, on_cpu = False, provider == "cpu"
         started_sizings, started = self._started
-        batches = [started] if sizings is started_sizings else self.batches(sizings)
-        for batch in batches:
+        is_started = on_cpu and sizings is started_sizings
+        computed_in = PROVIDERS[provider].computes_in
+        for batch in [started] if is_started else self.batches(sizings, computed_in):
             references = self.references(batch)
-            for outcome in self._outcomes(references):
+            for outcome in self._outcomes(references, provider):
                 if outcome.status == FAILED:
                     return outcome
                 outcomes.append(outcome)
             for case, reference in references:
-                if not meaningful:
-                    meaningful = any(np.isfinite(array).any() for array in numbers(reference))
-                if case.regime == OUTLIERS and self.dtype == FLOAT16 and self.exact.width:
+                meaningful = meaningful or has_finite(reference)
+                is_half = self.dtype == FLOAT16 and self.exact != OWN
+                if case.regime == OUTLIERS and is_half and on_cpu:
                     details["float16"] = self._overflow(case)
         if self.stressed and not meaningful:
             return Outcome(SKIPPED, "its original nodes give no finite value on the stress inputs")
@@ -135,7 +133,7 @@ class Comparison:
             yield [Case(regime, sizing, next(drawn)) for sizing in sizings for regime in regimes]
 
     def references(self, batch: list[Case]) -> list[tuple[Case, Results]]:
-        """Stress may be more than the original takes, as when an index is out of range."""
+        """Run the original, and leave out the stress that it refuses, such as a wild index."""
         found = []
         for case, reference in zip(batch, self.before.run_each(batch, self.exact), strict=True):
             if not isinstance(reference, Unrunnable):
@@ -144,19 +142,27 @@ class Comparison:
                 raise reference
         return found
 
-    def _outcomes(self, references: list[tuple[Case, Results]]) -> Iterator[Outcome]:
+    def _outcomes(self, references: list[tuple[Case, Results]], provider: str) -> Iterator[Outcome]:
+        """Judge each case. A provider other than the CPU's runs the original nodes too."""
         cases = [case for case, _ in references]
-        results = self.after.run_each(cases, OWN)
-        as_they_run = iter(self._unwidened([case for case in cases if case.regime == ORDINARY]))
+        results = self.after.run_each(cases, OWN, provider)
         runs = [Run(*pair, result) for pair, result in zip(references, results, strict=True)]
-        for run, found in zip(runs, self.measure.errors(runs), strict=True):
-            yield self._judge(run, found)
+        errors = self.measure.errors(runs)
+        if provider != "cpu":
+            originals = self.before.run_each(cases, OWN, provider)
+            for run, found, own in zip(runs, errors, originals, strict=True):
+                original = self._measure_original(run._replace(result=own), provider)
+                yield judge(self._measure(run, found, provider, original), original)
+            return
+        as_they_run = iter(self._unwidened([case for case in cases if case.regime == ORDINARY]))
+        for run, found in zip(runs, errors, strict=True):
+            yield judge(self._measure(run, found, provider))
             if self.stressed and run.case.regime == ORDINARY:
                 if fault := self._fault(run.case, run.result, next(as_they_run)):
                     yield Outcome(FAILED, fault, math.inf, details={"provider": "cpu"})
 
     def _unwidened(self, cases: list[Case]) -> Sequence[Results | Unrunnable | None]:
-        """The original's results in its own types, where `_lost_rounding` needs them."""
+        """Give the original's results in its own types, where `_lost_rounding` needs them."""
         if not cases or not self._watches_rounding:
             return [None] * len(cases)
         return self.before.run_each(cases, OWN)
@@ -164,7 +170,7 @@ class Comparison:
     def _fault(
         self, case: Case, result: Any, as_it_runs: Results | Unrunnable | None
     ) -> str | None:
-        """What is wrong with a fusion, other than its distance from the reference."""
+        """Say what is wrong with a fusion, other than its distance from the reference."""
         if self.options.tolerance is None:
             if fault := self._narrowing or self._lost_rounding(case, result, as_it_runs):
                 return fault
@@ -177,10 +183,10 @@ class Comparison:
     def _lost_rounding(
         self, case: Case, result: Results, as_it_runs: Results | Unrunnable | None
     ) -> str | None:
-        """The wide reference cannot show what an original does by rounding, as in x + c − c."""
+        """Find rounding that the replacement drops, as in x + c − c. The reference hides it."""
         if as_it_runs is None or isinstance(as_it_runs, Unrunnable):
             return None
-        found, limit = typical_error(result, as_it_runs), _DELIBERATE * TOLERANCE[self.dtype]
+        found, limit = typical_error(result, as_it_runs), _DELIBERATE * SITE[self.dtype]
         if found <= limit:
             return None
         return (
@@ -188,35 +194,68 @@ class Comparison:
             f"does not round so: error {found:.1e}, limit {limit:.1e}"
         )
 
-    def _judge(self, run: Run, found: float) -> Outcome:
+    def _measure_original(self, run: Run, provider: str) -> Measurement:
+        limit = max(self._working(provider), self.options.tolerance or 0)
+        measured = Measurement("the original", "", provider, limit, self.measure.error(run))
+        if not measured.fault:
+            measured.moved = self._moved(self.before, run.case, provider)
+        return measured
+
+    def _measure(
+        self, run: Run, found: float, provider: str, original: Measurement | None = None
+    ) -> Measurement:
+        """Hold the replacement's error against its limit, which rounding may raise."""
         case, reference, result = run
-        details = {"regime": case.regime, "provider": "cpu"}
-        limit = self.limit(case)
-        if limit < found < math.inf and self.options.tolerance is None and self.stressed:
-            limit = self.raised_limit(case, reference)
-        if found <= limit:
-            return Outcome(PASSED, None, found, limit, details)
-        where = f"on {case}, cpu"
+        limit, may_rise = self.limit(case), self.options.tolerance is None
+        if may_rise and PROVIDERS[provider].computes_in:
+            limit = self._working(provider)
+        if may_rise and limit < found < math.inf:
+            if original and original.error <= original.limit:
+                limit = max(limit, min(MARGIN * original.error, self._working(provider)))
+            if self.stressed:
+                limit = max(limit, self.raised_limit(case, reference))
+        measured = Measurement("the replacement", f"on {case}", provider, limit, found)
+        measured.details["regime"] = case.regime
         if isinstance(result, Unrunnable):
-            return replace(did_not_run(where, result, limit), details=details)
-        difference = self.measure.described(run, found, limit)
-        if self.kernel_is_to_blame(case, reference, found, limit):
-            return imprecise_kernel(where, difference)
-        return Outcome(FAILED, f"{where}: {difference}", found, limit, details)
+            measured.refusal = result
+        elif found > limit:
+            measured.mismatch = self.measure.mismatch(run)
+            works = not original or case.regime == LARGE_MEAN or found <= self._working(provider)
+            if works and self.kernel_is_to_blame(case, reference, found, limit):
+                measured.excuse = (
+                    "the fusion is right, but the runtime's kernel is imprecise "
+                    f"{measured.place}: {measured.difference}"
+                )
+        if original and not measured.fault:
+            measured.moved = self._moved(self.after, case, provider)
+        return measured
+
+    def _working(self, provider: str) -> float:
+        """Give the error up to which nodes count as working on a provider."""
+        return WORKING[narrowest(self.dtype, PROVIDERS[provider].computes_in or self.dtype)]
+
+    def _moved(self, runner: CutRunner, case: Case, provider: str) -> set[str]:
+        """Give the operators of a fusion that a provider leaves to the CPU."""
+        if case.regime == ORDINARY and self.stressed and PROVIDERS[provider].shows_placement:
+            return off_device(runner.profile(case, OWN, provider))
+        return set()
 
     def limit(self, case: Case) -> float:
         if self.options.tolerance is not None:
             return self.options.tolerance
         if case.regime == LARGE_MEAN and self.dtype == FLOAT:
-            return 10 * TOLERANCE[FLOAT]  # the rounding of a mean of 100 is left in data of size 1
-        return TOLERANCE[self.dtype]
+            return 10 * SITE[FLOAT]  # the rounding of a mean of 100 is left in data of size 1
+        return SITE[self.dtype]
 
     def raised_limit(self, case: Case, reference: Results) -> float:
-        """A replacement that agrees when nothing is rounded may round as the original does."""
+        """Give the limit for a replacement that may round as the original does.
+
+        It may if it agrees with the reference when nothing is rounded.
+        """
         nudged = case.nudged(ULP[DOUBLE if self.dtype == DOUBLE else FLOAT])
         noise = self._distance(self.before, nudged, reference, self.exact)
         limit = max(self.limit(case), MARGIN * _or_zero(noise))
-        for width in dict.fromkeys([self.exact, Precision(FLOAT)]):
+        for width in dict.fromkeys([self.exact, ALL_FLOAT32]):
             if self.after.loads(width):
                 if self._distance(self.after, case, reference, width) > limit:
                     return self.limit(case)
@@ -253,20 +292,10 @@ class Comparison:
         }
 
 
-def did_not_run(where: str, cause: Unrunnable, limit: float) -> Outcome:
-    reason = f"the replacement does not run (error inf, limit {limit:.1e}): {cause}"
-    return Outcome(FAILED, f"{where}: {reason}", math.inf, limit)
-
-
-def imprecise_kernel(where: str, difference: str) -> Outcome:
-    warning = f"the fusion is right, but the runtime's kernel is imprecise {where}: {difference}"
-    return Outcome(PASSED, warnings=[warning])
-
-
 def _divides_integers(node: Node) -> bool:
     return node.op in ("Div", "Mod") and node.graph.fact(node.input(0)).dtype not in FLOATS
 
 
 def _or_zero(error: float) -> float:
-    """An error without a size raises no limit."""
+    """Give 0 for an error without a size, so that it raises no limit."""
     return error if error < math.inf else 0.0

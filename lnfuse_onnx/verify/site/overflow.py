@@ -6,8 +6,8 @@ import numpy as np
 
 from ...base.dtypes import FLOAT16
 from ...base.limits import LARGEST_FLOAT16
+from ...execute.emulate import OWN, Precision
 from ...inputs.site_values import Case
-from .cut_model import OWN, Precision
 from .runner import CutRunner
 
 

@@ -12,6 +12,8 @@ import numpy as np
 from ...base.dtypes import FLOATS, Array, numpy_type
 from ...base.limits import SITE_SECONDS
 from ...base.providers import PROVIDERS
+from ...compare.draws import Results
+from ...execute.emulate import OWN, ROUNDED, Precision
 from ...execute.protocol import Feeds, ProfiledNode, SessionSettings, Unrunnable
 from ...execute.session import Session, SharedFeeds
 from ...execute.worker import Reply
@@ -19,12 +21,9 @@ from ...graph.sizes import unrounded
 from ...inputs.site_shapes import Sizing
 from ...inputs.site_values import Case
 from .cut import Cut
-from .cut_model import OWN, ROUNDED, Precision, as_model, layout
+from .cut_model import as_model, layout
 
 _FLOAT_TYPES = {numpy_type(dtype): dtype for dtype in FLOATS}
-
-Results = list[list[Any]]
-"""The outputs of each draw of a case."""
 
 _SMALL = SessionSettings(small=True)
 
@@ -201,7 +200,8 @@ class CutRunner:
             array = self._compute(name, value, dtype) if isinstance(value, Cut) else value
             if array.dtype not in _FLOAT_TYPES:
                 continue
-            if precision.width and sizing.shapes and array.size and (array == array.flat[0]).all():
+            is_widened = not precision.rounded and sizing.shapes
+            if is_widened and array.size and (array == array.flat[0]).all():
                 # A stored 1/N is rounded, and a large mean magnifies that without bound.
                 exact = unrounded(float(array.flat[0]), _FLOAT_TYPES[array.dtype], sizing.shapes[0])
                 array = np.full(array.shape, exact)

@@ -1,0 +1,93 @@
+"""The float16 model is really run: on the CPU provider, and on each device with its placement."""
+
+import numpy as np
+import pytest
+
+import lnfuse_onnx
+from lnfuse_onnx import LnfuseError, VerificationError
+from tests.support import CHAIN, model, weights
+
+X = np.random.default_rng(0).standard_normal((2, 5, 8)).astype(np.float32)
+
+
+def network(tail="z = MatMul (y, w)", **constants):
+    return model(CHAIN + tail, outputs="float[2,5,8] z", w=weights(8, 8) - 1, **constants)
+
+
+def convert(before=None, job="convert", **options):
+    return lnfuse_onnx.fuse(before or network(), float16=job, inputs=[{"x": X}], **options).report
+
+
+def test_the_written_model_is_run_on_the_cpu_and_loaded_with_the_optimiser_on():
+    report = convert(verify="none")
+    assert 0 < report["float16"]["error"]["cpu"] < 1e-2
+    assert report["verification"]["load"]["status"] == "passed"
+    assert "cpu" not in convert(job="check")["float16"]["error"]
+
+
+@pytest.mark.parametrize("verify", ["auto", "none"])
+@pytest.mark.parametrize("when", ["load", "run", "optimise"])
+def test_a_conversion_that_does_not_run_is_not_written(when, verify, fake):
+    fake(f"refuse {when} float16")
+    with pytest.raises(VerificationError, match="no such kernel") as caught:
+        convert(verify=verify)
+    assert caught.value.report["float16"]["verdict"] == "broken"
+
+
+@pytest.mark.parametrize("when", ["run", "optimise"])
+def test_a_conversion_that_gives_nan_is_not_written(when, fake):
+    fake(f"nan {when} float16")
+    with pytest.raises(VerificationError, match="NaN or infinity"):
+        convert()
+
+
+@pytest.mark.parametrize("provider", ["cpu", "cuda"])
+def test_a_real_run_has_three_times_the_limit(provider, fake):
+    fake("drift run float16", provider)
+    assert convert(provider=provider, tolerance=4e-3)["float16"]["error"]["after"] < 1e-2
+    with pytest.raises(VerificationError, match=rf"{provider}: error 1\.0e-02, limit 9\.0e-03"):
+        convert(provider=provider, tolerance=3e-3)
+
+
+def test_a_converted_node_that_leaves_the_device(fake):
+    fake("fall-back run float16", "cuda")
+    said = "in the float16 model, LayerNormalization, MatMul ran on the CPU, and not on cuda"
+    with pytest.raises(VerificationError, match=said):
+        convert(provider="cuda")
+    assert said in convert(job="check", provider="cuda")["warnings"]
+
+
+def test_a_node_that_was_never_on_the_device_is_not_blamed_on_float16(fake):
+    fake("fall-back run MatMul", "cuda")
+    assert convert(provider="cuda")["warnings"] == []
+
+
+def test_a_device_that_refuses_both_models_gives_no_verdict_and_says_so(fake):
+    fake("refuse load MatMul", "cuda")
+    report = convert(provider="cuda")
+    assert "cuda" not in report["float16"]["error"]
+    assert "float16 is not judged" in report["warnings"][-1]
+
+
+def test_a_run_that_lacks_the_memory_is_no_pass(fake):
+    fake("exhaust run float16")
+    with pytest.raises(LnfuseError, match="too little memory") as caught:
+        convert()
+    assert caught.value.exit_status == 2
+
+
+def test_the_fusion_keeps_its_tight_limit_when_the_model_is_converted(fake):
+    fake("nothing never")
+    checks = convert()["verification"]
+    assert (checks["model"]["status"], checks["model"]["limit"]) == ("passed", 1e-4)
+
+
+def test_every_output_of_a_skip_norm_is_emulated():
+    body = "x = Add (u, v2)\n" + CHAIN + "k = Sub (x, u)\n z = Mul (k, y)"
+    before = model(body, "float[2,5,8] u, float[2,5,8] v2", "float[2,5,8] z")
+    sample = {"u": X * 3000, "v2": X[::-1].copy()}  # the sum has no digits left for v2
+    options = {"target": "onnxruntime", "enable": "skip-norm", "inputs": [sample]}
+    with pytest.raises(VerificationError) as caught:
+        lnfuse_onnx.fuse(before, float16="check", **options)
+    assert caught.value.report["sites"][0]["op"].endswith("SkipLayerNormalization")
+    assert caught.value.report["float16"]["verdict"] == "broken"
