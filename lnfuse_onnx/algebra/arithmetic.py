@@ -9,28 +9,28 @@ from ..graph.graph import Node
 from . import polynomial as poly
 from .broadcast import broadcast
 from .context import Context
-from .operations import absolute, added, guarded_sum, raised
-from .value import Value, Values, doubted, flawed, only_first
+from .operations import absolute, guarded_sum, power_of, sum_of
+from .value import Value, Values, first_input, with_flaw, with_hazard
 
 
 def identity(context: Context, node: Node, values: Values) -> Value:
-    return only_first(values)
+    return first_input(values)
 
 
 def cast(context: Context, node: Node, values: Values) -> Value:
-    value = only_first(values)
+    value = first_input(values)
     if context.graph.fact(node.outputs[0]).dtype in FLOATS:
         return value
-    return flawed(value, "rounded", node)
+    return with_flaw(value, "rounded", node)
 
 
 def quantise(context: Context, node: Node, values: Values) -> Value:
-    return flawed(only_first(values), "quantised", node)
+    return with_flaw(first_input(values), "quantised", node)
 
 
 def negate(context: Context, node: Node, values: Values) -> Value:
-    value = only_first(values)
-    return value.holding(poly.scaled(value.polynomial, -1))
+    value = first_input(values)
+    return value.with_terms(poly.scaled(value.polynomial, -1))
 
 
 def add(context: Context, node: Node, values: Values) -> Value:
@@ -45,87 +45,87 @@ def add(context: Context, node: Node, values: Values) -> Value:
 
 def multiply(context: Context, node: Node, values: Values) -> Value:
     factors, result = broadcast(context, node, values)
-    return result.holding(reduce(poly.multiply, factors))
+    return result.with_terms(reduce(poly.multiply, factors))
 
 
 def divide(context: Context, node: Node, values: Values) -> Value:
     (dividend, divisor), result = broadcast(context, node, values)
-    return raised(context, node, result.holding(divisor), -1).times(dividend)
+    return power_of(context, node, result.with_terms(divisor), -1).times(dividend)
 
 
 def square_root(context: Context, node: Node, values: Values) -> Value:
-    return raised(context, node, only_first(values), 0.5)
+    return power_of(context, node, first_input(values), 0.5)
 
 
 def reciprocal(context: Context, node: Node, values: Values) -> Value:
-    return raised(context, node, only_first(values), -1)
+    return power_of(context, node, first_input(values), -1)
 
 
 def power(context: Context, node: Node, values: Values) -> Value | None:
     (base, exponent), result = broadcast(context, node, values)
-    value = result.holding(base)
+    value = result.with_terms(base)
     if set(exponent) == {poly.UNIT}:
-        return raised(context, node, value, exponent[poly.UNIT])
+        return power_of(context, node, value, exponent[poly.UNIT])
     if values[1]:
         return None
     # An exponent that is quantised, or an input, is read as the one that a norm has there.
     likely = 0.5 if poly.moments(base) else 2
-    return raised(context, node, flawed(value, "exponent", node), likely)
+    return power_of(context, node, with_flaw(value, "exponent", node), likely)
 
 
 def magnitude(context: Context, node: Node, values: Values) -> Value:
-    return absolute(context, only_first(values))
+    return absolute(context, first_input(values))
 
 
 def function(context: Context, node: Node, values: Values) -> Value:
     """Erf, Tanh, Exp or Log of anything."""
-    value = only_first(values)
-    return value.holding(poly.function(node.op, value.polynomial))
+    value = first_input(values)
+    return value.with_terms(poly.function(node.op, value.polynomial))
 
 
 def erfc(context: Context, node: Node, values: Values) -> Value:
     """ONNX has no such operator, and Keras exports it all the same."""
-    value = only_first(values)
+    value = first_input(values)
     erf = poly.function("Erf", value.polynomial)
-    return value.holding(poly.subtract(poly.number(1), erf))
+    return value.with_terms(poly.subtract(poly.number(1), erf))
 
 
 def log_of_moment(context: Context, node: Node, values: Values) -> Value | None:
     """A Log, where it may be the first half of a root of a variance: exp(−½ · log v)."""
-    value = only_first(values)
+    value = first_input(values)
     if not poly.moments(value.polynomial):
         return None
     if not poly.is_non_negative(value.polynomial):
-        value = doubted(value, "sign", node)
+        value = with_hazard(value, "sign", node)
     return function(context, node, [value])
 
 
 def exp_of_log(context: Context, node: Node, values: Values) -> Value | None:
     """exp(c · log v) is v to the power c."""
-    value = only_first(values)
+    value = first_input(values)
     if len(value.polynomial) != 1:
         return None
     [(monomial, factor)] = value.polynomial.items()
     inner = poly.lone_atom(monomial)
     if not isinstance(inner, poly.Function) or inner.op != "Log":
         return None
-    return raised(context, node, value.holding(inner.argument), factor)
+    return power_of(context, node, value.with_terms(inner.argument), factor)
 
 
 def alter(context: Context, node: Node, values: Values) -> Value | None:
     """An operator that no norm holds. Before any mean it starts a new x; later it is a flaw."""
     value = next(filter(None, values))
     if poly.has_atom(value.polynomial, poly.Mean):
-        return flawed(value, "altered", node)
+        return with_flaw(value, "altered", node)
     return None
 
 
 def accumulate(context: Context, node: Node, values: Values) -> Value | None:
     """A CumSum of squares or of a statistic is a flaw. One of the data starts a new x."""
-    value = only_first(values)
+    value = first_input(values)
     has_mean = poly.has_atom(value.polynomial, poly.Mean)
     if has_mean or any(poly.degree(monomial) == 2 for monomial in value.polynomial):
-        return flawed(value, "cumulative", node)
+        return with_flaw(value, "cumulative", node)
     return None
 
 
@@ -133,7 +133,7 @@ def batch_norm(context: Context, node: Node, values: Values) -> Value | None:
     """Keras hands BatchNormalization the statistics of its own input."""
     first = values[0]
     training = node.attribute("training_mode") or any(node.outputs[1:])
-    if first is None or context.open or training or not node.attribute("spatial", 1):
+    if first is None or context.unranked or training or not node.attribute("spatial", 1):
         return None
     # The four other operands lie along axis 1, and so before the spatial axes.
     spatial = max(len(first.layout) - 2, 0)
@@ -141,7 +141,7 @@ def batch_norm(context: Context, node: Node, values: Values) -> Value | None:
     data, scale, bias, mean, variance = operands
     epsilon = poly.number(node.attribute("epsilon", 1e-5))
 
-    inverse_root = raised(context, node, added(node, result, [variance, epsilon]), -0.5)
-    centred = added(node, inverse_root, [data, poly.scaled(mean, -1)])
+    inverse_root = power_of(context, node, sum_of(node, result, [variance, epsilon]), -0.5)
+    centred = sum_of(node, inverse_root, [data, poly.scaled(mean, -1)])
     scaled = reduce(poly.multiply, (centred.polynomial, inverse_root.polynomial, scale))
-    return added(node, centred, [scaled, bias])
+    return sum_of(node, centred, [scaled, bias])

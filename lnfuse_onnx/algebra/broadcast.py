@@ -23,8 +23,8 @@ def broadcast(
     `trailing` says how many axes of length 1 each operand is taken to have after its own.
     """
     trailing = trailing or [0] * len(values)
-    met = _met(node, values, trailing)
-    layout, floor = met.layout, met.floor
+    met = _broadcast_values(node, values, trailing)
+    layout, min_rank = met.layout, met.min_rank
     polynomials = []
     for name, value, ones in zip(node.inputs, values, trailing, strict=True):
         if value:
@@ -32,11 +32,11 @@ def broadcast(
             continue
         polynomial, layout = _free_operand(context, node, name, layout, ones)
         polynomials.append(polynomial)
-        floor = max(floor, context.graph.fact(name).rank or 0)
-    return polynomials, met._replace(polynomial={}, layout=layout, floor=floor)
+        min_rank = max(min_rank, context.graph.fact(name).rank or 0)
+    return polynomials, met._replace(polynomial={}, layout=layout, min_rank=min_rank)
 
 
-def _met(node: Node, values: Values, trailing: Sequence[int]) -> Value:
+def _broadcast_values(node: Node, values: Values, trailing: Sequence[int]) -> Value:
     """The operands that depend on x, broadcast together. Its polynomial means nothing."""
     present = []
     for value, ones in zip(values, trailing, strict=True):
@@ -47,7 +47,7 @@ def _met(node: Node, values: Values, trailing: Sequence[int]) -> Value:
 
     if len(present) == 1:
         return present[0]
-    _, layout, flaw, summed, floor, doubt, guards = present[0]
+    _, layout, flaw, summed, min_rank, hazard, guards = present[0]
     misaligned = None
     for other in present[1:]:
         both = layouts.merged(layout, other.layout)
@@ -55,10 +55,10 @@ def _met(node: Node, values: Values, trailing: Sequence[int]) -> Value:
             misaligned = Flaw("misaligned", node)
             both = max(layout, other.layout, key=len)
         layout = both
-        flaw, doubt = flaw or other.flaw, doubt or other.doubt
-        summed, floor = summed or other.summed, max(floor, other.floor)
+        flaw, hazard = flaw or other.flaw, hazard or other.hazard
+        summed, min_rank = summed or other.summed, max(min_rank, other.min_rank)
         guards += tuple(guard for guard in other.guards if guard not in guards)
-    return Value({}, layout, flaw or misaligned, summed, floor, doubt, guards)
+    return Value({}, layout, flaw or misaligned, summed, min_rank, hazard, guards)
 
 
 def _free_operand(
@@ -71,7 +71,7 @@ def _free_operand(
     shape = context.graph.fact(name).shape
     if shape is None:
         return _unranked_parameter(context, name, layout)
-    along = _axes_met(context, layout, shape + (1,) * ones)
+    along = _axes_along(context, layout, shape + (1,) * ones)
     parameter = Parameter(name, along[: len(shape)])
     layout = _filled(layout, along)
 
@@ -84,14 +84,14 @@ def _free_operand(
 
 def _unranked_parameter(context: Context, name: str, layout: Layout) -> tuple[Polynomial, Layout]:
     """A tensor of unknown rank may vary along any axis, so each axis must be in its place."""
-    own = layouts.own(context.shape)
+    own = layouts.identity(context.shape)
     along = tuple(slot.axes for slot in layout)
     if along != tuple(slot.axes for slot in own):
         raise Unsupported("a tensor of unknown rank meets axes that have moved")
     return poly.atom(Parameter(name, along)), own
 
 
-def _axes_met(context: Context, layout: Layout, shape: Shape) -> tuple[tuple[int, ...], ...]:
+def _axes_along(context: Context, layout: Layout, shape: Shape) -> tuple[tuple[int, ...], ...]:
     """For each axis of an operand, the axes of x that it varies along: none if its length is 1."""
     rank = len(context.shape)
     slots = layouts.padded(layout, len(shape))

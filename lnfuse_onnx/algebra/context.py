@@ -21,7 +21,7 @@ from . import polynomial as poly
 from .polynomial import Polynomial
 from .value import Value
 
-_OPEN_RANK = 6
+_ASSUMED_RANK = 6
 """An x of unknown rank is given this many axes, and only negative ones may be named."""
 
 
@@ -34,12 +34,12 @@ class Context(ABC):
         self.lengths = {symbol: dim for symbol, dim in lengths.items() if dim != 0}
         """No length is taken to be 0, as a mean divides by it."""
         shape = graph.fact(x).shape
-        self.open = shape is None
+        self.unranked = shape is None
         """Whether the rank of x is unknown. `shape` then holds only its last axes."""
         if shape is None:
-            shape = tuple(graph.trailing(x, axis) for axis in range(-_OPEN_RANK, 0))
+            shape = tuple(graph.trailing(x, axis) for axis in range(-_ASSUMED_RANK, 0))
         self.shape: Shape = shape
-        self.input = poly.Input(frozenset(layouts.full_axes(layouts.own(shape))))
+        self.input = poly.Input(frozenset(layouts.full_axes(layouts.identity(shape))))
         """x, as an atom."""
 
     @abstractmethod
@@ -68,7 +68,11 @@ class Context(ABC):
     def _computed_from_lengths(self, name: str) -> float | None:
         """The value of arithmetic such as N − 1, which is no Size, once N is assumed."""
         graph, node = self.graph, self.graph.original_producer(name)
-        if node is None or node.op not in BINARY_ARITHMETIC or not folding.measures(graph, name):
+        if (
+            node is None
+            or node.op not in BINARY_ARITHMETIC
+            or not folding.is_shape_arithmetic(graph, name)
+        ):
             return None
         left, right = map(self.uniform, node.inputs)
         if not isinstance(left, int | float) or not isinstance(right, int | float):

@@ -8,12 +8,12 @@ from ..graph import ops
 from ..graph.errors import Unreadable
 from ..graph.graph import Graph, Node, data_inputs
 from ..graph.sizes import Dim
-from . import domain
 from . import layout as layouts
 from . import polynomial as poly
+from . import precision
 from .context import Context
-from .meanings import MEANING, POINTWISE_MEANING, understands
-from .value import Value, doubted
+from .handlers import HANDLERS, POINTWISE_HANDLERS, has_handler
+from .value import Value, with_hazard
 
 _DEEPEST = 48
 _MOST_TENSORS = 400
@@ -39,7 +39,7 @@ class Algebra(Context):
     ) -> None:
         super().__init__(graph, x, lengths or {})
         self.pointwise = pointwise
-        value = Value(poly.atom(self.input), layouts.own(self.shape))
+        value = Value(poly.atom(self.input), layouts.identity(self.shape))
         self._values: dict[str, Value | None] = {x: value}
         self._most_values = _MOST_TENSORS
         origin = self._add_views(value)
@@ -52,7 +52,7 @@ class Algebra(Context):
         Returns the node that makes the earliest of them, or x itself.
         """
         node = self.graph.producers.get(self.x)
-        if self.open:
+        if self.unranked:
             return node
         while node and node.op in ops.RESHAPES and not node.is_new:
             source = node.inputs[0]
@@ -71,7 +71,7 @@ class Algebra(Context):
             self._most_values = len(self._values) + _MOST_TENSORS
         node, result = self.graph.producers.get(name), None
         near = depth < _DEEPEST and len(self._values) < self._most_values
-        if near and node and node.position > self._start and understands(node, self.pointwise):
+        if near and node and node.position > self._start and has_handler(node, self.pointwise):
             result = self._evaluate(node, depth)
         self._values[name] = result
         return result
@@ -80,13 +80,13 @@ class Algebra(Context):
         values = [self.value(operand, depth + 1) for operand in data_inputs(node)]
         if not any(values):
             return None
-        meaning = (POINTWISE_MEANING if self.pointwise else MEANING)[node.op]
+        handler = (POINTWISE_HANDLERS if self.pointwise else HANDLERS)[node.op]
         try:
-            result = meaning(self, node, values)
+            result = handler(self, node, values)
         except Unreadable:
             return None
         if result and node.op in _RESCALING:
             dtype = self.graph.fact(node.outputs[0]).dtype
-            if domain.leaves_range(result.polynomial, dtype, self.max_magnitude):
-                return doubted(result, "range", node)
+            if precision.leaves_range(result.polynomial, dtype, self.max_magnitude):
+                return with_hazard(result, "range", node)
         return result

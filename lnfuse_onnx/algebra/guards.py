@@ -17,8 +17,8 @@ from . import polynomial as poly
 from .broadcast import broadcast
 from .context import Context
 from .layout import Slot
-from .operations import added, as_deviation, guarded_sum, raised
-from .value import Guard, Value, Values, guarded, only_first
+from .operations import as_deviation, guarded_sum, power_of, sum_of
+from .value import Guard, Value, Values, first_input, with_guard
 
 _MVN_EPSILON = 1e-9
 """What ONNX's definition of MeanVarianceNormalization adds to the deviation."""
@@ -37,7 +37,7 @@ def clamp(context: Context, node: Node, values: Values) -> Value | None:
         return arithmetic.alter(context, node, [value])
     if floor == 0:
         return value
-    return guarded(value, Guard("floor", node, poly.moments(value.polynomial)[0].axes, size))
+    return with_guard(value, Guard("floor", node, poly.moments(value.polynomial)[0].axes, size))
 
 
 def _floored(context: Context, node: Node, values: Values) -> tuple[Value, Any]:
@@ -50,7 +50,7 @@ def _floored(context: Context, node: Node, values: Values) -> tuple[Value, Any]:
     operands, result = broadcast(context, node, values)
     numbers = [operand.get(poly.UNIT, 0) for operand in operands if set(operand) <= {poly.UNIT}]
     only_numbers = len(numbers) == len(operands) - 1
-    return result.holding(value.polynomial), max(numbers, default=0) if only_numbers else None
+    return result.with_terms(value.polynomial), max(numbers, default=0) if only_numbers else None
 
 
 def _limit(clip: Node, index: int, attribute: str, default: float) -> Any:
@@ -64,27 +64,29 @@ def lp_normalization(context: Context, node: Node, values: Values) -> Value | No
     """x / √Σx², except that a row of zeros stays zero."""
     if node.attribute("p", 2) != 2:
         return None
-    value, axes = _over(context, node, only_first(values), [node.attribute("axis", -1)])
+    value, axes = _named_axes(context, node, first_input(values), [node.attribute("axis", -1)])
     mean_square = poly.mean(poly.power(value.polynomial, 2), axes)
-    total = value.holding(mean_square).times(context.count(axes))
-    result = raised(context, node, total, -0.5).times(value.polynomial)
-    return guarded(result, Guard("zero", node, axes))
+    total = value.with_terms(mean_square).times(context.count(axes))
+    result = power_of(context, node, total, -0.5).times(value.polynomial)
+    return with_guard(result, Guard("zero", node, axes))
 
 
 def mean_variance_normalization(context: Context, node: Node, values: Values) -> Value | None:
     """(x − E[x]) / (√Var[x] + 1e-9). Before opset 9 the operator had other attributes."""
     if node.graph.opset < 9:
         return None
-    value, axes = _over(context, node, only_first(values), node.attribute("axes", [0, 2, 3]))
+    value, axes = _named_axes(context, node, first_input(values), node.attribute("axes", [0, 2, 3]))
     data = value.polynomial
-    centred = added(node, value, [data, poly.scaled(poly.mean(data, axes), -1)])
-    deviation = raised(context, node, centred.holding(poly.variance(data, axes)), 0.5)
+    centred = sum_of(node, value, [data, poly.scaled(poly.mean(data, axes), -1)])
+    deviation = power_of(context, node, centred.with_terms(poly.variance(data, axes)), 0.5)
     addends = [deviation.polynomial, poly.number(_MVN_EPSILON)]
     divisor = guarded_sum(context, node, deviation, addends)
-    return raised(context, node, divisor, -1).times(centred.polynomial)
+    return power_of(context, node, divisor, -1).times(centred.polynomial)
 
 
-def _over(context: Context, node: Node, value: Value, named: list[int]) -> tuple[Value, poly.Axes]:
+def _named_axes(
+    context: Context, node: Node, value: Value, named: list[int]
+) -> tuple[Value, poly.Axes]:
     """The value, and the axes of x that a node's own axes stand for."""
     positions, value = movement.named_slots(context, node, value, named, len(value.layout))
     return value, frozenset(layouts.full_axes([value.layout[place] for place in positions]))
@@ -100,7 +102,7 @@ def where(context: Context, node: Node, values: Values) -> Value | None:
     (_, number, polynomial), result = broadcast(context, node, [test, values[1], values[2]])
     if not set(number) <= {poly.UNIT}:
         raise Unsupported("the filler widens the data")
-    return guarded(result.holding(polynomial), Guard("constant", node, axes))
+    return with_guard(result.with_terms(polynomial), Guard("constant", node, axes))
 
 
 def _constant_rows(context: Context, condition: str) -> tuple[Value, poly.Axes] | None:
@@ -134,6 +136,6 @@ def _equal_extremes(context: Context, equal: Node) -> tuple[Value, poly.Axes] | 
     named = [reduced_axes(end, rank) for end in ends]
     if named[0] != named[1] or not all(end.attribute("keepdims", 1) for end in ends):
         return None
-    value, axes = _over(context, equal, value, named[0])
+    value, axes = _named_axes(context, equal, value, named[0])
     layout = tuple(Slot(slot.axes) if axes & set(slot.axes) else slot for slot in value.layout)
     return value._replace(layout=layout), axes

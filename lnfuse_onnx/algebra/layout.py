@@ -25,7 +25,7 @@ class Slot(NamedTuple):
 Layout = tuple[Slot, ...]
 
 
-def own(shape: Shape) -> Layout:
+def identity(shape: Shape) -> Layout:
     """The layout of x itself."""
     return tuple(Slot((axis,), dim != 1) for axis, dim in enumerate(shape, -len(shape)))
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from ..graph import folding
 from ..graph.errors import Unsupported
 from ..graph.graph import Node
-from ..graph.sizes import Shape, Size, refine, symbols
+from ..graph.sizes import Shape, Size, common_factors, symbols
 from . import arithmetic
 from . import layout as layouts
 from . import polynomial as poly
 from .context import Context
 from .layout import Slot
-from .value import Value, Values, flawed, only_first
+from .value import Value, Values, first_input, with_flaw
 
 
 def named_slots(
@@ -21,12 +21,12 @@ def named_slots(
 
     The value gains a flaw if the node counts from the front of a tensor of unknown rank.
     """
-    if not context.open and not _has_a_slot_for_each_axis(node, value):
+    if not context.unranked and not _has_a_slot_for_each_axis(node, value):
         raise Unsupported("the rank of the operand is not known")
     if not all(-rank <= axis < rank for axis in axes):
         raise Unsupported("an axis is out of range")
-    if context.open and any(axis >= 0 for axis in axes):
-        value = flawed(value, "rank", node)
+    if context.unranked and any(axis >= 0 for axis in axes):
+        value = with_flaw(value, "rank", node)
     return {axis % rank for axis in axes}, value
 
 
@@ -35,8 +35,8 @@ def _has_a_slot_for_each_axis(node: Node, value: Value) -> bool:
 
 
 def transpose(context: Context, node: Node, values: Values) -> Value | None:
-    value = only_first(values)
-    if context.open or not _has_a_slot_for_each_axis(node, value):
+    value = first_input(values)
+    if context.unranked or not _has_a_slot_for_each_axis(node, value):
         return None
     axes = list(range(len(value.layout)))
     perm = node.attribute("perm") or axes[::-1]
@@ -47,17 +47,17 @@ def transpose(context: Context, node: Node, values: Values) -> Value | None:
 
 def reshape(context: Context, node: Node, values: Values) -> Value | None:
     """Reshape, Flatten, Squeeze and Unsqueeze. All are read from the shape of their result."""
-    value = only_first(values)
+    value = first_input(values)
     axes = folding.integers(node, "axes", 1) if node.op in ("Squeeze", "Unsqueeze") else None
-    if context.open and axes:  # there is no such shape, but the axes say enough
+    if context.unranked and axes:  # there is no such shape, but the axes say enough
         return _squeezed_or_unsqueezed(context, node, value, axes)
 
     target = context.graph.fact(node.outputs[0]).shape
-    if context.open or target is None:
+    if context.unranked or target is None:
         return _misplaced_statistic(context, node, value)
     layout = layouts.regrouped(value.layout, context.shape, target)
     if layout is not None:
-        return value._replace(layout=layout, floor=0)
+        return value._replace(layout=layout, min_rank=0)
     if _is_statistic(value):
         return _misplaced_statistic(context, node, value)
     return _split(context, node, value, target)
@@ -83,15 +83,15 @@ def _split(context: Context, node: Node, value: Value, target: Shape) -> Value |
     The result is a new x. It is followed here, with a flaw, only to explain a norm that takes its
     statistics after the split and applies them before it.
     """
-    in_order = layouts.full_axes(value.layout) == layouts.full_axes(layouts.own(context.shape))
-    pieces = refine(context.shape, target) if in_order else None
+    in_order = layouts.full_axes(value.layout) == layouts.full_axes(layouts.identity(context.shape))
+    pieces = common_factors(context.shape, target) if in_order else None
     if not pieces:
         return None
     slots = []
     for axis in range(-len(target), 0):
         sources = tuple(source for source, destination, _ in pieces if destination == axis)
         slots.append(Slot(sources, full=bool(sources)))
-    return flawed(value._replace(layout=tuple(slots)), "split", node)
+    return with_flaw(value._replace(layout=tuple(slots)), "split", node)
 
 
 def _is_statistic(value: Value) -> bool:
@@ -108,16 +108,16 @@ def _misplaced_statistic(context: Context, node: Node, value: Value) -> Value | 
         return None
     full = layouts.full_axes(value.layout)
     layout = tuple(Slot((axis,), axis in full) for axis in range(-len(context.shape), 0))
-    return flawed(value._replace(layout=layout), "reshaped", node)
+    return with_flaw(value._replace(layout=layout), "reshaped", node)
 
 
 def gather(context: Context, node: Node, values: Values) -> Value | None:
-    return _misplaced_statistic(context, node, only_first(values))
+    return _misplaced_statistic(context, node, first_input(values))
 
 
 def expand(context: Context, node: Node, values: Values) -> Value | None:
     """Expand and Tile."""
-    value = only_first(values)
+    value = first_input(values)
     if model := _expanded_like(context, node):
         if layout := layouts.merged(value.layout, model.layout):
             return value._replace(layout=layout)
@@ -152,7 +152,7 @@ def _stretched(context: Context, node: Node, value: Value) -> Value | None:
 def where(context: Context, node: Node, values: Values) -> Value | None:
     """A Where whose condition is known is one branch, broadcast with the other two operands."""
     condition, if_true, if_false = node.inputs
-    holds = _verdict(context, condition)
+    holds = _condition_value(context, condition)
     if holds is None:
         return arithmetic.alter(context, node, values)
     value, unused = (values[1], if_false) if holds else (values[2], if_true)
@@ -163,7 +163,7 @@ def where(context: Context, node: Node, values: Values) -> Value | None:
     return _stretched(context, node, value)
 
 
-def _verdict(context: Context, condition: str) -> bool | None:
+def _condition_value(context: Context, condition: str) -> bool | None:
     """Whether a condition holds, if it is constant or compares a count of x's elements with 0.
 
     Exporters guard a mean against a count of 0, for which the result is empty anyway.

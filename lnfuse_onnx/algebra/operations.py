@@ -6,27 +6,27 @@ import math
 from collections.abc import Sequence
 
 from ..graph.graph import Node
-from . import domain
 from . import polynomial as poly
+from . import precision
 from .context import Context
 from .polynomial import Polynomial
-from .value import Guard, Value, doubted, guarded
+from .value import Guard, Value, with_guard, with_hazard
 
 _TINY_EPSILON = 1.5e-7
 """The largest that is a guard outside a root. It changes a row of spread 3e-3 by 5e-5 of itself."""
 
 
-def added(node: Node, value: Value, addends: Sequence[Polynomial]) -> Value:
+def sum_of(node: Node, value: Value, addends: Sequence[Polynomial]) -> Value:
     """`value`, holding the sum of some polynomials."""
-    total = value.holding(poly.add(*addends))
-    if domain.rounds(addends, total.polynomial):
-        return doubted(total, "cancels", node)
+    total = value.with_terms(poly.add(*addends))
+    if precision.rounds(addends, total.polynomial):
+        return with_hazard(total, "cancels", node)
     return total
 
 
 def guarded_sum(context: Context, node: Node, value: Value, addends: Sequence[Polynomial]) -> Value:
     """A sum, in which a tiny number that is added to a deviation is a guard."""
-    total = added(node, value, addends)
+    total = sum_of(node, value, addends)
     epsilon = total.polynomial.get(poly.UNIT, 0)
     if epsilon <= 0 or len(total.polynomial) != 2:
         return total
@@ -34,7 +34,9 @@ def guarded_sum(context: Context, node: Node, value: Value, addends: Sequence[Po
     size = as_deviation(context, rest, epsilon) if _root_of(rest) else None
     if size is None or size > _TINY_EPSILON:
         return total
-    return guarded(total.holding(rest), Guard("outside", node, poly.moments(rest)[0].axes, size))
+    return with_guard(
+        total.with_terms(rest), Guard("outside", node, poly.moments(rest)[0].axes, size)
+    )
 
 
 def _root_of(polynomial: Polynomial) -> Polynomial | None:
@@ -62,23 +64,23 @@ def as_deviation(context: Context, statistic: Polynomial, number: float) -> floa
     return math.sqrt(number / coefficient)
 
 
-def raised(context: Context, node: Node, value: Value, exponent: float) -> Value:
+def power_of(context: Context, node: Node, value: Value, exponent: float) -> Value:
     base = value.polynomial
     is_root = exponent % 1 != 0
     if is_root and not poly.is_non_negative(base):
-        value = doubted(value, "sign", node)
+        value = with_hazard(value, "sign", node)
     if (is_root or exponent < 0) and (factor := poly.leading_factor(base)):
         # N·E[x²] is a sum of squares that has not been divided by its count N.
         counts = (context.count(moment.axes) for moment in poly.moments(base))
         value = value._replace(summed=any(poly.equal(factor, count) for count in counts))
-    return value.holding(poly.power(base, exponent))
+    return value.with_terms(poly.power(base, exponent))
 
 
 def absolute(context: Context, value: Value) -> Value:
     """|v| = √(v²). A variance is left as it is."""
     if _is_variance(context, value.polynomial):
         return value
-    return value.holding(poly.power(poly.power(value.polynomial, 2), 0.5))
+    return value.with_terms(poly.power(poly.power(value.polynomial, 2), 0.5))
 
 
 def _is_variance(context: Context, polynomial: Polynomial) -> bool:

@@ -25,7 +25,7 @@ _CANCELLED = 1e-11
 """A sum that is this small a share of its last addend is what rounding left of 0."""
 _ODD_FUNCTIONS = frozenset({"Erf", "Tanh"})
 
-_remembered = lru_cache(maxsize=1024)
+_cached = lru_cache(maxsize=1024)
 """For pure functions. The norms of a model ask the same few questions, as x has no name here."""
 
 Axes = frozenset[int]
@@ -147,7 +147,7 @@ def power(base: Polynomial, exponent: float) -> Polynomial:
     return dict(_power(tuple(base.items()), exponent))
 
 
-@_remembered
+@_cached
 def _power(terms: _Terms, exponent: float) -> Polynomial:
     base = dict(terms)
     if exponent == 1:
@@ -214,7 +214,7 @@ def is_non_negative(polynomial: Polynomial) -> bool:
     return _is_non_negative(tuple(polynomial.items()))
 
 
-@_remembered
+@_cached
 def _is_non_negative(terms: _Terms) -> bool:
     polynomial = dict(terms)
     if _has_no_negative_term(polynomial) or _is_binomial_square(polynomial):
@@ -269,7 +269,7 @@ def mean(polynomial: Polynomial, axes: Axes) -> Polynomial:
     return _collect((_mean_of(monomial, axes), value) for monomial, value in polynomial.items())
 
 
-@_remembered
+@_cached
 def _mean_of(monomial: Monomial, axes: Axes) -> Monomial:
     """The factors that do not vary along the axes move out. A mean of a mean is one mean."""
     inside = frozenset((item, times) for item, times in monomial if varies(item) & axes)
@@ -310,7 +310,7 @@ def has_atom(monomials: Iterable[Monomial], kind: type | UnionType) -> bool:
     return any(isinstance(item, kind) for item in atoms(monomials))
 
 
-@_remembered
+@_cached
 def _atoms_in(monomial: Monomial) -> tuple[Any, ...]:
     found = []
     for item, _ in monomial:
@@ -322,7 +322,7 @@ def _atoms_in(monomial: Monomial) -> tuple[Any, ...]:
     return tuple(found)
 
 
-@_remembered
+@_cached
 def degree(monomial: Monomial) -> float:
     """The power of x itself, outside any mean."""
     return next((times for item, times in monomial if isinstance(item, Input)), 0)
@@ -342,7 +342,7 @@ def leading_factor(polynomial: Polynomial) -> Polynomial | None:
     return None
 
 
-@_remembered
+@_cached
 def _beside_mean_square(monomial: Monomial) -> Monomial | None:
     """The lengths, where a monomial is E[x²] times lengths alone."""
     lengths = frozenset((item, times) for item, times in monomial if isinstance(item, Length))
@@ -354,7 +354,7 @@ def equal(one: Polynomial, other: Polynomial) -> bool:
     return not subtract(one, other)
 
 
-@_remembered
+@_cached
 def _product(one: Monomial, other: Monomial) -> Monomial:
     if not one or not other:
         return one or other

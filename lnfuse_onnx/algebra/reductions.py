@@ -18,8 +18,8 @@ from . import polynomial as poly
 from .context import Context
 from .layout import Slot
 from .movement import named_slots
-from .operations import absolute, added, raised
-from .value import Value, Values, flawed, only_first
+from .operations import absolute, power_of, sum_of
+from .value import Value, Values, first_input, with_flaw
 
 REDUCTIONS = ops.MEANS | {"ReduceSum", "ReduceSumSquare", "ReduceL1", "ReduceL2"}
 
@@ -39,19 +39,19 @@ def reduction(context: Context, node: Node, values: Values) -> Value:
     if node.op == "Einsum":
         value = arithmetic.multiply(context, node, values)
     else:
-        value = only_first(values)
+        value = first_input(values)
     rank = len(value.layout)
     try:
         axes = _axes_of(node, rank)
     except Varies:
-        axes, value = [-1], flawed(value, "axes", node)
+        axes, value = [-1], with_flaw(value, "axes", node)
     positions, value = named_slots(context, node, value, axes, rank)
     along = layouts.full_axes([value.layout[position] for position in positions])
 
     if node.op == "ReduceL1":
         value = absolute(context, value)
     elif node.op in ("ReduceSumSquare", "ReduceL2"):
-        value = value.holding(poly.power(value.polynomial, 2))
+        value = value.with_terms(poly.power(value.polynomial, 2))
     value = _mean(node, value, along) if node.op in ops.MEANS else _sum(context, node, value, along)
 
     keeps_axes = node.op != "Einsum" and node.attribute("keepdims", 1) == 1
@@ -62,12 +62,12 @@ def reduction(context: Context, node: Node, values: Values) -> Value:
         elif keeps_axes:
             slots.append(Slot(slot.axes, full=False))
     value = value._replace(layout=tuple(slots))
-    return raised(context, node, value, 0.5) if node.op == "ReduceL2" else value
+    return power_of(context, node, value, 0.5) if node.op == "ReduceL2" else value
 
 
 def product(context: Context, node: Node, values: Values) -> Value | None:
     """A MatMul, Gemm or Conv whose weights are one number is that number times a sum."""
-    value, summation = only_first(values), products.summation(node)
+    value, summation = first_input(values), products.summation(node)
     factor = context.uniform(node.inputs[1])
     offset = context.uniform(node.inputs[2]) if node.input(2) else 0.0
     if summation is None or factor is None or offset is None:
@@ -84,7 +84,7 @@ def product(context: Context, node: Node, values: Values) -> Value | None:
     total = _sum(context, node, value, along)._replace(layout=tuple(slots))
     scaled = total.times(poly.number(factor * _coefficient(context, node, "alpha")))
     bias = poly.number(offset * _coefficient(context, node, "beta"))
-    return added(node, total, [scaled.polynomial, bias])
+    return sum_of(node, total, [scaled.polynomial, bias])
 
 
 def _coefficient(context: Context, node: Node, name: str) -> float:
@@ -99,7 +99,7 @@ def _mean(node: Node, value: Value, along: Sequence[int]) -> Value:
     """The mean is taken term by term, to notice terms that cancel in it."""
     axes = frozenset(along)
     means = [poly.mean({monomial: factor}, axes) for monomial, factor in value.polynomial.items()]
-    return added(node, value, means)
+    return sum_of(node, value, means)
 
 
 def _sum(context: Context, node: Node, value: Value, along: Sequence[int]) -> Value:

@@ -29,7 +29,7 @@ class Guard(NamedTuple):
 
 
 class Value(NamedTuple):
-    """A tensor in terms of x. The polynomial can be trusted if there is no flaw and no doubt."""
+    """A tensor in terms of x. The polynomial can be trusted if there is no flaw and no hazard."""
 
     polynomial: Polynomial
     layout: Layout
@@ -37,40 +37,40 @@ class Value(NamedTuple):
     """The first node on the way that does not compute what the polynomial says."""
     summed: bool = False
     """Whether a root was taken of a sum of squares that no count had divided, as in an L2 norm."""
-    floor: int = 0
+    min_rank: int = 0
     """The highest rank among the parameters and constants that were broadcast into it.
     The tensor has at least this many axes, even where the rank of x is unknown."""
-    doubt: Flaw | None = None
+    hazard: Flaw | None = None
     """The first node at which floating point parts from the polynomial. It forbids fusing as a
     flaw does, and is given as the reason only where the polynomial is a norm."""
     guards: tuple[Guard, ...] = ()
     """With any, the polynomial does not hold for rows that are nearly zero or constant."""
 
-    def holding(self, polynomial: Polynomial) -> Value:
+    def with_terms(self, polynomial: Polynomial) -> Value:
         """The same value with another polynomial."""
         return Value(polynomial, *self[1:])
 
     def times(self, factor: Polynomial) -> Value:
-        return self.holding(multiply(factor, self.polynomial))
+        return self.with_terms(multiply(factor, self.polynomial))
 
 
 Values = list[Value | None]
 """The values of a node's operands. None stands for an operand that has none."""
 
 
-def flawed(value: Value, kind: str, node: Node) -> Value:
+def with_flaw(value: Value, kind: str, node: Node) -> Value:
     return value._replace(flaw=value.flaw or Flaw(kind, node))
 
 
-def doubted(value: Value, kind: str, node: Node) -> Value:
-    return value._replace(doubt=value.doubt or Flaw(kind, node))
+def with_hazard(value: Value, kind: str, node: Node) -> Value:
+    return value._replace(hazard=value.hazard or Flaw(kind, node))
 
 
-def guarded(value: Value, guard: Guard) -> Value:
+def with_guard(value: Value, guard: Guard) -> Value:
     return value._replace(guards=(*value.guards, guard))
 
 
-def only_first(values: Values) -> Value:
+def first_input(values: Values) -> Value:
     """The first operand's value, for a node whose other operands must be free of x."""
     if values[0] is None or any(values[1:]):
         raise Unsupported("an operand other than the first depends on x")

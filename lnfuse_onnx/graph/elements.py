@@ -46,7 +46,7 @@ _MAY_BE_SYMBOLIC = FLOATS | {INT64, onnx.TensorProto.INT32, BOOL}
 """The other types are so narrow that a length might wrap around in them."""
 
 
-def by_numpy(function: Callable[..., Any], *arguments: Any) -> Any:
+def call_numpy(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call one of numpy's own functions on a model's values. If it refuses, they are at fault."""
     try:
         return function(*arguments)
@@ -58,19 +58,19 @@ def is_symbolic(array: Array) -> bool:
     return array.dtype == object
 
 
-def settled(array: Array, dtype: int) -> Array | None:
+def as_dtype(array: Array, dtype: int) -> Array | None:
     """The array as `dtype` stores it. It stays symbolic while any element is no number."""
     kind = numpy_type(dtype)
     if array.dtype == kind:
         return array
     if not is_symbolic(array) or all(map(_is_number, array.flat)):
-        converted: Array = by_numpy(array.astype, kind)
+        converted: Array = call_numpy(array.astype, kind)
         return converted
     if dtype not in _MAY_BE_SYMBOLIC:
         return None
 
     def as_stored(item: Any) -> Any:
-        return by_numpy(np.array(item, object).astype, kind).item() if _is_number(item) else item
+        return call_numpy(np.array(item, object).astype, kind).item() if _is_number(item) else item
 
     return _each(as_stored, array)
 
@@ -96,9 +96,9 @@ def _on_numbers(op: str, arrays: list[Array], dtype: int) -> Array | None:
         arrays = [array.astype(np.float64) for array in arrays]
     result, *others = arrays
     if ufunc.nin == 1:
-        return np.asarray(by_numpy(ufunc, result))
+        return np.asarray(call_numpy(ufunc, result))
     for other in others:
-        result = np.asarray(by_numpy(ufunc, result, other))
+        result = np.asarray(call_numpy(ufunc, result, other))
         if floating:
             result = rounded(result, dtype)
     if op == "Pow" and not floating:  # runtimes take an integer's power in floating point
@@ -113,7 +113,7 @@ def _each(function: Callable[..., Any], *arrays: Array) -> Array:
     def where_known(*items: Any) -> Any:
         return None if any(item is None for item in items) else function(*items)
 
-    by_numpy(np.broadcast, *arrays)
+    call_numpy(np.broadcast, *arrays)
     return np.asarray(np.frompyfunc(where_known, len(arrays), 1)(*arrays), dtype=object)
 
 
@@ -172,7 +172,7 @@ _ON_LENGTHS: dict[str, Callable[..., Any]] = {
 
 
 def castable(array: Array, source: int, dtype: int) -> Array | None:
-    """What `settled` must convert for a Cast; None if runtimes saturate or round it differently."""
+    """What `as_dtype` must convert; None if runtimes saturate or round it differently."""
     if source == dtype:
         return array
     if is_symbolic(array):

@@ -16,7 +16,7 @@ import onnx
 from ..base.dtypes import FLOAT, Array, narrowest, rounded
 from ..base.limits import MAX_FOLDED
 from . import elements
-from .elements import by_numpy, is_symbolic
+from .elements import call_numpy, is_symbolic
 from .errors import Malformed, Unreadable, Varies
 from .graph import Graph, Node, data_inputs
 from .node import axis_index, permutation, same_length
@@ -103,7 +103,7 @@ def stored_type(graph: Graph, name: str) -> int:
     return narrowest(*types)
 
 
-def measures(graph: Graph, name: str, depth: int = 4) -> bool:
+def is_shape_arithmetic(graph: Graph, name: str, depth: int = 4) -> bool:
     """Whether a tensor is a few steps of arithmetic on lengths and constants alone."""
     graph = graph.scope_of(name) or graph
     fact, node = graph.fact(name), graph.original_producer(name)
@@ -111,7 +111,7 @@ def measures(graph: Graph, name: str, depth: int = 4) -> bool:
         return True
     if depth == 0 or node is None or node.op not in FOLDED:
         return False
-    return all(measures(graph, item, depth - 1) for item in node.inputs[:3])
+    return all(is_shape_arithmetic(graph, item, depth - 1) for item in node.inputs[:3])
 
 
 def literal(node: Node) -> onnx.TensorProto | None:
@@ -190,7 +190,7 @@ def fold(node: Node, arrays: list[Array], dtype: int, shape: tuple[int, ...]) ->
             result = _compute(node, arrays, dtype, shape)
             if result is None:
                 return None
-            return elements.settled(by_numpy(np.asarray(result).reshape, shape), dtype)
+            return elements.as_dtype(call_numpy(np.asarray(result).reshape, shape), dtype)
     except Unreadable:
         return None
 
@@ -207,11 +207,11 @@ def _compute(node: Node, arrays: list[Array], dtype: int, shape: tuple[int, ...]
 
 
 def _concat(node: Node, arrays: list[Array], shape: tuple[int, ...]) -> Any:
-    return by_numpy(np.concatenate, arrays, node.attribute("axis", 1))
+    return call_numpy(np.concatenate, arrays, node.attribute("axis", 1))
 
 
 def _constant_of_shape(node: Node, arrays: list[Array], shape: tuple[int, ...]) -> Any:
-    return by_numpy(np.full, shape, filler(node))
+    return call_numpy(np.full, shape, filler(node))
 
 
 def _dequantize(node: Node, arrays: list[Array], shape: tuple[int, ...]) -> Any:
@@ -226,14 +226,14 @@ def _dequantize(node: Node, arrays: list[Array], shape: tuple[int, ...]) -> Any:
 
 
 def _expand(node: Node, arrays: list[Array], shape: tuple[int, ...]) -> Any:
-    return by_numpy(np.broadcast_to, arrays[0], shape)
+    return call_numpy(np.broadcast_to, arrays[0], shape)
 
 
 def _gather(node: Node, arrays: list[Array], shape: tuple[int, ...]) -> Any:
     data, indices = arrays
     if is_symbolic(indices):
         return None
-    return by_numpy(np.take, data, indices.astype(np.int64), node.attribute("axis", 0))
+    return call_numpy(np.take, data, indices.astype(np.int64), node.attribute("axis", 0))
 
 
 def _product(node: Node, arrays: list[Array], shape: tuple[int, ...]) -> Any:
@@ -263,7 +263,7 @@ def _transpose(node: Node, arrays: list[Array], shape: tuple[int, ...]) -> Any:
 
 
 def _where(node: Node, arrays: list[Array], shape: tuple[int, ...]) -> Any:
-    return None if is_symbolic(arrays[0]) else by_numpy(np.where, *arrays)
+    return None if is_symbolic(arrays[0]) else call_numpy(np.where, *arrays)
 
 
 _FOLDERS: dict[str, Callable[[Node, list[Array], tuple[int, ...]], Any]] = {

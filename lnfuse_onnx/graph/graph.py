@@ -123,11 +123,11 @@ class Node:
             if attribute.name != name:
                 continue
             if attribute.ref_attr_name:
-                return self._passed_in(attribute, default)
+                return self._from_caller(attribute, default)
             return _value_of(attribute, default)
         return default
 
-    def _passed_in(self, reference: onnx.AttributeProto, default: Any) -> Any:
+    def _from_caller(self, reference: onnx.AttributeProto, default: Any) -> Any:
         """The value that every call of the enclosing function gives to an attribute."""
         name, choices = reference.name, self.choices(reference)
         interface = interface_of(self.op, self.graph.opset)
@@ -230,7 +230,7 @@ class Graph:
         for node in self.nodes:
             self._define(node)
         for node in self.nodes:
-            self._note_reads(node)
+            self._index_inputs(node)
             for name, body in subgraphs(node.proto.attribute[:]):
                 key = (*self.key, next(filter(None, node.outputs), ""), name)
                 node.bodies[name] = Graph(body, self.model, key, self.opset, self)
@@ -251,10 +251,10 @@ class Graph:
 
     def _define(self, node: Node) -> None:
         for name in filter(None, node.outputs):
-            twin = self.producers.get(name)
-            if twin and twin.proto.op_type == node.op == "Constant":
+            earlier = self.producers.get(name)
+            if earlier and earlier.proto.op_type == node.op == "Constant":
                 # onnxruntime takes the last of these. Both are kept, and neither value is used.
-                twin.op = node.op = "ambiguous::Constant"
+                earlier.op = node.op = "ambiguous::Constant"
                 self._pinned.add(name)
             elif name in self.defined:
                 raise damaged(f"tensor '{name}' is defined twice")
@@ -262,7 +262,7 @@ class Graph:
                 self.defined.add(name)
                 self.producers[name] = node
 
-    def _note_reads(self, node: Node) -> None:
+    def _index_inputs(self, node: Node) -> None:
         for name in filter(None, node.inputs):
             scope = self.scope_of(name)
             if scope is None:
@@ -312,11 +312,11 @@ class Graph:
 
     def sole_consumer(self, name: str) -> Node | None:
         """The one node that needs a tensor, if it is an original node of this graph."""
-        readers = self._consumers.get(name, ())
-        if len(readers) != 1 or name in self._pinned:
+        consumers = self._consumers.get(name, ())
+        if len(consumers) != 1 or name in self._pinned:
             return None
-        [reader] = readers
-        return reader if reader.graph is self and not reader.is_new else None
+        [consumer] = consumers
+        return consumer if consumer.graph is self and not consumer.is_new else None
 
     def fact(self, name: str) -> Fact:
         return self.facts.get(name) or (self.scope_of(name) or self).facts.get(name, UNKNOWN)
@@ -344,7 +344,7 @@ class Graph:
     def _upstream(self, outputs: Iterable[str], inputs: set[str]) -> list[Node]:
         """The nodes that `outputs` are computed by, back to `inputs` or known values, in order."""
         # Nothing before the inputs depends on them, so the search stays near the site.
-        start = min(map(self._made_at, inputs), default=-1)
+        start = min(map(self._producer_position, inputs), default=-1)
         seen, pending, found = set(inputs), list(outputs), set()
         while pending:
             name = pending.pop()
@@ -357,7 +357,7 @@ class Graph:
                 pending += data_inputs(node)
         return sorted(found, key=lambda node: node.position)
 
-    def _made_at(self, name: str) -> float:
+    def _producer_position(self, name: str) -> float:
         """The position of a tensor's producer; -1 if it is no original node of this graph."""
         node = self.producers.get(name)
         return -1 if node is None or node.is_new else node.position
@@ -376,7 +376,7 @@ class Graph:
             self.defined.add(tensor.name)
         # The new nodes get fractional positions, up to that of the last old one.
         before = math.ceil(max(node.position for node in old)) - 1
-        maybe_unread = [name for node in old for name in self._remove(node)]
+        maybe_dead = [name for node in old for name in self._remove(node)]
         added = []
         for index, proto in enumerate(new, 1):
             self.proto.node.append(proto)
@@ -386,9 +386,9 @@ class Graph:
             self._define(node)
             added.append(node)
         for node in added:
-            self._note_reads(node)
-        maybe_unread += [name for node in added[:-1] for name in node.outputs]
-        self._sweep(maybe_unread, old)
+            self._index_inputs(node)
+        maybe_dead += [name for node in added[:-1] for name in node.outputs]
+        self._remove_dead(maybe_dead, old)
         return added
 
     def insert(self, after: Node | None, new: Sequence[onnx.NodeProto]) -> None:
@@ -413,7 +413,7 @@ class Graph:
             self.defined.remove(name)
         return list(filter(None, node.inputs))
 
-    def _sweep(self, names: list[str], replaced: Sequence[Node]) -> None:
+    def _remove_dead(self, names: list[str], replaced: Sequence[Node]) -> None:
         """Remove what makes these tensors if nothing needs them, and so on backwards."""
         results = {name for node in replaced for name in node.outputs}
         while names:

@@ -129,7 +129,7 @@ def substitute(dim: Any, lengths: Mapping[str, Any]) -> Any:
     return quotient(result, 1)  # a Fraction that is an integer becomes an int
 
 
-def refine(one: Shape, other: Shape) -> list[tuple[int, int, Dim]] | None:
+def common_factors(one: Shape, other: Shape) -> list[tuple[int, int, Dim]] | None:
     """Split two shapes of the same elements into common factors.
 
     Each factor has its negative axis in both, and its length. Axes of length 1 have none.

@@ -47,7 +47,7 @@ def arguments(node: Node, body: Graph) -> list[Fact]:
 
 
 def bindings(node: Node) -> Iterator[Attributes]:
-    """The attributes that a call passes, for each call of the function that it is in."""
+    """The attributes that a call visits, for each call of the function that it is in."""
     assert node.function
     for outer in node.graph.root.calls or [{}]:
         bound = {default.name: default for default in node.function.attribute_proto}
@@ -64,7 +64,7 @@ def distinct(calls: Iterable[Attributes]) -> list[Attributes]:
     return list({_attributes_key(attributes): attributes for attributes in calls}.values())
 
 
-def likeness(facts: Sequence[Fact], attributes: Attributes) -> Hashable:
+def call_key(facts: Sequence[Fact], attributes: Attributes) -> Hashable:
     """What two calls share if they differ only in the names of their run-time lengths."""
     numbered = {symbol: unknown(f"#{i}") for i, symbol in enumerate(symbols_of(facts))}
     inputs = tuple(_fact_key(renamed(fact, numbered)) for fact in facts)

@@ -18,7 +18,7 @@ from ..graph.sizes import Dim, symbols, unknown
 
 _DEEPEST_LOOP = 3
 """Each loop around a body multiplies the passes through it. Deeper ones get no shapes of state."""
-_PASSES_WITH_SHAPES = 3
+_VISITS_WITH_SHAPES = 3
 """A state whose shapes have not settled after this many passes is left with its types alone."""
 
 
@@ -27,7 +27,7 @@ class ControlFlow:
         self._infer_body = infer_body
         self._depth = 0
 
-    def results(self, node: Node) -> list[Fact] | None:
+    def outputs(self, node: Node) -> list[Fact] | None:
         """None for any other operator that has a body."""
         inputs = [node.graph.fact(name) for name in node.inputs]
         if node.op == "If":
@@ -57,7 +57,7 @@ class ControlFlow:
         state, rows = self._iterate(body, [Fact(INT64, number_shape), Fact(BOOL)], state, [])
         if not _runs_at_least_once(node):
             stated = _declared(body, "output")[1 + len(state) :]
-            rows = [_even_with_no_rows(*pair) for pair in zip(rows, stated, strict=True)]
+            rows = [_row_even_if_empty(*pair) for pair in zip(rows, stated, strict=True)]
         return [*state, *(_stacked(row, 0) for row in rows)]
 
     def _scan(self, node: Node, inputs: list[Fact]) -> list[Fact]:
@@ -81,12 +81,12 @@ class ControlFlow:
         first_of_state = 1 if counters else 0  # a Loop's body gives its condition first
         varying: set[Dim] = set()
         self._depth += 1
-        for passes in range(1, _PASSES_WITH_SHAPES + 2):
+        for visits in range(1, _VISITS_WITH_SHAPES + 2):
             outputs = self._infer_body(body, [*counters, *state, *rows])[first_of_state:]
             wider = [_widen(*pair, varying) for pair in zip(state, outputs, strict=False)]
             if [fact.shape for fact in wider] == [fact.shape for fact in state]:
                 break
-            state = wider if passes < _PASSES_WITH_SHAPES else [Fact(fact.dtype) for fact in wider]
+            state = wider if visits < _VISITS_WITH_SHAPES else [Fact(fact.dtype) for fact in wider]
         self._depth -= 1
         # A length that varies between iterations must not be taken for the same outside.
         outside = {symbol: unknown() for symbol in symbols(varying)}
@@ -117,7 +117,7 @@ def _runs_at_least_once(loop: Node) -> bool:
     return True
 
 
-def _even_with_no_rows(row: Fact, stated: Fact) -> Fact:
+def _row_even_if_empty(row: Fact, stated: Fact) -> Fact:
     """A Loop that never runs gives a stack of the shape that its body declares, or of rank 1."""
     stated_shape = stated.shape or ()
     if row.shape is None or len(row.shape) != len(stated_shape):

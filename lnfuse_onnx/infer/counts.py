@@ -16,7 +16,7 @@ from ..graph.graph import Graph, Node
 from ..graph.sizes import Dim, Size, is_integral, product, quotient, serial, symbols, unknown
 
 
-class Counts:
+class ReshapeCounts:
     """What the Reshapes show in one pass through a graph. It is made before the first node."""
 
     def __init__(self, graph: Graph) -> None:
@@ -81,7 +81,7 @@ class Counts:
         for graph, name in holders:
             fact = renamed(graph.facts[name], {symbol: length})
             if fact.value is not None:
-                fact = fact._replace(value=elements.settled(fact.value, fact.dtype))
+                fact = fact._replace(value=elements.as_dtype(fact.value, fact.dtype))
             graph.facts[name] = fact
         for other in symbols([length]):
             self._holders[other] |= holders

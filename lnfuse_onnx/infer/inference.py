@@ -22,15 +22,15 @@ from ..graph.schemas import schema_of
 from ..graph.sizes import Dim, Shape, is_length, unknown
 from . import calls, shapes, values
 from .control import ControlFlow, input_types
-from .counts import Counts
-from .ones import Ones
-from .onnx_shapes import by_onnx
+from .counts import ReshapeCounts
+from .ones import UnitAxes
+from .onnx_shapes import infer_with_onnx
 
 _KEEPS_TYPE = ops.ARITHMETIC | ops.REDUCTIONS | shapes.KEEPS_SHAPE | ops.RESHAPES
 _KEEPS_TYPE |= {"Pow", "Transpose", "Expand", "GlobalAveragePool"}
 _WITH_VALUES = (FLOATS | set(range(BOOL + 1))) - {onnx.TensorProto.STRING}
 """The types whose small tensors are read: the floats, bool, and the integers that precede it."""
-_MOST_PASSES = 256
+_MOST_VISITS = 256
 """Unlike calls of one function that are followed with their values. As many again go without."""
 
 
@@ -54,25 +54,25 @@ def tensor_fact(weights: TensorReader, tensor: onnx.TensorProto) -> Fact:
     return Fact(dtype, shape)
 
 
-def results(node: Node, opset: int) -> list[Fact]:
+def infer_outputs(node: Node, opset: int) -> list[Fact]:
     """The facts of a node with no subgraph or function body. Later results may be left out."""
     if node.is_new and not node.fits(opset):  # a user's rule may have made it
         return []
     inputs = [node.graph.fact(name) if name else UNKNOWN for name in node.inputs]
     try:
-        return _results(node, inputs, opset)
+        return _infer_outputs(node, inputs, opset)
     except Unreadable:
         return [Fact(inputs[0].dtype)] if node.op in _KEEPS_TYPE else []
 
 
-def _results(node: Node, inputs: list[Fact], opset: int) -> list[Fact]:
+def _infer_outputs(node: Node, inputs: list[Fact], opset: int) -> list[Fact]:
     if node.op == "Constant":
         tensor = folding.literal(node)
         return [] if tensor is None else [tensor_fact(node.graph.model.weights, tensor)]
-    if measured := values.measurement(node, inputs):
+    if measured := values.shape_or_size(node, inputs):
         return [measured]
     if node.op not in shapes.SHAPE_FUNCTIONS:
-        return by_onnx(node, inputs, opset)
+        return infer_with_onnx(node, inputs, opset)
     result = shapes.SHAPE_FUNCTIONS[node.op](node, inputs)
     if result.dtype not in TYPES:
         return []
@@ -87,7 +87,7 @@ def _is_usable(shape: Shape) -> bool:
     return len(shape) <= MAX_RANK and all(map(is_length, shape))
 
 
-class _Pass(NamedTuple):
+class _Visit(NamedTuple):
     """One pass through a function's body."""
 
     given: list[str]
@@ -104,8 +104,8 @@ class _Inference:
         self.stale = False
         """Whether a stored shape has contradicted an inferred one."""
         self.control = ControlFlow(self.graph)
-        self.ones = Ones()
-        self.passes: dict[Graph, dict[Hashable, _Pass]] = defaultdict(dict)
+        self.ones = UnitAxes()
+        self.visits: dict[Graph, dict[Hashable, _Visit]] = defaultdict(dict)
         """For each function, one pass for each kind of call."""
 
     def run(self) -> None:
@@ -129,7 +129,7 @@ class _Inference:
         graph.lengths = {}
         for name, tensor in graph.initializers.items():
             facts[name] = tensor_fact(self.model.weights, tensor)
-        stored, counts = _stored_types(graph), Counts(graph)
+        stored, counts = _stored_types(graph), ReshapeCounts(graph)
         for node in graph.nodes:
             found = self.node(node)
             for index, name in enumerate(node.outputs):
@@ -151,7 +151,7 @@ class _Inference:
             return fact
         if fact.shape is not None:
             self.stale |= _contradict(fact.shape, stored.shape)
-        elif _only_the_file_knows(node):
+        elif _is_unknown_operator(node):
             # A stored shape is that of one trace, so its lengths are never used.
             return fact._replace(shape=tuple(unknown() for _ in stored.shape))
         return fact
@@ -159,9 +159,9 @@ class _Inference:
     def node(self, node: Node) -> list[Fact]:
         function = calls.callee(node)
         if not node.bodies and not function:
-            return results(node, node.graph.opset)
+            return infer_outputs(node, node.graph.opset)
         with suppress(Unreadable):
-            if (found := self.control.results(node)) is not None:
+            if (found := self.control.outputs(node)) is not None:
                 return found
         for body in node.bodies.values():
             self.graph(body, input_types(body))
@@ -176,18 +176,18 @@ class _Inference:
 
     def call(self, body: Graph, arguments: list[Fact], attributes: calls.Attributes) -> list[Fact]:
         """A function's results. Its body is gone through once for all calls that are alike."""
-        passes = self.passes[body]
-        kind = calls.likeness(arguments, attributes)
-        if kind not in passes and len(passes) >= _MOST_PASSES:
+        visits = self.visits[body]
+        kind = calls.call_key(arguments, attributes)
+        if kind not in visits and len(visits) >= _MOST_VISITS:
             arguments = [Fact(fact.dtype, fact.shape) for fact in arguments]
-            kind = calls.likeness(arguments, attributes)
+            kind = calls.call_key(arguments, attributes)
         given = symbols_of(arguments)
-        if kind not in passes:
-            if len(passes) >= 2 * _MOST_PASSES:
+        if kind not in visits:
+            if len(visits) >= 2 * _MOST_VISITS:
                 return [UNKNOWN] * len(body.outputs)
             body.calls = [attributes]
-            passes[kind] = _Pass(given, self.graph(body, arguments))
-        first = passes[kind]
+            visits[kind] = _Visit(given, self.graph(body, arguments))
+        first = visits[kind]
         # A length that arises inside the function is another one at each call.
         names = {symbol: unknown() for symbol in symbols_of(first.results)}
         names.update(zip(first.given, map(unknown, given), strict=True))
@@ -208,7 +208,7 @@ def _contradict(shape: Shape, other: Shape) -> bool:
     return any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs)
 
 
-def _only_the_file_knows(node: Node) -> bool:
+def _is_unknown_operator(node: Node) -> bool:
     """Whether this is an operator with no definition here, on inputs whose ranks never vary.
 
     If any other node's result has no rank, that may be because the rank depends on the data.

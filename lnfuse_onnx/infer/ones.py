@@ -17,7 +17,7 @@ from .shapes import KEEPS_SHAPE
 _KEEPS_AXES = ARITHMETIC | KEEPS_SHAPE | CASTS
 
 
-class Ones:
+class UnitAxes:
     """The negative axes of each tensor that have had length 1 in some pass through its graph."""
 
     def __init__(self) -> None:
@@ -29,7 +29,7 @@ class Ones:
             for name in graph.facts:
                 self._inherit(graph, [name], graph, [name])
         for node in graph.nodes:
-            self._pass_on(node)
+            self._propagate(node)
 
     def symbols(self) -> set[str]:
         """The symbols that those axes have, once the facts are final."""
@@ -43,7 +43,7 @@ class Ones:
                     found.update(symbols([shape[axis]]))
         return found
 
-    def _pass_on(self, node: Node) -> None:
+    def _propagate(self, node: Node) -> None:
         graph = node.graph
         if body := callee(node):
             self._inherit(graph, node.outputs, body, body.outputs)

@@ -48,7 +48,7 @@ SAME_RANK = frozenset(
 )
 """The operators whose results have the rank of their first input, whatever onnx gives."""
 
-_REFUSALS = (
+_ONNX_ERRORS = (
     *(onnx.shape_inference.InferenceError, onnx.checker.ValidationError),
     *(IndexError, OverflowError, RuntimeError, ValueError),  # those of C++'s own library
 )
@@ -92,7 +92,7 @@ SPATIAL: dict[str, Callable[[Node, Shape, Shape, int], bool]] = {
 """The operators whose batch and channels onnx gets right, and when it gets another axis right."""
 
 
-def by_onnx(node: Node, inputs: list[Fact], opset: int) -> list[Fact]:
+def infer_with_onnx(node: Node, inputs: list[Fact], opset: int) -> list[Fact]:
     """The types and ranks that onnx infers, with those lengths that can be believed."""
     if node.op in ("Conv", "ConvTranspose") and inputs[1].shape:
         # The data has the type and the rank of the weights.
@@ -100,11 +100,11 @@ def by_onnx(node: Node, inputs: list[Fact], opset: int) -> list[Fact]:
         shape = data.shape or tuple(unknown() for _ in inputs[1].shape)
         inputs = [Fact(weights.dtype, shape), weights, *rest]
     source = inputs[0].shape if inputs else None
-    claims = _ask_onnx(node, inputs, opset)
-    return [Fact(claim.dtype, _believed(node, source, claim.shape)) for claim in claims]
+    claims = _onnx_outputs(node, inputs, opset)
+    return [Fact(claim.dtype, _trusted_shape(node, source, claim.shape)) for claim in claims]
 
 
-def _believed(node: Node, source: Shape | None, claim: Shape | None) -> Shape | None:
+def _trusted_shape(node: Node, source: Shape | None, claim: Shape | None) -> Shape | None:
     """As much of the shape that onnx claims as is right. `source` is that of the first input."""
     if claim is not None and node.op in EXACT:
         return claim
@@ -123,7 +123,7 @@ def _believed(node: Node, source: Shape | None, claim: Shape | None) -> Shape | 
     return tuple(dims)
 
 
-def _ask_onnx(node: Node, inputs: list[Fact], opset: int) -> list[Fact]:
+def _onnx_outputs(node: Node, inputs: list[Fact], opset: int) -> list[Fact]:
     """What onnx claims of each result. Run-time lengths go there and back as named axes."""
     nothing = [UNKNOWN] * len(node.outputs)
     given = dict(zip(node.inputs, inputs, strict=True))
@@ -145,7 +145,7 @@ def _ask_onnx(node: Node, inputs: list[Fact], opset: int) -> list[Fact]:
         found = onnx.shape_inference.infer_node_outputs(
             schema, proto, types, data, opset_imports=imports
         )
-    except _REFUSALS:
+    except _ONNX_ERRORS:
         return nothing  # an error that the model already has never blocks a run
     sizes = {name: size for size, name in names.items()}
     return [declared(found.get(name, onnx.TypeProto()), sizes) for name in node.outputs]

@@ -39,7 +39,7 @@ def is_sum(node: Node) -> bool:
     if found is None:
         return False
     graph, weights = node.graph, node.inputs[1]
-    if found.copies not in (1, None) and not _stands_as_a_statistic(node):
+    if found.copies not in (1, None) and not _is_used_as_statistic(node):
         return graph.fact(weights).uniform is not None
     return folding.uniform(graph, weights) is not None
 
@@ -63,7 +63,7 @@ def _of_conv(conv: Node, shape: tuple[int, ...]) -> Summation | None:
     return Summation(1 - len(shape), copies)
 
 
-def _stands_as_a_statistic(node: Node) -> bool:
+def _is_used_as_statistic(node: Node) -> bool:
     """Whether it takes a square, or what is squared beside it, or its result is subtracted."""
     graph, data = node.graph, node.inputs[0]
     source = graph.original_producer(data)
@@ -82,9 +82,13 @@ def _squares(node: Node) -> bool:
 def _is_subtracted(graph: Graph, name: str) -> bool:
     names = [name]
     for tensor in names:  # grows as it is walked
-        for reader in graph.consumers(tensor):
-            if reader.op == "Neg" or (reader.op == "Sub" and reader.input(1) == tensor):
+        for consumer in graph.consumers(tensor):
+            if consumer.op == "Neg" or (consumer.op == "Sub" and consumer.input(1) == tensor):
                 return True
-            if reader.op in _KEEPS_ELEMENTS and reader.graph is graph and reader.input(0) == tensor:
-                names += reader.outputs
+            if (
+                consumer.op in _KEEPS_ELEMENTS
+                and consumer.graph is graph
+                and consumer.input(0) == tensor
+            ):
+                names += consumer.outputs
     return False

@@ -9,7 +9,7 @@ import onnx
 from ..base.protos import STANDARD, function_key
 from ..graph.graph import Graph, ModelIndex, Node
 from ..graph.sizes import symbols
-from .inference import results, tensor_fact
+from .inference import infer_outputs, tensor_fact
 
 
 def splice(
@@ -34,7 +34,7 @@ def splice(
         if node.op == "Shape":
             model.measured.update(symbols(graph.fact(node.inputs[0]).shape or ()))
         if any(name and name not in graph.facts for name in node.outputs):
-            for name, fact in zip(node.outputs, results(node, opset), strict=False):
+            for name, fact in zip(node.outputs, infer_outputs(node, opset), strict=False):
                 if name:
                     graph.facts.setdefault(name, fact)
     return added

@@ -23,10 +23,10 @@ _KEEPS_FILL = frozenset({"Expand", "Transpose"})
 _LOSES_FILL = frozenset({"Concat", "Gather", "Range", "ReduceProd", "Slice"})
 
 
-def measurement(node: Node, inputs: list[Fact]) -> Fact | None:
+def shape_or_size(node: Node, inputs: list[Fact]) -> Fact | None:
     """The result of a node that gives lengths of a tensor; None for any other node."""
     if node.op == "Size" and inputs[0].shape is not None:
-        return _holding(product(inputs[0].shape))
+        return _lengths_fact(product(inputs[0].shape))
     if node.op == "Shape":
         return _shape(node, inputs[0])
     if node.op == "Gather":
@@ -37,9 +37,9 @@ def measurement(node: Node, inputs: list[Fact]) -> Fact | None:
 def _shape(node: Node, data: Fact) -> Fact:
     start, end = node.attribute("start", 0), node.attribute("end")
     if data.shape is not None:
-        return _holding(data.shape[start:end])
+        return _lengths_fact(data.shape[start:end])
     if start == -1 and end is None:
-        return _holding([node.graph.trailing(node.inputs[0], -1)])
+        return _lengths_fact([node.graph.trailing(node.inputs[0], -1)])
     return Fact(INT64, (unknown(),))
 
 
@@ -52,12 +52,12 @@ def _last_lengths(gather: Node, data: Fact, indices: Fact) -> Fact | None:
     if source is None or source.op != "Shape" or source.proto.attribute:
         return None
     lengths = [gather.graph.trailing(source.inputs[0], axis) for axis in axes.flat]
-    return _holding(np.array(lengths, object).reshape(axes.shape))
+    return _lengths_fact(np.array(lengths, object).reshape(axes.shape))
 
 
-def _holding(lengths: Any) -> Fact:
+def _lengths_fact(lengths: Any) -> Fact:
     array = np.array(lengths, object)
-    return Fact(INT64, array.shape, elements.settled(array, INT64))
+    return Fact(INT64, array.shape, elements.as_dtype(array, INT64))
 
 
 def with_elements(node: Node, result: Fact) -> Fact:
@@ -89,7 +89,7 @@ def _values(operands: list[Fact], blanks: bool) -> list[Array] | None:
         if operand.value is not None:
             arrays.append(operand.value)
         elif blanks and (shape := _small_shape(operand)) is not None:
-            arrays.append(elements.by_numpy(np.full, shape, None))
+            arrays.append(elements.call_numpy(np.full, shape, None))
         else:
             return None
     return arrays
@@ -116,5 +116,5 @@ def _sum_of_fill(node: Node, dtype: int) -> Any:
     rank = len(data.shape)
     axes = {axis_index(axis, rank) for axis in reduced_axes(node, rank)}
     count = product(data.shape[axis] for axis in axes)
-    total = elements.settled(np.array(elements.multiply(count, fill), object), dtype)
+    total = elements.as_dtype(np.array(elements.multiply(count, fill), object), dtype)
     return None if total is None else total.item()

@@ -63,11 +63,11 @@ class Edge(NamedTuple):
     """The place that a pattern is tried in: a tensor, and the operand that it is."""
 
     tensor: str
-    reader: Node | None = None
+    consumer: Node | None = None
     operand: int = 0
 
     def __str__(self) -> str:
-        return f"operand {self.operand} of {self.reader}" if self.reader else f"'{self.tensor}'"
+        return f"operand {self.operand} of {self.consumer}" if self.consumer else f"'{self.tensor}'"
 
 
 class Pattern:
@@ -107,14 +107,14 @@ class Matcher:
                 if match.nodes:
                     yield match
 
-    def making(self, graph: Graph, tensor: str, **given: str) -> Match | None:
+    def producing(self, graph: Graph, tensor: str, **given: str) -> Match | None:
         """The first match whose last node has this tensor as its first result."""
         node = graph.producers.get(tensor)
         if node is None or not self.may_end_in(node) or node.outputs[0] != tensor:
             return None
         return next(self.at(node, **given), None)
 
-    def reading(self, graph: Graph, tensor: str, **given: str) -> Match | None:
+    def consuming(self, graph: Graph, tensor: str, **given: str) -> Match | None:
         """The first match whose last node reads this tensor, which the pattern calls "value"."""
         for node in graph.consumers(tensor):
             if node.graph is graph and self.may_end_in(node):

@@ -36,7 +36,7 @@ def _bind(name: str | None, edge: Edge, match: Match, matcher: Matcher) -> Match
     if bound == edge.tensor:
         return match
     wanted = f"'{bound}', which is {name} elsewhere in the pattern"
-    matcher.fail(match, edge.reader, lambda: f"{edge} is '{edge.tensor}', not {wanted}")
+    matcher.fail(match, edge.consumer, lambda: f"{edge} is '{edge.tensor}', not {wanted}")
     return None
 
 
@@ -60,10 +60,10 @@ class _Constant(Pattern):
     def fit(self, edge: Edge, match: Match, matcher: Matcher) -> Iterator[Match]:
         found = folding.constant(match.graph, edge.tensor)
         if found is None:
-            matcher.fail(match, edge.reader, lambda: f"{edge} is not a constant")
+            matcher.fail(match, edge.consumer, lambda: f"{edge} is not a constant")
         elif self.value is not None and not self._is(found, match.graph, edge.tensor):
             shown = np.array2string(found, threshold=6)
-            matcher.fail(match, edge.reader, lambda: f"{edge} is {shown}, not {self.value}")
+            matcher.fail(match, edge.consumer, lambda: f"{edge} is {shown}, not {self.value}")
         elif named := _bind(self.name, edge, match, matcher):
             yield named
 
@@ -90,7 +90,7 @@ class _Op(Pattern):
     def fit(self, edge: Edge, match: Match, matcher: Matcher) -> Iterator[Match]:
         node = match.graph.producers.get(edge.tensor)
         if node is None or node.is_new or (self.types and node.op not in self.types):
-            matcher.fail(match, node or edge.reader, lambda: self._wrong_origin(edge, node))
+            matcher.fail(match, node or edge.consumer, lambda: self._wrong_origin(edge, node))
             return
         accepted = self.where is None or self.where(node)
         # A node of the right type counts as progress, even if the predicate then rejects it.
@@ -135,18 +135,18 @@ class _Only(Pattern):
 
     def fit(self, edge: Edge, match: Match, matcher: Matcher) -> Iterator[Match]:
         graph = match.graph
-        exclusive = edge.reader is None or graph.sole_consumer(edge.tensor) is edge.reader
+        exclusive = edge.consumer is None or graph.sole_consumer(edge.tensor) is edge.consumer
         for found in self.inner.fit(edge, match, matcher):
             if exclusive:
                 yield found
                 continue
-            other = next((n for n in graph.consumers(edge.tensor) if n is not edge.reader), None)
-            matcher.fail(found, other or edge.reader, partial(_not_exclusive, edge, other))
+            other = next((n for n in graph.consumers(edge.tensor) if n is not edge.consumer), None)
+            matcher.fail(found, other or edge.consumer, partial(_not_exclusive, edge, other))
 
 
 def _not_exclusive(edge: Edge, other: Node | None) -> str:
     also = f"{other} reads it too" if other else "it is an output of the graph too"
-    return f"the edge '{edge.tensor}' into {edge.reader} is not exclusive: {also}"
+    return f"the edge '{edge.tensor}' into {edge.consumer} is not exclusive: {also}"
 
 
 @dataclass(frozen=True)

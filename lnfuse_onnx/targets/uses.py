@@ -33,7 +33,7 @@ class Use(NamedTuple):
     in_group_norm: bool = False
     """Whether it is the InstanceNormalization between the Reshapes of PyTorch's GroupNorm."""
     in_branch: bool = False
-    results: int = 1
+    outputs: int = 1
     textbook: bool = True
     """Whether it stands for one node, or for the nine that some back ends fuse themselves."""
     centred_input: bool = False
@@ -64,7 +64,7 @@ NEUTRAL_AFFINE = Condition(
 )
 BETWEEN_TRANSPOSES = Condition(lambda use: use.between_transposes, "between two new Transposes")
 ALONE_IN_BRANCH = Condition(
-    lambda use: use.in_branch and use.results == 1, "with one result in a branch of an If"
+    lambda use: use.in_branch and use.outputs == 1, "with one result in a branch of an If"
 )
 UNCENTRED_INPUT = Condition(
     lambda use: not (use.centred_input or use.textbook), "of a tensor whose mean may be large"
@@ -86,7 +86,7 @@ def use_of(node: Node) -> Use:
     """What cannot be read from the node is taken to be harmless."""
     graph = node.graph
     source = graph.fact(node.input(0))
-    use = Use(node.op, source.dtype, source.rank, results=len(node.outputs))
+    use = Use(node.op, source.dtype, source.rank, outputs=len(node.outputs))
     use = use._replace(in_branch=is_branch(graph))
     if node.op in OVER_LAST_AXES | ops.CHANNEL_NORMS:
         with suppress(Unreadable):

@@ -215,7 +215,7 @@ def check(seed, counts):
             if not np.allclose(tensor, nudged[name], 2e-3, 1e-4) or not np.abs(tensor).max() < 1e4:
                 break
             counts["tensors"] += 1
-            if value is None or value.flaw or value.doubt:
+            if value is None or value.flaw or value.hazard:
                 continue
             counts["trusted"] += 1
             counts.update({type(item).__name__ for item in poly.atoms(value.polynomial)})

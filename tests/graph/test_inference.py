@@ -7,7 +7,7 @@ import pytest
 from lnfuse_onnx.files.weights import Weights
 from lnfuse_onnx.graph.facts import Fact
 from lnfuse_onnx.graph.model import Model
-from lnfuse_onnx.graph.sizes import Size, refine, substitute, unknown, unrounded
+from lnfuse_onnx.graph.sizes import Size, common_factors, substitute, unknown, unrounded
 from lnfuse_onnx.infer.inference import infer
 from lnfuse_onnx.infer.splice import splice
 from tests.support import model, session, weights
@@ -128,8 +128,13 @@ def test_a_spliced_skip_norm_has_a_fact_for_its_sum_and_none_for_outputs_left_ou
 
 def test_two_shapes_split_into_common_factors():
     n, h = unknown(), unknown()
-    assert refine((n, 6, h), (n, 2, 3 * h)) == [(-3, -3, n), (-2, -2, 2), (-2, -1, 3), (-1, -1, h)]
-    assert refine((6, 4), (4, 6)) is None
+    assert common_factors((n, 6, h), (n, 2, 3 * h)) == [
+        (-3, -3, n),
+        (-2, -2, 2),
+        (-2, -1, 3),
+        (-1, -1, h),
+    ]
+    assert common_factors((6, 4), (4, 6)) is None
 
 
 def test_only_a_true_rounding_is_undone():

@@ -82,8 +82,10 @@ def test_alike_calls_are_inferred_once_and_counted_all(monkeypatch):
         body = f"a = local.F{level + 1} (x)\n y = local.F{level + 1} (a)"
         functions += function(f"F{level} (x) => (y)", body)
     before = model("y = local.F0 (x)", outputs="float[2,N] y", imports=LOCAL, functions=functions)
-    nodes, results = [], inference.results
-    monkeypatch.setattr(inference, "results", lambda *given: nodes.append(1) or results(*given))
+    nodes, results = [], inference.infer_outputs
+    monkeypatch.setattr(
+        inference, "infer_outputs", lambda *given: nodes.append(1) or results(*given)
+    )
     [site] = lnfuse_onnx.fuse(before, verify="none").report["sites"]
     assert site["calls"] == 2**12
     assert len(nodes) < 200

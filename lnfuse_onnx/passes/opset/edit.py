@@ -11,7 +11,7 @@ from onnx import helper
 from ...base.dtypes import Array, numpy_type
 from ...graph import folding, ops
 from ...graph.build import Builder
-from ...graph.elements import by_numpy
+from ...graph.elements import call_numpy
 from ...graph.errors import Malformed, Varies
 from ...graph.facts import Fact
 from ...graph.graph import Node
@@ -161,7 +161,7 @@ class NodeEdit:
             return
         if value is not None and value != []:
             with np.errstate(over="ignore"):
-                array = by_numpy(np.asarray, value, dtype)
+                array = call_numpy(np.asarray, value, dtype)
             self.set_input(index, self.before.constant(array, role=name))
 
     def _by_reference(self, name: str, dtype: Any) -> str:

@@ -40,11 +40,11 @@ class KernelCheck:
         types = [node.graph.fact(name).dtype for name in (*node.inputs, *node.outputs)]
         kind = (node.op, opset, *types)
         if kind not in self._known:
-            self._known[kind] = self._loads(_alone(node, opset))
+            self._known[kind] = self._loads(_one_node_model(node, opset))
         return self._known[kind]
 
 
-def _alone(node: Node, opset: int) -> bytes:
+def _one_node_model(node: Node, opset: int) -> bytes:
     """A model of one node. Its names are numbered, so that like nodes give equal bytes."""
     names = {name: f"t{index}" for index, name in enumerate(node.inputs + node.outputs)} | {"": ""}
     proto = node.at_first_call()

@@ -11,7 +11,7 @@ from ...base.dtypes import DOUBLE, FLOAT, FLOAT16, FLOATS, INT64, holding, numpy
 from ...graph.node import axis_index
 from ...graph.sizes import static
 from .edit import ConvertError, NodeEdit
-from .types import narrow_result
+from .types import narrow_output
 
 _LONG_INTEGERS = (TensorProto.INT32, INT64, TensorProto.UINT32, TensorProto.UINT64)
 """float32 does not hold these, so that comparing them takes a Where."""
@@ -22,7 +22,7 @@ def _compute_in(edit: NodeEdit, wide: int) -> None:
     """Cast every input to one type, and the result back to that of the first."""
     edit.cast_inputs(wide)
     if edit.dtype != wide:
-        narrow_result(edit, edit.dtype, wide)
+        narrow_output(edit, edit.dtype, wide)
 
 
 def extreme(edit: NodeEdit) -> None:
@@ -136,7 +136,7 @@ def quantize_19(edit: NodeEdit) -> None:
 def dequantize_19(edit: NodeEdit) -> None:
     if (dtype := edit.fact(1).dtype) in FLOATS - {FLOAT}:
         edit.set_input(1, edit.before.op("Cast", edit.node.inputs[1], to=FLOAT))
-        narrow_result(edit, dtype, FLOAT)
+        narrow_output(edit, dtype, FLOAT)
 
 
 def _per_axis(edit: NodeEdit) -> list[str]:

@@ -16,7 +16,7 @@ from ...graph.node import axis_index
 from .edit import ConvertError, NodeEdit
 
 
-def _passed_on(edit: NodeEdit, name: str) -> bool:
+def _from_caller(edit: NodeEdit, name: str) -> bool:
     """Take an attribute from the function's caller, if the second input is a Constant that does."""
     producer = edit.node.graph.original_producer(edit.node.input(1))
     if producer is None or producer.op != "Constant" or len(producer.proto.attribute) != 1:
@@ -33,7 +33,7 @@ def _passed_on(edit: NodeEdit, name: str) -> bool:
 def _to_attribute(edit: NodeEdit, name: str) -> bool:
     """Turn the second input into an attribute. False if it is absent or empty."""
     del edit.proto.input[1:]
-    if _passed_on(edit, name):
+    if _from_caller(edit, name):
         return True
     if items := edit.integers(1, name):
         edit.set(name, items)
@@ -140,7 +140,7 @@ def reshape(edit: NodeEdit) -> None:
     edit.set_input(0, build.op("Expand", column, zeros_and_ones))
 
 
-def _spread(edit: NodeEdit, index: int, places: list[int], rest: Array | str) -> None:
+def _list_all_axes(edit: NodeEdit, index: int, places: list[int], rest: Array | str) -> None:
     """Widen an input that lists some axes to one that lists all. `rest` has the others' items."""
     build, value = edit.before, edit.value(index)
     if value is not None and value.shape != (len(places),):
@@ -161,7 +161,9 @@ def pad_18(edit: NodeEdit) -> None:
     if axes is not None:
         rank = edit.known_rank()
         starts = [axis_index(axis, rank) for axis in axes]
-        _spread(edit, 1, starts + [rank + axis for axis in starts], np.zeros(2 * rank, np.int64))
+        _list_all_axes(
+            edit, 1, starts + [rank + axis for axis in starts], np.zeros(2 * rank, np.int64)
+        )
 
 
 def pad_19(edit: NodeEdit) -> None:
@@ -190,12 +192,12 @@ def resize_18(edit: NodeEdit) -> None:
     rank = edit.known_rank()
     places = [axis_index(axis, rank) for axis in axes]
     if by_sizes:
-        _spread(edit, 3, places, edit.before.op("Shape", edit.node.inputs[0]))
+        _list_all_axes(edit, 3, places, edit.before.op("Shape", edit.node.inputs[0]))
     else:
-        _spread(edit, 2, places, np.ones(rank, np.float32))
+        _list_all_axes(edit, 2, places, np.ones(rank, np.float32))
     if edit.get("coordinate_transformation_mode") == b"tf_crop_and_resize":
         everything = np.repeat([0, 1], rank).astype(numpy_type(edit.known_type(1)))
-        _spread(edit, 1, places + [rank + axis for axis in places], everything)
+        _list_all_axes(edit, 1, places + [rank + axis for axis in places], everything)
     else:
         edit.set_input(1, "")
 

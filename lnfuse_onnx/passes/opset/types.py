@@ -61,10 +61,10 @@ def widen(edit: NodeEdit, schema: OpSchema) -> None:
             edit.set_input(index, edit.before.op("Cast", name, to=fitting[0]))
             widened[formal.type_str] = dtype, fitting[0]
     if schema.outputs[0].type_str in widened:
-        narrow_result(edit, *widened[schema.outputs[0].type_str])
+        narrow_output(edit, *widened[schema.outputs[0].type_str])
 
 
-def narrow_result(edit: NodeEdit, dtype: int, wide: int) -> None:
+def narrow_output(edit: NodeEdit, dtype: int, wide: int) -> None:
     """Give the first output its own type again, after the node has computed it in a wider one."""
     if dtype == BOOL:  # the maximum of no elements is negative, and must be false
         edit.follow_with("Greater", edit.after.constant(0, numpy_type(wide)))

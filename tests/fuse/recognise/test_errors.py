@@ -18,7 +18,7 @@ TRANSPOSED = CORE + "y = Transpose <perm = [1, 0, 2]> (n)"
         (core, "record", CHAIN),
         (affine, "combine", CHAIN),
         (rearranging, "permutation", TRANSPOSED),
-        (fused, "read", FUSED),
+        (fused, "read_operand", FUSED),
     ],
 )
 def test_a_mistake_is_an_internal_error(tmp_path, monkeypatch, mistake, module, function, body):

@@ -41,7 +41,7 @@ class Form(NamedTuple):
     @property
     def rank(self) -> int | None:
         """That of the operator's input."""
-        if self.plan.norm.open:
+        if self.plan.norm.unranked:
             return None
         return self.view.rank if self.view else self.plan.norm.rank
 
@@ -76,7 +76,7 @@ def _with_stored_weights(plain: Form) -> Iterator[Form]:
     An InstanceNormalization needs one weight for each channel, however long the rows are.
     """
     plan, norm = plain.plan, plain.plan.norm
-    if plain.operator.op != LAYER_NORM or norm.open or not plan.spreads_constants:
+    if plain.operator.op != LAYER_NORM or norm.unranked or not plan.spreads_constants:
         return
     channels = product(norm.length(axis) for axis in plan.order[1 : -len(plan.along)])
     if not isinstance(channels, int) or channels > MAX_ELEMENTS:
@@ -99,9 +99,9 @@ def _variants(plain: Form) -> Iterator[Form]:
 
 def _possible_changes(form: Form) -> Iterator[Change]:
     plan, norm = form.plan, form.plan.norm
-    if len(plan.along) > 1 and not norm.open:
+    if len(plan.along) > 1 and not norm.unranked:
         yield Change.FLATTENED
-    if not norm.open:
+    if not norm.unranked:
         yield Change.UNSQUEEZED
         yield Change.AXES_MERGED
     yield Change.AFFINE_OUTSIDE
@@ -152,7 +152,7 @@ def _use(form: Form, old: Sequence[Node]) -> Use:
         moves_batch=plan.order[0] != 0 and not has_new_batch,
         between_transposes=has_pair and old_ops.count("Transpose") < 2,
         in_branch=is_branch(norm.graph),
-        results=2 if Change.WITH_MEAN in form.changes else 1,
+        outputs=2 if Change.WITH_MEAN in form.changes else 1,
         textbook=is_textbook or norm.fused is not None,
         centred_input=Change.CENTRED_FIRST in form.changes,
     )

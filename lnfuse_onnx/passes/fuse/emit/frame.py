@@ -50,7 +50,7 @@ class Frame:
         """From the operator's result to the norm's: the rest of the affine, its layout and type."""
         plan, norm = self.plan, self.norm
         if Change.WITH_MEAN in self.changes:
-            self.sketch.more_results(norm.graph.model.new_name(f"{self.sketch.prefix}/mean"))
+            self.sketch.add_outputs(norm.graph.model.new_name(f"{self.sketch.prefix}/mean"))
         if self._view and self._view.back is not None:
             result = self.sketch.reshape(result, self._view.back)
         elif self._view:
@@ -72,8 +72,8 @@ class Frame:
         norm, total = self.norm, self.norm.source
         for addend in norm.addends:
             total = self.sketch.op("Add", total, addend)
-        if norm.total:
-            self.sketch.rename(total, norm.total)
+        if norm.sum_output:
+            self.sketch.rename(total, norm.sum_output)
         return self.sketch.cast(total, norm.types[0], self.dtype)
 
     def _epsilon(self) -> float:

@@ -128,7 +128,7 @@ def _normalised_last(
 def per_channel(norm: Norm, channel: int, groups: int = 0) -> Plan | None:
     """For an operator over [batch, channel, …] that normalises everything after those two."""
     batch = -norm.rank
-    if norm.open or not norm.centred or not isinstance(norm.shape[channel], int):
+    if norm.unranked or not norm.centred or not isinstance(norm.shape[channel], int):
         return None
     spatial = [axis for axis in range(batch + 1, 0) if axis != channel]
     if not (spatial or groups) or batch == channel or batch in norm.axes:

@@ -63,7 +63,7 @@ class Sketch:
         domain, _, op_type = operator.op.rpartition("::")
         return self.op(op_type, *inputs, domain=domain, **attributes)
 
-    def more_results(self, *names: str) -> None:
+    def add_outputs(self, *names: str) -> None:
         """Give the last node further results. An empty name leaves one out."""
         self.drawn.nodes[-1].outputs.extend([self._tensor(name) for name in names])
 

@@ -16,7 +16,7 @@ the words of this package mean the following.
 - A norm is *near* if a *guard*, such as a tiny floor, makes it differ on degenerate rows.
 - A norm is *open* if the rank of its input is unknown, so that only its last axes can be named.
 
-`core.examine` goes from an anchor to cores: `candidates` proposes x, `proof` proves the formula,
+`core.find_norms` goes from an anchor to cores: `candidates` proposes x, `proof` proves the formula,
 and `record` makes the `Norm`. `surroundings.extents` then grows it, by the steps of `affine`,
 `casts` and `rearranging`. Where the algebra has no verdict, `unexplained` looks at the wiring.
 """

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from ....algebra import domain
+from ....algebra import precision
 from ....base.dtypes import FLOAT, Array, holding, rounded
 from ....match.matcher import Match
 from ....match.pattern import op
 from .norm import Norm
 from .operand import ONE, ZERO, Operand, combine, joint_shape
-from .reading import read
+from .reading import read_operand
 from .step import OUTPUT, Step
 
 
@@ -77,12 +77,12 @@ def _operand(norm: Norm, name: str) -> Operand | None:
     shape = norm.graph.fact(name).shape
     if shape is None or len(shape) > len(output_shape):
         return None
-    operand = read(norm.graph, name, output_shape)
+    operand = read_operand(norm.graph, name, output_shape)
     if shape == output_shape and len(shape) > len(norm.axes) and _is_computed(norm, name, operand):
         return None  # a residual, even where the batch is 1
     if not norm.view:
         return operand.untransposed(norm.perm)
-    unviewed = operand.reframed(norm.view, norm.transposed_shape)
+    unviewed = operand.regrouped(norm.view, norm.transposed_shape)
     return None if unviewed is None else unviewed.untransposed(norm.perm)
 
 
@@ -105,7 +105,7 @@ def _with_affine(norm: Norm, scale: Operand, bias: Operand, operand: Operand) ->
             return None
         if new.array is not None and not np.isfinite(rounded(new.array, widest)).all():
             return None
-    return replace(norm, scale=scale, bias=bias, lengths=norm.assuming(operand))
+    return replace(norm, scale=scale, bias=bias, lengths=norm.lengths_with(operand))
 
 
 def _was_swamped(old: Norm, new: Norm) -> bool:
@@ -113,7 +113,7 @@ def _was_swamped(old: Norm, new: Norm) -> bool:
     if old.bias is ZERO:  # there is no shift to take away
         return False
     with np.errstate(all="ignore"):
-        return bool((_magnitude(old) > domain.SWAMPING * _magnitude(new)).any())
+        return bool((_magnitude(old) > precision.SWAMPING * _magnitude(new)).any())
 
 
 def _returns_to_range(old: Norm, new: Norm) -> bool:
@@ -123,8 +123,8 @@ def _returns_to_range(old: Norm, new: Norm) -> bool:
     dtype = old.types[1]
     with np.errstate(all="ignore"):
         before, after = _magnitude(old), _magnitude(new)
-        underflowed = domain.underflows(before, dtype) & (after > 2 * before)
-        overflowed = domain.overflows(before, dtype) & (after < before / 2)
+        underflowed = precision.underflows(before, dtype) & (after > 2 * before)
+        overflowed = precision.overflows(before, dtype) & (after < before / 2)
     return bool((underflowed | overflowed).any())
 
 

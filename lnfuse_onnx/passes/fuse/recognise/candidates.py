@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ....algebra.meanings import understands
+from ....algebra.handlers import has_handler
 from ....algebra.reductions import reduces
 from ....graph.graph import Graph, Node, data_inputs
 from ....graph.ops import NORMALISERS
@@ -25,7 +25,7 @@ def candidates(anchor: Node) -> list[str]:
 
 
 def upstream(
-    graph: Graph, start: str, follows: Callable[[Node], bool] = understands, most: int = 24
+    graph: Graph, start: str, follows: Callable[[Node], bool] = has_handler, most: int = 24
 ) -> tuple[list[str], list[Node]]:
     """About `most` tensors that go into `start`, nearest first, and the nodes on the way."""
     tensors, nodes = [start], []

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ....algebra import polynomial as poly
 from ....algebra.evaluate import Algebra
-from ....algebra.meanings import understands
+from ....algebra.handlers import has_handler
 from ....algebra.reductions import REDUCTIONS, reduces
 from ....algebra.value import Value
 from ....graph import ops
@@ -53,7 +53,7 @@ class Finding(NamedTuple):
     """Why there is no norm; or, beside an RMSNorm, why that is not a LayerNorm."""
 
 
-def examine(anchor: Node) -> Finding:
+def find_norms(anchor: Node) -> Finding:
     """Try each candidate as x. A LayerNorm wins over the RMSNorm of x − mean inside it."""
     rms_norms: list[Norm] = []
     of_x_alone: list[LookAlike] = []
@@ -61,7 +61,7 @@ def examine(anchor: Node) -> Finding:
     for x in candidates(anchor):
         algebra = Algebra(anchor.graph, x)
         moment = algebra.value(anchor.outputs[0])
-        if moment is None or not _is_own_moment(moment):
+        if moment is None or not _is_moment_of_x(moment):
             continue
         norms, look_alike = _follow(algebra, anchor)
         if look_alike and look_alike.refusal.code == "count-not-proven":
@@ -98,13 +98,13 @@ def ends_norm(node: Node) -> bool:
     reductions = Matcher(REDUCTION)
     tensors, _ = upstream(node.graph, output)
     for tensor in tensors:
-        if match := reductions.making(node.graph, tensor):
-            if any(norm.output == output for norm in examine(match.nodes[0]).norms):
+        if match := reductions.producing(node.graph, tensor):
+            if any(norm.output == output for norm in find_norms(match.nodes[0]).norms):
                 return True
     return False
 
 
-def _is_own_moment(value: Value) -> bool:
+def _is_moment_of_x(value: Value) -> bool:
     """Whether this is a moment of x itself, and not of a norm further back."""
     means = [item for item in poly.atoms(value.polynomial) if isinstance(item, poly.Mean)]
     if poly.has_atom([mean.of for mean in means], poly.Power | poly.Function):
@@ -127,7 +127,7 @@ def _follow(algebra: Algebra, anchor: Node) -> Finding:
             continue
         visited.append(node)
 
-        verdict = _judge(algebra, value, visited)
+        verdict = _classify_last(algebra, value, visited)
         if uncentred and value.flaw:
             verdict = _still_uncentred(algebra, value, visited, uncentred[0]) or verdict
         if isinstance(verdict, Norm):
@@ -139,7 +139,7 @@ def _follow(algebra: Algebra, anchor: Node) -> Finding:
         if verdict:  # this path goes on, as x·a may yet have mean·a taken from it
             uncentred.append(LookAlike(algebra.x, output, verdict))
 
-        for consumer in _onward(node, value):
+        for consumer in _next_nodes(node, value):
             if consumer not in distance:
                 distance[consumer] = distance[node] + 1
                 heapq.heappush(pending, (consumer.position, consumer))
@@ -147,7 +147,7 @@ def _follow(algebra: Algebra, anchor: Node) -> Finding:
     return Finding(norms, look_alikes[0] if look_alikes else None)
 
 
-def _judge(algebra: Algebra, value: Value, visited: list[Node]) -> Norm | Refusal | None:
+def _classify_last(algebra: Algebra, value: Value, visited: list[Node]) -> Norm | Refusal | None:
     """What the value of the last visited node is: a norm, a look-alike, or neither as yet."""
     try:
         proof = classify(algebra, value, visited)
@@ -163,17 +163,17 @@ def _still_uncentred(
     division = algebra.graph.producers[uncentred.output]
     if value.flaw is None or value.flaw.node.position <= division.position:
         return None
-    verdict = _judge(algebra, value._replace(flaw=None), visited)
+    verdict = _classify_last(algebra, value._replace(flaw=None), visited)
     if isinstance(verdict, Refusal) and verdict.code == "centring-differs":
         return uncentred.refusal
     return None
 
 
-def _onward(node: Node, value: Value) -> Iterator[Node]:
+def _next_nodes(node: Node, value: Value) -> Iterator[Node]:
     """The consumers of a node's value that may be part of the same norm."""
     meets_x = any(map(poly.degree, value.polynomial))
     for consumer in node.graph.consumers(node.outputs[0]):
-        if consumer.graph is not node.graph or not understands(consumer):
+        if consumer.graph is not node.graph or not has_handler(consumer):
             continue
         if meets_x and reduces(consumer):  # a statistic of the result belongs to the next norm
             continue
@@ -228,7 +228,7 @@ def _is_statistic(graph: Graph, tensor: str) -> bool:
             return False
         if reduces(node):
             return True
-        if not understands(node):
+        if not has_handler(node):
             return False
         sources = filter(None, map(graph.original_producer, node.inputs))
         node = next((source for source in sources if source.op != "Constant"), None)

@@ -90,7 +90,7 @@ class Approximation(NamedTuple):
     """On which rows the operator differs from it, and by how much."""
 
 
-def misplaced(guards: Sequence[Guard], axes: frozenset[int], centred: bool) -> Refusal | None:
+def misplaced_guard(guards: Sequence[Guard], axes: frozenset[int], centred: bool) -> Refusal | None:
     """The refusal for a guard that acts on rows which are ordinary ones to this norm."""
     for guard in guards:
         if guard.axes != axes or (guard.kind == "constant" and not centred):

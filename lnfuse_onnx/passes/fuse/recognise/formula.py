@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from ....algebra import layout as layouts
 from ....algebra import polynomial as poly
 from ....algebra.evaluate import Algebra
-from ....algebra.meanings import understands
+from ....algebra.handlers import has_handler
 from ....algebra.polynomial import Function, Input, Monomial, Polynomial, Power
 from ....algebra.reductions import reduces
 from ....algebra.value import Value
@@ -76,7 +76,7 @@ def _expanded(formula: Formula) -> Polynomial:
 
 
 def _is_followed(node: Node) -> bool:
-    return understands(node, pointwise=True) and not reduces(node)
+    return has_handler(node, pointwise=True) and not reduces(node)
 
 
 def _may_be_part(value: Value | None, wanted: Mapping[str, Polynomial]) -> bool:
@@ -103,7 +103,7 @@ def _downstream(algebra: Algebra, anchor: Node) -> Iterator[tuple[str, Value]]:
         _, node = heapq.heappop(pending)
         output = node.outputs[0]
         value = algebra.value(output)
-        if value is None or value.flaw or value.doubt:
+        if value is None or value.flaw or value.hazard:
             continue
         yield output, value
         for consumer in graph.consumers(output):
@@ -114,8 +114,8 @@ def _downstream(algebra: Algebra, anchor: Node) -> Iterator[tuple[str, Value]]:
 
 def _keeps_axes(algebra: Algebra, value: Value) -> bool:
     """Whether the value has the shape of x, but for axes of length 1 in front."""
-    own = layouts.own(algebra.shape)
-    if algebra.open:
+    own = layouts.identity(algebra.shape)
+    if algebra.unranked:
         return value.layout == own
     if len(value.layout) < len(own):
         return False
@@ -124,8 +124,8 @@ def _keeps_axes(algebra: Algebra, value: Value) -> bool:
 
 
 def _least_rank(algebra: Algebra, value: Value) -> int:
-    if algebra.open:
-        return value.floor
+    if algebra.unranked:
+        return value.min_rank
     rank = len(value.layout)
     return rank if rank > len(algebra.shape) else 0
 

@@ -13,7 +13,7 @@ from ....graph.node import axis_index
 from ....graph.sizes import Shape
 from .norm import Norm
 from .operand import ONE, ZERO, Operand, joint_shape
-from .reading import read
+from .reading import read_operand
 
 
 def fused_inputs(node: Node) -> tuple[tuple[str, ...], str, str]:
@@ -70,8 +70,8 @@ def _read(node: Node) -> Norm | None:
         scale = _per_channel(node, scale_name, shape, ONE)
         bias = _per_channel(node, bias_name, shape, ZERO)
     else:
-        scale = read(graph, scale_name, shape)
-        bias = read(graph, bias_name, shape) if bias_name else ZERO
+        scale = read_operand(graph, scale_name, shape)
+        bias = read_operand(graph, bias_name, shape) if bias_name else ZERO
     if scale is None or bias is None:
         return None
     joint_shape(scale, bias)  # they must fit each other
@@ -87,12 +87,12 @@ def _read(node: Node) -> Norm | None:
         scale=scale,
         bias=bias,
         split=split,
-        open=graph.fact(source).shape is None,
+        unranked=graph.fact(source).shape is None,
         fused=node,
         addends=addends,
-        total=next(filter(graph.is_needed, node.outputs[3:4]), ""),
+        sum_output=next(filter(graph.is_needed, node.outputs[3:4]), ""),
     )
-    return replace(norm, lengths=norm.assuming(scale)) if is_skip else norm
+    return replace(norm, lengths=norm.lengths_with(scale)) if is_skip else norm
 
 
 def _groups(node: Node, shape: Shape) -> tuple[int, int]:
@@ -106,7 +106,7 @@ def _groups(node: Node, shape: Shape) -> tuple[int, int]:
 def _per_channel(node: Node, name: str, shape: Shape, neutral: Operand) -> Operand | None:
     """The scale or the bias of a norm per channel, as it is broadcast against the input."""
     channels = shape[1:2]
-    operand = read(node.graph, name, channels)
+    operand = read_operand(node.graph, name, channels)
     if len(operand.shape or ()) > 1:
         raise Malformed(f"the scale or the bias of {node} is no vector")
     if operand.is_all(1 if neutral is ONE else 0):

@@ -21,7 +21,7 @@ class Norm:
     source: str
     output: str
     shape: Shape
-    """The source's shape; its last axes only, where `open`."""
+    """The source's shape; its last axes only, where `unranked`."""
     axes: tuple[int, ...]
     """The normalised axes: negative, in order, and none of length 1."""
     epsilon: float
@@ -33,7 +33,7 @@ class Norm:
     """Set while a Reshape has no partner; such a norm is not emitted."""
     split: tuple[int, int] | None = None
     """An axis and a number of groups, where the norm also runs over each group of that axis."""
-    open: bool = False
+    unranked: bool = False
     """Whether the source's rank is unknown."""
     lengths: Mapping[str, Dim] = field(default_factory=dict)
     """What is assumed: a normalised axis of unknown length has the length of its scale."""
@@ -43,7 +43,7 @@ class Norm:
     """The nodes around its core that it has taken in."""
     addends: tuple[str, ...] = ()
     """What a Skip operator adds to the source before it normalises."""
-    total: str = ""
+    sum_output: str = ""
     """The name of that sum, where something reads it."""
     approximation: Approximation | None = None
     """Set if it is the operator only on rows that are not nearly zero or constant."""
@@ -70,11 +70,11 @@ class Norm:
     def dtype(self) -> int:
         """The type to compute in: that of its ends, unless the affine needs a wider one."""
         ends = holding(*self.types)
-        if self.scale.survives(ends) and self.bias.survives(ends):
+        if self.scale.fits_type(ends) and self.bias.fits_type(ends):
             return ends
         return holding(ends, FLOAT, *filter(None, (self.scale.dtype, self.bias.dtype)))
 
-    def assuming(self, operand: Operand) -> Mapping[str, Dim]:
+    def lengths_with(self, operand: Operand) -> Mapping[str, Dim]:
         """The lengths, with those that this scale or bias gives to normalised axes."""
         lengths = dict(self.lengths)
         for axis in operand.axes:

@@ -11,7 +11,7 @@ import numpy as np
 from ....base.dtypes import ULP, Array, holding, rounded
 from ....graph.elements import UFUNCS
 from ....graph.errors import Malformed
-from ....graph.sizes import Shape, long_axes, product, refine, static
+from ....graph.sizes import Shape, common_factors, long_axes, product, static
 from ....infer.shapes import broadcast
 
 MAX_ELEMENTS = 1 << 16
@@ -51,10 +51,10 @@ class Operand:
         for part in self.parts:
             yield from part.tensors()
 
-    def survives(self, dtype: int) -> bool:
+    def fits_type(self, dtype: int) -> bool:
         """Whether storing it as `dtype` loses no more than the original's own rounding."""
         if self.parts:
-            return all(part.survives(dtype) for part in self.parts)
+            return all(part.fits_type(dtype) for part in self.parts)
         narrowed = bool(self.dtype) and holding(self.dtype, dtype) != dtype
         if self.array is None or (self.name and not narrowed):
             return not narrowed
@@ -83,9 +83,9 @@ class Operand:
 
         return self._mapped(move)
 
-    def reframed(self, frame: Shape, new: Shape) -> Operand | None:
+    def regrouped(self, frame: Shape, new: Shape) -> Operand | None:
         """This operand of a tensor of shape `frame`, for the same elements in shape `new`."""
-        factors = refine(frame, new)
+        factors = common_factors(frame, new)
 
         def move(leaf: Operand) -> Operand | None:
             if leaf.shape is None or len(leaf.shape) > len(frame):

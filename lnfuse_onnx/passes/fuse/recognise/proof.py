@@ -23,7 +23,7 @@ from ....base.dtypes import FLOAT, rounded
 from ....graph import folding
 from ....graph.graph import Node, data_inputs
 from ....graph.site import Refusal
-from .flaws import explain_flaw, misplaced
+from .flaws import explain_flaw, misplaced_guard
 
 
 class Proof(NamedTuple):
@@ -53,12 +53,12 @@ def classify(algebra: Algebra, value: Value, nodes: list[Node]) -> Proof | Refus
         if value.flaw.kind == "split" and not _bypasses(algebra, value.flaw.node, nodes[-1]):
             return None  # all of it lies after the split, whose result is tried as x in its turn
         return explain_flaw(value.flaw)
-    proof = _Check(algebra, nodes).prove(value.polynomial, root, exponent)
+    proof = _Prover(algebra, nodes).prove(value.polynomial, root, exponent)
     if not isinstance(proof, Proof):
         return proof
-    if value.doubt:
-        return explain_flaw(value.doubt)
-    return misplaced(value.guards, proof.axes, proof.centred) or proof
+    if value.hazard:
+        return explain_flaw(value.hazard)
+    return misplaced_guard(value.guards, proof.axes, proof.centred) or proof
 
 
 def _bypasses(algebra: Algebra, avoided: Node, last: Node) -> bool:
@@ -160,7 +160,7 @@ def _weights(base: Polynomial) -> list[str]:
     return sorted(names)
 
 
-class _Check:
+class _Prover:
     """The parts of the formula, one after another. The first that fails is the reason."""
 
     def __init__(self, algebra: Algebra, nodes: list[Node]) -> None:
@@ -243,7 +243,7 @@ class _Check:
 
     def is_dynamic_count(self, name: str) -> bool:
         graph = self.algebra.graph
-        return graph.fact(name).constant is None and folding.measures(graph, name)
+        return graph.fact(name).constant is None and folding.is_shape_arithmetic(graph, name)
 
     def epsilon(self, name: str, consumer: Node | None) -> Refusal:
         """Why a tensor that is added to the variance is not one constant number."""
@@ -299,7 +299,7 @@ class _Check:
         )
 
     def show(self, axes: frozenset[int]) -> str:
-        offset = 0 if self.algebra.open else len(self.algebra.shape)
+        offset = 0 if self.algebra.unranked else len(self.algebra.shape)
         numbers = ", ".join(str(axis + offset) for axis in sorted(axes))
         return f"{'axis' if len(axes) == 1 else 'axes'} {numbers}"
 

@@ -10,19 +10,19 @@ from ....infer.shapes import broadcast
 from .operand import MAX_ELEMENTS, Operand
 
 
-def read(graph: Graph, name: str, against: Shape) -> Operand:
+def read_operand(graph: Graph, name: str, against: Shape) -> Operand:
     """The tensor `name`, which is broadcast against a tensor of shape `against`."""
     node = graph.original_producer(name)
     if node and node.op == "Expand" and _adds_nothing(graph.fact(name).shape, against):
-        return read(graph, node.inputs[0], against)
+        return read_operand(graph, node.inputs[0], against)
     fact = graph.fact(name)
-    array = _unspread(graph, name, against) if fact.dtype in FLOATS else None
+    array = _unexpanded(graph, name, against) if fact.dtype in FLOATS else None
     if array is None:
         return _run_time(graph, name)
     return _collapsed(Operand.of(array, fact.dtype, _stored_name(graph, name)), against)
 
 
-def _unspread(graph: Graph, name: str, against: Shape, depth: int = 4) -> Array | None:
+def _unexpanded(graph: Graph, name: str, against: Shape, depth: int = 4) -> Array | None:
     """A tensor's constant value, less any spreading to run-time lengths that `against` has too."""
     array = folding.constant(graph, name)
     fact, node = graph.fact(name), graph.original_producer(name)
@@ -34,7 +34,7 @@ def _unspread(graph: Graph, name: str, against: Shape, depth: int = 4) -> Array 
         return None
     arrays = []
     for operand in folding.operands(node):
-        if (array := _unspread(graph, operand, against, depth - 1)) is None:
+        if (array := _unexpanded(graph, operand, against, depth - 1)) is None:
             return None
         arrays.append(array)
     shape = static(broadcast([array.shape for array in arrays]))

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from ....graph.node import permutation
 from ....graph.ops import RESHAPES
-from ....graph.sizes import Shape, product, refine
+from ....graph.sizes import Shape, common_factors, product
 from ....match.matcher import Match
 from ....match.pattern import op
 from .norm import Norm
@@ -20,7 +20,7 @@ from .step import OUTPUT, SOURCE, Step, applied_to
 def _transpose_before(norm: Norm, match: Match) -> Norm | None:
     """The same norm, of the tensor that its source was transposed from."""
     shape = norm.graph.fact(match[SOURCE]).shape
-    if norm.open or shape is None or len(shape) != norm.rank:
+    if norm.unranked or shape is None or len(shape) != norm.rank:
         return None
     perm = permutation(match.nodes[0], norm.rank)
     scale, bias = norm.scale.untransposed(perm), norm.bias.untransposed(perm)
@@ -45,10 +45,10 @@ def _reshape_before(norm: Norm, match: Match) -> Norm | None:
     """The same norm, of the tensor that its source was reshaped from."""
     shape = norm.graph.fact(match[SOURCE]).shape
     transposed = list(norm.perm) != sorted(norm.perm)
-    if norm.open or shape is None or norm.split or transposed:
+    if norm.unranked or shape is None or norm.split or transposed:
         return None
     normalised = _normalised_in(norm, shape)
-    scale, bias = norm.scale.reframed(norm.shape, shape), norm.bias.reframed(norm.shape, shape)
+    scale, bias = norm.scale.regrouped(norm.shape, shape), norm.bias.regrouped(norm.shape, shape)
     if normalised is None or scale is None or bias is None:
         return None
     axes, split = normalised
@@ -69,7 +69,7 @@ def _normalised_in(
     norm: Norm, shape: Shape
 ) -> tuple[tuple[int, ...], tuple[int, int] | None] | None:
     """The `axes` and the `split` that normalise the same elements in another shape."""
-    factors = refine(norm.shape, shape)
+    factors = common_factors(norm.shape, shape)
     if factors is None:
         return None
     axes, split = [], None
@@ -107,7 +107,7 @@ def _reshape_after(norm: Norm, match: Match) -> Norm | None:
 
 def _rearranged_shape(norm: Norm, match: Match) -> Shape | None:
     """The shape of the matched node's result, if both it and that of the norm's are known."""
-    if norm.open or _affine_widens(norm):
+    if norm.unranked or _affine_widens(norm):
         return None
     return norm.graph.fact(match.nodes[0].outputs[0]).shape
 

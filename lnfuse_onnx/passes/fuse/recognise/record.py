@@ -18,7 +18,7 @@ from .flaws import approximated
 from .norm import Norm
 from .operand import ONE, ZERO, Operand, combine
 from .proof import Proof
-from .reading import read
+from .reading import read_operand
 
 
 def record(algebra: Algebra, proof: Proof, value: Value, last: Node) -> Norm | Refusal:
@@ -28,14 +28,14 @@ def record(algebra: Algebra, proof: Proof, value: Value, last: Node) -> Norm | R
         found = f"the type of '{algebra.x}' is unknown, no float, or differs between calls"
         return Refusal("type-unsupported", found, "one float type", last)
     axes = tuple(sorted(proof.axes))
-    if algebra.open and axes != tuple(range(-len(axes), 0)):
+    if algebra.unranked and axes != tuple(range(-len(axes), 0)):
         found = f"the rank of '{algebra.x}' is unknown, and the axes are not its last"
         return Refusal("shape-unknown", found, "that rank, for a Transpose", last)
 
     scale, bias = _operand(algebra, proof.scale), _operand(algebra, proof.bias)
     if scale is None or bias is None:
         return _rearranged_inside(last)
-    shape = algebra.shape[axes[0] :] if algebra.open else algebra.shape
+    shape = algebra.shape[axes[0] :] if algebra.unranked else algebra.shape
     norm = Norm(
         graph,
         source=algebra.x,
@@ -47,13 +47,13 @@ def record(algebra: Algebra, proof: Proof, value: Value, last: Node) -> Norm | R
         perm=tuple(range(len(shape))),
         scale=scale,
         bias=bias,
-        open=algebra.open,
+        unranked=algebra.unranked,
         lengths=algebra.lengths,
     )
     if value.guards:
         epsilon, approximation = approximated(value.guards, proof.epsilon, proof.centred)
         norm = replace(norm, epsilon=epsilon, approximation=approximation)
-    lengths = {**norm.assuming(bias), **norm.assuming(scale)}
+    lengths = {**norm.lengths_with(bias), **norm.lengths_with(scale)}
     if lengths != norm.lengths:
         norm = replace(norm, lengths=lengths)
     return _laid_out(norm, value, len(algebra.shape)) or _rearranged_inside(last)
@@ -70,10 +70,10 @@ def _laid_out(norm: Norm, value: Value, rank: int) -> Norm | None:
     full_slots = {axis: slot for axis, slot in enumerate(layout, -len(layout)) if slot.full}
     in_place = all(slot.axes == (axis,) for axis, slot in full_slots.items())
     if in_place and len(layout) >= rank:
-        return _with_rank(norm, value.floor if norm.open else len(layout))
+        return _with_rank(norm, value.min_rank if norm.unranked else len(layout))
 
     order = layouts.full_axes(layout)
-    if norm.open or min(order) < -rank:
+    if norm.unranked or min(order) < -rank:
         return None
     transposed = len(layout) == rank and all(len(slot.axes) == 1 for slot in full_slots.values())
     if transposed:
@@ -116,9 +116,9 @@ def _aligned(algebra: Algebra, parameter: poly.Parameter) -> Operand | None:
     graph, shape, along = algebra.graph, algebra.shape, parameter.along
     in_place = all(axes in ((), (own,)) for own, axes in enumerate(along, -len(along)))
     if in_place:
-        return read(graph, parameter.name, () if algebra.open else shape)
+        return read_operand(graph, parameter.name, () if algebra.unranked else shape)
 
-    operand = read(graph, parameter.name, ())
+    operand = read_operand(graph, parameter.name, ())
     order = [axis for axes in along for axis in axes]
     if operand.shape is None or min(order) < -len(shape):
         return None

@@ -46,7 +46,7 @@ def _growing(start: Norm, grow: Callable[[Norm], Norm | None]) -> list[Norm]:
 def _grow_backward(norm: Norm) -> Norm | None:
     """The norm with the node that makes its source."""
     for step in _STEPS_BEFORE:
-        match = Matcher(step.pattern).making(norm.graph, norm.source)
+        match = Matcher(step.pattern).producing(norm.graph, norm.source)
         if match is None:
             continue
         source = match[SOURCE]
@@ -60,7 +60,7 @@ def _grow_backward(norm: Norm) -> Norm | None:
 def _grow_forward(norm: Norm) -> Norm | None:
     """The norm with the one node that reads its output."""
     for step in _STEPS_AFTER:
-        match = Matcher(step.pattern).reading(norm.graph, norm.output)
+        match = Matcher(step.pattern).consuming(norm.graph, norm.output)
         if match is None:
             continue
         [node] = match.nodes

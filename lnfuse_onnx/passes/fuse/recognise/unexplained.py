@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ....algebra.meanings import understands
+from ....algebra.handlers import has_handler
 from ....algebra.reductions import reduces
 from ....algebra.value import Flaw
 from ....graph import ops
@@ -50,7 +50,7 @@ def unexplained(anchor: Node) -> tuple[str, str, Refusal] | None:
 def _squared(anchor: Node) -> str | None:
     """The tensor whose square goes into the anchor."""
     node: Node | None = anchor
-    while node and understands(node):
+    while node and has_handler(node):
         operands = data_operands(node)
         if not operands:
             return None
@@ -65,7 +65,7 @@ def _squared(anchor: Node) -> str | None:
 
 
 def _elementwise_sources(graph: Graph, name: str) -> list[str]:
-    return upstream(graph, name, lambda node: understands(node) and not reduces(node))[0]
+    return upstream(graph, name, lambda node: has_handler(node) and not reduces(node))[0]
 
 
 def _divisions(anchor: Node) -> Iterator[tuple[_Path, str]]:
@@ -107,7 +107,7 @@ def _extended(path: _Path, node: Node) -> _Path:
         averaged=path.averaged or counts,
         rooted=path.rooted or abs(exponent) == 0.5,
         inverted=path.inverted != (exponent < 0),
-        unknown_node=path.unknown_node or (None if understands(node) else node),
+        unknown_node=path.unknown_node or (None if has_handler(node) else node),
     )
 
 

@@ -29,8 +29,8 @@ class Suggestions:
 
     def try_at(self, anchor: Node, memo: Memo, can_build: Callable[[Proposal], bool]) -> None:
         for rule, matcher in list(self.untried.items()):
-            said = proposals_at(rule, matcher, anchor, memo)
-            if any(isinstance(answer, Proposal) and can_build(answer) for answer in said):
+            answers = proposals_at(rule, matcher, anchor, memo)
+            if any(isinstance(answer, Proposal) and can_build(answer) for answer in answers):
                 self._fitting.append(rule.name)
                 del self.untried[rule]
 

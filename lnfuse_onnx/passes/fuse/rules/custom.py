@@ -28,7 +28,7 @@ class Rule:
     """The opset that the new nodes are written for; by default, the model's own."""
 
 
-def adapted(rule: Rule) -> Proposer:
+def as_proposer(rule: Rule) -> Proposer:
     return Proposer(rule.name, rule.pattern, partial(_propose, rule))
 
 

@@ -21,8 +21,8 @@ from ....targets.catalogue import ANY_RUNTIME, TARGETS
 from ..emit.sketch import Sketch
 from . import constants, legalise
 from .advice import Suggestions, useless_rules
-from .custom import adapted
-from .protocol import Memo, Proposal, Proposer, Unfit, proposals_at
+from .custom import as_proposer
+from .protocol import Memo, Mismatch, Proposal, Proposer, proposals_at
 
 Offer = tuple[Proposer, Proposal]
 Search = Sequence[tuple[Proposer, Matcher]]
@@ -36,7 +36,7 @@ class Driver:
             self.target = self.target.at_any_speed()
         self.opset = options.opset or model.opset
         """The lowest opset that the output can have, given what has been built so far."""
-        self._own = [adapted(rule) for rule in options.rules]
+        self._custom = [as_proposer(rule) for rule in options.rules]
         if options.expand:
             self._built_in = [Proposer.of(EXPAND)]
         else:
@@ -46,7 +46,7 @@ class Driver:
         # A disabled rule still looks, so that its sites are reported. Where a user's rule has the
         # name of a built-in one, the options mean the built-in one.
         built_in_names = {rule.name for rule in RULES}
-        named = self._built_in + [rule for rule in self._own if rule.name not in built_in_names]
+        named = self._built_in + [rule for rule in self._custom if rule.name not in built_in_names]
         self._disabled = [rule for rule in named if rule.name in options.disable]
         self._graphs = [graph for graph in model.graphs if self._is_searched(graph)]
         self._constant: set[Node] = set()
@@ -62,10 +62,10 @@ class Driver:
 
     def run(self) -> list[Site]:
         """Edit the model, and give every site. Each of the user's rules has a pass of its own."""
-        sites = [site for rule in self._own for site in self._own_pass(rule)]
+        sites = [site for rule in self._custom for site in self._apply_custom(rule)]
         if not self.options.expand:
             self._constant = constants.constant_nodes(self._graphs)
-        sites += self._pass([(rule, self._matcher(rule.anchor)) for rule in self._built_in])
+        sites += self._apply([(rule, self._matcher(rule.anchor)) for rule in self._built_in])
         if self.options.expand:
             self.model.drop_uncalled_functions(OWN_DOMAIN)
         return sites
@@ -90,11 +90,11 @@ class Driver:
         runs = graph.root is self.model.main or bool(graph.root.calls)
         return runs and graph.is_editable
 
-    def _own_pass(self, rule: Proposer) -> list[Site]:
+    def _apply_custom(self, rule: Proposer) -> list[Site]:
         """A user's rule is blamed for what it raises, and is told why it matches nowhere."""
         matcher = Matcher(rule.anchor)
         try:
-            sites = self._pass([(rule, matcher)])
+            sites = self._apply([(rule, matcher)])
         except LnfuseError:
             raise
         except Exception as error:
@@ -107,7 +107,7 @@ class Driver:
         nodes = sorted(attempt.matched, key=lambda node: node.position)
         return [Site(locate(nodes) if nodes else "", nodes, rule.name, refusal=refusal)]
 
-    def _pass(self, search: Search) -> list[Site]:
+    def _apply(self, search: Search) -> list[Site]:
         """Go through each graph backwards, so that of two nested matches the longer one wins."""
         found: dict[Graph, list[Site]] = {graph: [] for graph in self._graphs}
         anchors = [node for graph in self._graphs for node in reversed(graph.nodes)]
@@ -135,32 +135,32 @@ class Driver:
         if self._excluded(locate(proposal.core)):
             return False
         try:
-            self._drawn(proposal, "trial")  # a prefix of its own uses up none of the site's names
+            self._draw(proposal, "trial")  # a prefix of its own uses up none of the site's names
         except Declined:
             return False
         return True
 
     def _sites_at(self, anchor: Node, search: Search, memo: Memo) -> list[Site]:
-        rivals: dict[Node, list[Offer]] = {}
-        unfit = None
+        alternatives: dict[Node, list[Offer]] = {}
+        mismatch = None
         for rule, matcher in search:
             for answer in proposals_at(rule, matcher, anchor, memo):
-                if isinstance(answer, Unfit):
-                    unfit = unfit or answer
+                if isinstance(answer, Mismatch):
+                    mismatch = mismatch or answer
                 else:
-                    rivals.setdefault(answer.core[-1], []).append((rule, answer))
-        if (rivals or unfit) and anchor.graph.opset < OLDEST_OPSET:
+                    alternatives.setdefault(answer.core[-1], []).append((rule, answer))
+        if (alternatives or mismatch) and anchor.graph.opset < OLDEST_OPSET:
             raise LnfuseError(
                 f"its opset is {anchor.graph.opset}, and lnfuse reads opsets from {OLDEST_OPSET} "
                 "on. Convert it with onnx.version_converter first"
             )
-        sites = [site for offers in rivals.values() if (site := self._settle(offers))]
-        if unfit and all(site.refusal for site in sites):
-            return [self._explained(unfit, sites)]
+        sites = [site for offers in alternatives.values() if (site := self._build_first(offers))]
+        if mismatch and all(site.refusal for site in sites):
+            return [self._explained(mismatch, sites)]
         return sites
 
-    def _settle(self, offers: list[Offer]) -> Site | None:
-        """Build the first of some rivals that the options and the target allow."""
+    def _build_first(self, offers: list[Offer]) -> Site | None:
+        """Build the first of some alternatives that the options and the target allow."""
         for rule, proposal in offers:
             site = Site(locate(proposal.core), proposal.core, rule.name)
             if any(rule is disabled for disabled in self._disabled):
@@ -181,7 +181,7 @@ class Driver:
             self._claimed.update(site.before)
         return site
 
-    def _drawn(self, proposal: Proposal, name_prefix: str) -> tuple[Sketch, int]:
+    def _draw(self, proposal: Proposal, name_prefix: str) -> tuple[Sketch, int]:
         """The replacement and the opset that it needs, or Declined. The model is not changed."""
         graph, boundary = proposal.core[0].graph, proposal.boundary
         intact = all(node in graph.nodes for node in proposal.nodes)
@@ -199,7 +199,7 @@ class Driver:
 
     def _build(self, site: Site, proposal: Proposal) -> None:
         graph, boundary = proposal.core[0].graph, proposal.boundary
-        sketch, needed = self._drawn(proposal, prefix(proposal.core))
+        sketch, needed = self._draw(proposal, prefix(proposal.core))
         self.opset = max(self.opset, needed)
         site.op, site.before = sketch.title, proposal.nodes
         site.differs, site.warning = sketch.differs, sketch.warning
@@ -223,17 +223,17 @@ class Driver:
             raise Declined("target-unsupported", f"the model's opset is {opset}", allowed)
         return needed
 
-    def _explained(self, unfit: Unfit, parts: list[Site]) -> Site:
+    def _explained(self, mismatch: Mismatch, parts: list[Site]) -> Site:
         """One site for nodes that fit no rule, in place of those for the parts of them that do."""
-        location, refusal = locate(unfit.nodes), unfit.refusal
+        location, refusal = locate(mismatch.nodes), mismatch.refusal
         for part in parts:
             assert part.refusal
             if part.refusal.code == "opset-too-low":
-                refusal = refusal._replace(remedy=f"{unfit.part} {part.refusal.remedy}")
+                refusal = refusal._replace(remedy=f"{mismatch.part} {part.refusal.remedy}")
             elif part.refusal.code == "excluded":
                 refusal = part.refusal
-        self._claimed.update(unfit.nodes)
-        return Site(location, unfit.nodes, refusal=self._excluded(location) or refusal)
+        self._claimed.update(mismatch.nodes)
+        return Site(location, mismatch.nodes, refusal=self._excluded(location) or refusal)
 
     def _excluded(self, location: str) -> Refusal | None:
         for glob in self.options.exclude:

@@ -28,11 +28,11 @@ from ..recognise.fused import fused_inputs, read_epsilon
 from . import norms
 from .protocol import Memo, Proposal
 
-Results = list[str]
+Outputs = list[str]
 """For each output of an operator, the tensor that stands for it; empty for one that is not made."""
 
 
-def _over_last_axes(node: Node, draw: Primitives) -> Results:
+def _over_last_axes(node: Node, draw: Primitives) -> Outputs:
     x, axis = draw.operand(node.inputs[0]), node.attribute("axis", -1)
     epsilon, rank = read_epsilon(node), node.graph.fact(node.inputs[0]).rank
     centred = node.op not in ops.RMS_NORMS
@@ -49,7 +49,7 @@ def _over_last_axes(node: Node, draw: Primitives) -> Results:
     return [result, norm.mean, inverse] if centred else [result, inverse]
 
 
-def _with_residual(node: Node, draw: Primitives) -> Results:
+def _with_residual(node: Node, draw: Primitives) -> Outputs:
     addends, scale, bias = fused_inputs(node)
     total = draw.operand(node.inputs[0])
     for addend in addends:
@@ -58,7 +58,7 @@ def _with_residual(node: Node, draw: Primitives) -> Results:
     return [draw.affine(norm.result, scale, bias), "", "", total]
 
 
-def _per_channel(node: Node, draw: Primitives) -> Results:
+def _per_channel(node: Node, draw: Primitives) -> Outputs:
     x, scale, bias = draw.operand(node.inputs[0]), node.input(1), node.input(2)
     epsilon, rank = read_epsilon(node), node.graph.fact(node.inputs[0]).rank
     groups = node.attribute("num_groups", 0)  # to Reshape, 0 is the number of channels
@@ -77,7 +77,7 @@ def _per_channel(node: Node, draw: Primitives) -> Results:
     return [draw.sketch.reshape_like(draw.affine(by_channel, scale, bias, [-1, 1]), x)]
 
 
-_DEFINITIONS: dict[str, Callable[[Node, Primitives], Results]] = {
+_DEFINITIONS: dict[str, Callable[[Node, Primitives], Outputs]] = {
     **dict.fromkeys(ops.LAST_AXES_NORMS, _over_last_axes),
     **dict.fromkeys(ops.SKIP_NORMS, _with_residual),
     **dict.fromkeys(ops.CHANNEL_NORMS, _per_channel),

@@ -37,8 +37,8 @@ def _choose(extents: Sequence[Norm]) -> Plan | None:
     plan = best(per_channel(norm, axis) for norm in extents for axis in _channel_axes(norm))
     if not (plan and plan.holds_affine and _suits(plan)):
         return None
-    rival = best(map(over_last_axes, extents))
-    if rival and rival.holds_affine and rival.gain > plan.gain:
+    alternative = best(map(over_last_axes, extents))
+    if alternative and alternative.holds_affine and alternative.gain > plan.gain:
         return None
     return plan
 

@@ -9,7 +9,7 @@ from ....match.matcher import Match
 from ....targets.target import INSTANCE_NORM, Operator
 from ..emit.frame import Frame
 from . import norms
-from .protocol import Memo, Proposal, Unfit
+from .protocol import Memo, Mismatch, Proposal
 
 ANCHOR = norms.DECOMPOSED
 
@@ -17,7 +17,7 @@ _MMDEPLOY = Operator(ops.MMDEPLOY_NORM, 7)
 OPERATORS = (_MMDEPLOY, Operator(ops.LAYER_NORM, 17))
 
 
-def propose(match: Match, memo: Memo) -> Iterator[Proposal | Unfit]:
+def propose(match: Match, memo: Memo) -> Iterator[Proposal | Mismatch]:
     candidates, look_alike = norms.recognised(match, memo)
     centred = [candidate for candidate in candidates if candidate.core.centred]
     yield from norms.over_whole_axes(centred, emit, OPERATORS)

@@ -21,7 +21,7 @@ from ..emit.sketch import Sketch
 from ..recognise import core, surroundings
 from ..recognise.fused import read_fused
 from ..recognise.norm import Norm
-from .protocol import Memo, Proposal, Unfit
+from .protocol import Memo, Mismatch, Proposal
 
 DECOMPOSED = core.REDUCTION
 """The anchor of a decomposed norm: a reduction, which may be its second moment."""
@@ -53,7 +53,7 @@ class Candidate(NamedTuple):
 
 class Recognition(NamedTuple):
     candidates: list[Candidate]
-    look_alike: Unfit | None
+    look_alike: Mismatch | None
 
 
 def recognised(match: Match, memo: Memo) -> Recognition:
@@ -64,20 +64,20 @@ def recognised(match: Match, memo: Memo) -> Recognition:
 
 
 def _recognise(anchor: Node) -> Recognition:
-    graph, unfit = anchor.graph, None
+    graph, mismatch = anchor.graph, None
     if anchor.op in _MERGEABLE:
         cores = list(filter(None, [read_fused(anchor)]))
     else:
-        cores, look_alike = core.examine(anchor)
+        cores, look_alike = core.find_norms(anchor)
         if look_alike:
             nodes = graph.between([look_alike.source], [look_alike.output])
             part = "The part after the subtraction is an RMSNorm."
-            unfit = Unfit(nodes, look_alike.refusal, part)
+            mismatch = Mismatch(nodes, look_alike.refusal, part)
     candidates = [
         Candidate(norm, graph.between([norm.source], [norm.output]), surroundings.extents(norm))
         for norm in cores
     ]
-    return Recognition(candidates, unfit)
+    return Recognition(candidates, mismatch)
 
 
 def proposal(
@@ -107,7 +107,7 @@ def proposal(
 
     norm = plan.norm
     data = data or [norm.source, *norm.addends[:1]]
-    outputs = outputs or list(filter(None, [norm.output, norm.total]))
+    outputs = outputs or list(filter(None, [norm.output, norm.sum_output]))
     boundary = _boundary(plan, data, outputs)
     nodes = norm.graph.between(boundary.inputs, boundary.outputs)
     return Proposal(candidate.nodes, nodes, boundary, build, optional)
@@ -137,7 +137,7 @@ def _boundary(plan: Plan, data: Sequence[str], outputs: Sequence[str]) -> Bounda
     norm, graph = plan.norm, plan.norm.graph
     source = graph.fact(norm.source)
     inputs = {name: graph.fact(name) for name in data}
-    if norm.open:  # any rank will do for the check
+    if norm.unranked:  # any rank will do for the check
         source = inputs[norm.source] = Fact(source.dtype, (unknown(), unknown(), *norm.shape))
     data_count, source_shape = len(inputs), source.shape or ()
     for name in norm.addends[1:]:

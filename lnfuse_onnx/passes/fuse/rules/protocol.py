@@ -36,7 +36,7 @@ class Proposal:
     """Whether those of its nodes that stay in the model can anchor no other site."""
 
 
-class Unfit(NamedTuple):
+class Mismatch(NamedTuple):
     """Nodes that look like a rule's and are not. They are reported unless a site is fused there."""
 
     nodes: Sequence[Node]
@@ -55,7 +55,7 @@ class Proposer(NamedTuple):
     name: str
     anchor: Pattern
     """Where to look. It is tried at every node."""
-    propose: Callable[[Match, Memo], Iterable[Proposal | Unfit]]
+    propose: Callable[[Match, Memo], Iterable[Proposal | Mismatch]]
     """The proposals for one match of the anchor, the best first."""
 
     @classmethod
@@ -71,14 +71,14 @@ def module_of(rule: BuiltIn) -> Any:
 
 def proposals_at(
     rule: Proposer, matcher: Matcher, node: Node, memo: Memo
-) -> list[Proposal | Unfit]:
+) -> list[Proposal | Mismatch]:
     """What a rule says to the first match at this node that it has anything to say to."""
     if not matcher.may_end_in(node):
         return []
     # Rules that share a matcher share its matches, each of which is found when it is first needed.
     memo[matcher], found = tee(memo.get(matcher) or matcher.at(node))
     for match in found:
-        if said := list(rule.propose(match, memo)):
-            return said
+        if answers := list(rule.propose(match, memo)):
+            return answers
         matcher.reject(match, "the rule's check rejects the match")
     return []

@@ -49,7 +49,7 @@ def _gated(norm: Norm) -> tuple[Plan, str] | None:
     """A plan, and the product that its operator gives."""
     if not norm.centred or not in_order(norm.perm):
         return None
-    gate = Matcher(_GATE).reading(norm.graph, norm.source, normalised=norm.output)
+    gate = Matcher(_GATE).consuming(norm.graph, norm.source, normalised=norm.output)
     if gate is None:
         return None
     plan = over_last_axes(norm)

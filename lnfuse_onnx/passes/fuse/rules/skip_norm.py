@@ -67,7 +67,7 @@ def _with_residual(norm: Norm) -> tuple[Plan, Addends] | None:
 
 def _suits_kernel(plan: Plan) -> bool:
     norm = plan.norm
-    if norm.open or norm.rank not in (2, 3) or norm.axes != (-1,) or not plan.holds_affine:
+    if norm.unranked or norm.rank not in (2, 3) or norm.axes != (-1,) or not plan.holds_affine:
         return False
     if plan.order != norm.perm or set(norm.types) != {norm.dtype}:
         return False
@@ -91,5 +91,5 @@ def _emit(addends: Addends, keeps_sum: bool, frame: Frame) -> str:
         raise Declined("target-unsupported", "its last axis is dynamic", "a known length")
     result = frame.sketch.fused(frame.operator, *addends, *affine, epsilon=frame.epsilon)
     if keeps_sum:
-        frame.sketch.more_results("", "", total)
+        frame.sketch.add_outputs("", "", total)
     return result

@@ -29,10 +29,12 @@ def overflows(size: Array | float, dtype: int) -> Any:
     return size >= _BEYOND_RANGE[dtype] / _HEADROOM
 
 
-def leaves_range(polynomial: Polynomial, dtype: int, peak: Callable[[str, float], float]) -> bool:
+def leaves_range(
+    polynomial: Polynomial, dtype: int, max_magnitude: Callable[[str, float], float]
+) -> bool:
     """Whether the type cannot hold the value, for an x of about 1.
 
-    `peak` gives the largest magnitude in a parameter that is raised to a power.
+    `max_magnitude` gives the largest magnitude in a parameter that is raised to a power.
     """
     if dtype not in FLOATS:
         return False
@@ -43,8 +45,12 @@ def leaves_range(polynomial: Polynomial, dtype: int, peak: Callable[[str, float]
     for monomial, value in polynomial.items():
         if all(isinstance(item, Parameter | Length) for item, _ in monomial):
             continue
-        peaks = [peak(item.name, times) for item, times in monomial if isinstance(item, Parameter)]
-        largest = max(largest, abs(value) * math.prod(peaks))
+        largest_values = [
+            max_magnitude(item.name, times)
+            for item, times in monomial
+            if isinstance(item, Parameter)
+        ]
+        largest = max(largest, abs(value) * math.prod(largest_values))
     return bool(underflows(largest, dtype) or overflows(largest, dtype))
 
 

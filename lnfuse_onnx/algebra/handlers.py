@@ -11,13 +11,13 @@ from .context import Context
 from .reductions import reduces
 from .value import Value, Values
 
-Meaning = Callable[[Context, Node, Values], Value | None]
+Handler = Callable[[Context, Node, Values], Value | None]
 """Gives a node's value from those of its operands, of which at least one depends on x.
 Where there is none, it returns None or raises `Unsupported`."""
 
 _ALTERING = ("Min", "Round", "Floor", "Ceil", "Tanh", "Sigmoid", "Softplus")
 
-MEANING: dict[str, Meaning] = {
+HANDLERS: dict[str, Handler] = {
     "Identity": arithmetic.identity,
     **dict.fromkeys(ops.CASTS, arithmetic.cast),
     **dict.fromkeys(("Add", "Sub", "Sum", "Mean"), arithmetic.add),
@@ -48,16 +48,16 @@ MEANING: dict[str, Meaning] = {
 }
 """For norms. An activation ends the polynomial, so that what follows it is a new x."""
 
-POINTWISE_MEANING = (
-    MEANING
+POINTWISE_HANDLERS = (
+    HANDLERS
     | dict.fromkeys(("Erf", "Tanh", "Exp", "Log"), arithmetic.function)
     | {"Erfc": arithmetic.erfc}
 )
 """For elementwise formulas, of which these functions are a part."""
 
 
-def understands(node: Node, pointwise: bool = False) -> bool:
+def has_handler(node: Node, pointwise: bool = False) -> bool:
     """Whether the algebra looks into a node."""
     if node.op in (*ops.PRODUCTS, "Einsum") and not reduces(node):
         return False
-    return node.op in (POINTWISE_MEANING if pointwise else MEANING) and not node.is_new
+    return node.op in (POINTWISE_HANDLERS if pointwise else HANDLERS) and not node.is_new
