@@ -7,7 +7,7 @@ from .base import signals
 
 
 def start() -> None:
-    signals.install(signals.Stop())
+    signals.install(signals.StopHandler())
     # Nothing here uses numpy's matrix library, whose threads would spin as it is imported.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from .cli import main

@@ -22,7 +22,7 @@ from .match.pattern import Pattern
 from .options import Options
 from .passes.fuse.rules.custom import Rule
 from .pipeline import Glob, Processed, Progress, idle_globs, process
-from .report.files import check_report_paths, new_record, preamble, stage_reports, write_reports
+from .report.files import check_report_paths, header, new_record, stage_reports, write_reports
 from .report.record import Report
 from .settings.configuration import Configuration
 from .targets.catalogue import TARGETS
@@ -46,12 +46,12 @@ class Batch:
         self.sources, self.destination = sources, destination
         self.options, self.progress = options, progress
         self.configuration = configuration
-        self._own_options: dict[Path, Options] = {}
+        self._model_options: dict[Path, Options] = {}
         self.many = len(sources) > 1 or os.path.isdir(sources[0])  # noqa: PTH112 (it never raises)
         self.hashes = hashes
         """Whether the report gets the files' hashes. They take as long as writing the model."""
         self.errors: list[LnfuseError] = []
-        self.last: Source | None = None
+        self._result: Source | None = None
         """The fused form of the last model."""
         self._globs: list[dict[Glob, bool]] = []
         """For each model that was searched, which globs have matched in it."""
@@ -67,10 +67,12 @@ class Batch:
         with Staging() as staging:
             with naming(None):
                 preflight(self.options, [*self.sources, *filter(None, [self.destination])])
-                jobs = list(self._jobs())
+                paths = list(self._model_paths())
                 if self.configuration:
-                    self._configure(self.configuration, [source for source, _ in jobs])
-            records = [self._one(source, destination, staging) for source, destination in jobs]
+                    self._configure(self.configuration, [source for source, _ in paths])
+            records = [
+                self._run_model(source, destination, staging) for source, destination in paths
+            ]
             report = self._report(records)
             if not self.errors:
                 try:
@@ -92,13 +94,13 @@ class Batch:
             reports.keep_off(self.options.report, samples, "a file of --inputs")
         for model in models:
             try:
-                self._own_options[model] = Options(**configuration.keywords(model))
-                _check_opset(self._own_options[model])
+                self._model_options[model] = Options(**configuration.keywords(model))
+                _check_opset(self._model_options[model])
             except LnfuseError as error:
                 if configuration.path:
                     error.args = (f"{model}, with the settings of {configuration.path}: {error}",)
                 raise
-        users = {name: model for model, own in self._own_options.items() for name in own.provider}
+        users = {name: model for model, own in self._model_options.items() for name in own.provider}
         for provider, model in users.items():
             try:
                 support.require(provider)
@@ -108,12 +110,12 @@ class Batch:
 
     def _report(self, records: list[Report]) -> Report:
         """The record of the run, with the warnings that no one model could give."""
-        report: Report = preamble() | {"models": records} if self.many else records[0]
+        report: Report = header() | {"models": records} if self.many else records[0]
         warnings = report.setdefault("warnings", [])
         if len(self._globs) == len(records):  # or a glob may be meant for one that was not read
             warnings += idle_globs(self._globs)
         if self.configuration and self.configuration.path:
-            warnings += self.configuration.idle_overrides(list(self._own_options))
+            warnings += self.configuration.unmatched_overrides(list(self._model_options))
             for entry in (report, *records):
                 entry["settings"] = str(self.configuration.path)
         return report
@@ -133,14 +135,14 @@ class Batch:
 
     def model(self) -> onnx.ModelProto:
         """The one fused model with all of its weights, if its files are still those of the run."""
-        if self.many or self.last is None:
+        if self.many or self._result is None:
             raise LnfuseError(
                 f"{self.sources[0]} is a folder, and has no one model. Load each from its file"
             )
         if self.destination is None:
             with naming(self.sources[0]):
-                return self.last.whole()
-        ours = self._written | {file.stamp for file in self.last.weights.files.values()}
+                return self._result.whole()
+        ours = self._written | {file.stamp for file in self._result.weights.files.values()}
         with naming(self.destination):
             written = load(self.destination)
             with contextlib.closing(written.weights):
@@ -158,12 +160,12 @@ class Batch:
             staging.check()
         announce(report)
         self._written = set(staging.written.values())
-        home = self.destination
-        if home and not self.many:
-            home = home.parent
-        staging.commit(lock=home, first=self.options.report)
+        lock = self.destination
+        if lock and not self.many:
+            lock = lock.parent
+        staging.commit(lock=lock, first=self.options.report)
 
-    def _jobs(self) -> Iterator[tuple[Path, Path | None]]:
+    def _model_paths(self) -> Iterator[tuple[Path, Path | None]]:
         destination = self.destination
         for source in self.sources:
             if not source.is_dir():
@@ -194,9 +196,9 @@ class Batch:
     def _hash(self, file: LoadedFile | None) -> str | None:
         return file.sha256() if file and self.hashes else None
 
-    def _one(self, path: Path, destination: Path | None, staging: Staging) -> Report:
+    def _run_model(self, path: Path, destination: Path | None, staging: Staging) -> Report:
         report = new_record(str(path))
-        options = self._own_options.get(path, self.options)
+        options = self._model_options.get(path, self.options)
         try:
             with naming(path):
                 self.progress(f"reading {path}")
@@ -208,7 +210,7 @@ class Batch:
                         report["output"] = self._save(source, done.model, destination, staging)
                     if not (destination or self.many):  # `model` will need the retyped weights
                         cleanup.pop_all()
-                self.last = Source(done.model, source.weights)
+                self._result = Source(done.model, source.weights)
         except LnfuseError as error:
             if self.configuration:
                 self.configuration.blame(error, path)

@@ -38,7 +38,7 @@ def handled(handler: Handler) -> Iterator[None]:
             signal.signal(number, old)
 
 
-class Stop:
+class StopHandler:
     """A handler that notes a signal, and raises KeyboardInterrupt between `allow` and `forbid`.
 
     It raises once, so that a second signal does not cut the cleaning up short.
@@ -50,26 +50,26 @@ class Stop:
     def __call__(self, number: int, frame: FrameType | None) -> None:
         self._asked = True
         if self._allowed:
-            self.last_chance()
+            self.raise_if_asked()
 
     def allow(self) -> None:
         self._allowed = True
         if self._asked:
-            self.last_chance()
+            self.raise_if_asked()
 
     def forbid(self) -> None:
         self._allowed = False
 
-    def last_chance(self) -> None:
+    def raise_if_asked(self) -> None:
         """Stop now if a signal has come, even one whose exception was swallowed, or else never."""
         self.forbid()
         if self._asked:
             raise KeyboardInterrupt
 
 
-def current_stop() -> Stop:
-    """The Stop that is installed, which may have noted a signal already, or else a new one."""
+def current_handler() -> StopHandler:
+    """The StopHandler that is installed, which may have noted a signal already, or else a new one."""
     for number in STOPPING:
-        if isinstance(handler := signal.getsignal(number), Stop):
+        if isinstance(handler := signal.getsignal(number), StopHandler):
             return handler
-    return Stop()
+    return StopHandler()

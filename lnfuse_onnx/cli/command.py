@@ -22,7 +22,7 @@ from ..report import record
 from ..report.record import Report
 from ..settings.configuration import Configuration
 from . import flags
-from .console import Printer, complain, open_closed_streams, progress
+from .console import Printer, open_closed_streams, print_error, progress
 
 
 class _Command(click.Command):
@@ -31,7 +31,7 @@ class _Command(click.Command):
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         """Run as the whole of a process. A caller that lives on, like CliRunner, uses `main`."""
-        signals.install(signals.current_stop())
+        signals.install(signals.current_handler())
         open_closed_streams()
         try:
             return self.main(*arguments, **options)
@@ -70,7 +70,7 @@ def main(paths: tuple[str, ...], config: tuple[str, ...], no_config: bool, **par
     try:
         configuration = _configuration(config, no_config, flags.given(params))
     except LnfuseError as error:
-        complain(error)
+        print_error(error)
         sys.exit(error.exit_status)
     check, quiet = configuration.per_run("check"), configuration.per_run("quiet")
     if check and len(paths) == 2 and "check" not in configuration.command_line:
@@ -79,11 +79,11 @@ def main(paths: tuple[str, ...], config: tuple[str, ...], no_config: bool, **par
             "paths, or remove the key"
         )
     sources, destination = _sources_and_destination(paths, check)
-    stop = signals.current_stop()
+    stop = signals.current_handler()
     with signals.handled(stop):
         printer = Printer(as_json="-" in configuration.per_run("report"), quiet=quiet, check=check)
         status, found, errors = _run(sources, destination, configuration, printer, stop)
-        status = max(status, printer.after(found, errors))
+        status = max(status, printer.finish(found, errors))
     if check and found and record.with_fusions(found):
         status = status or 1
     sys.exit(status)
@@ -116,12 +116,12 @@ def _run(
     destination: Path | None,
     configuration: Configuration,
     printer: Printer,
-    stop: signals.Stop,
+    stop: signals.StopHandler,
 ) -> tuple[int, Report | None, list[str]]:
     def announce(report: Report) -> None:
         progress("")
         printer.json(report)
-        stop.last_chance()
+        stop.raise_if_asked()
 
     try:
         with _working():

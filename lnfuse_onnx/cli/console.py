@@ -30,14 +30,14 @@ class Printer:
         if not self.as_json or self._printed:
             return
         self._printed = True
-        error = _say(formats.as_json(report), sys.stdout)
+        error = _write(formats.as_json(report), sys.stdout)
         if error and error.errno not in (errno.EPIPE, errno.EBADF):  # a reader is free to leave
             raise LnfuseError(
                 f"cannot write the report to standard output: {error.strerror}. Check where it "
                 "leads, and the free space"
             )
 
-    def after(self, report: Report | None, errors: list[str]) -> int:
+    def finish(self, report: Report | None, errors: list[str]) -> int:
         """Print what is left to say. Gives a status if the JSON of a failed run is lost."""
         status = 0
         if report and self.as_json:
@@ -47,28 +47,28 @@ class Printer:
                 status, errors = lost.exit_status, [*errors, str(lost)]
         has_summary = not (self.as_json or self.quiet)
         if report and has_summary:
-            _say(terminal.render(report, _colours(sys.stdout)), sys.stdout)
+            _write(terminal.render(report, _has_colour(sys.stdout)), sys.stdout)
         if report and self.quiet:
-            errors = [*terminal.complaints(report, self.check), *errors]
+            errors = [*terminal.quiet_summary(report, self.check), *errors]
         for error in errors:
-            complain(error)
+            print_error(error)
         if report and has_summary and "models" in report:
-            _say(f"{wording.total(report, self.check)}\n", sys.stdout)
+            _write(f"{wording.total(report, self.check)}\n", sys.stdout)
         return status
 
 
-def complain(message: object) -> None:
-    _say(f"lnfuse: {printable(message)}\n", sys.stderr)
+def print_error(message: object) -> None:
+    _write(f"lnfuse: {printable(message)}\n", sys.stderr)
 
 
 def progress(message: str) -> None:
     """Show a message in the place of the last one, on a terminal. An empty one clears the line."""
     if sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
         width = shutil.get_terminal_size().columns - 1
-        _say(f"\r{printable(message)[:width]:<{width}}\r", sys.stderr)
+        _write(f"\r{printable(message)[:width]:<{width}}\r", sys.stderr)
 
 
-def _say(text: str, stream: TextIO) -> OSError | None:
+def _write(text: str, stream: TextIO) -> OSError | None:
     """Write the text, and give the error if that fails."""
     encoding = getattr(stream, "encoding", None) or "utf-8"
     try:
@@ -81,7 +81,7 @@ def _say(text: str, stream: TextIO) -> OSError | None:
     return None
 
 
-def _colours(stream: TextIO) -> bool:
+def _has_colour(stream: TextIO) -> bool:
     return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 

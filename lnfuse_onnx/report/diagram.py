@@ -97,10 +97,10 @@ def _edges(nodes: Sequence[Report], layout: _Layout) -> Iterator[str]:
             else:  # edges down the middle take the two sides in turn
                 side = -side
             clearance = max(widths_between) / 2 + 50 + min(40, 6 * len(widths_between))
-            yield _bow(start, end, side, apex=layout.width / 2 + side * clearance)
+            yield _curve(start, end, side, apex=layout.width / 2 + side * clearance)
 
 
-def _bow(start: _Box, end: _Box, side: int, apex: float) -> str:
+def _curve(start: _Box, end: _Box, side: int, apex: float) -> str:
     """A curve between the left or the right sides of two boxes, pulled out towards x = `apex`."""
     x1, y1 = start.centre + side * start.width / 2, start.top + _BOX_HEIGHT // 2
     x2, y2 = end.centre + side * end.width / 2, end.top + _BOX_HEIGHT // 2

@@ -18,7 +18,7 @@ from . import formats, record
 from .record import Report
 
 
-def preamble() -> Report:
+def header() -> Report:
     versions = {"lnfuse": __version__, "onnx": onnx.__version__, "onnxruntime": version()}
     return {
         "schema_version": record.SCHEMA_VERSION,
@@ -29,7 +29,7 @@ def preamble() -> Report:
 
 def new_record(path: str | None) -> Report:
     """The record of one model, before anything is known of it."""
-    return preamble() | {"input": {"path": path, "sha256": None}, "output": None}
+    return header() | {"input": {"path": path, "sha256": None}, "output": None}
 
 
 def check_report_paths(options: Options, models: Sequence[Path]) -> None:

@@ -43,12 +43,12 @@ def _model(report: Report) -> Iterator[str]:
     fused = []
     for group in record.grouped(record.fused(report)):
         first = group[0]
-        fused.append((len(group), first["rule"], first["op"], wording.places(group)))
+        fused.append((len(group), first["rule"], first["op"], wording.locations(group)))
     yield from _table(("Sites", "Rule", "Operator", "Where"), fused)
 
     skipped = []
     for group in record.grouped(record.skipped(report)):
-        first, where = group[0], wording.places(group)
+        first, where = group[0], wording.locations(group)
         skipped.append((len(group), wording.code(first), where, first["reason"], first["remedy"]))
     yield from _table(("Left", "Code", "Where", "Why", "What to do"), skipped)
 

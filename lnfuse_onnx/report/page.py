@@ -39,7 +39,7 @@ def _model(report: Report) -> Iterator[str]:
         yield f"<h2>Peaks against float16</h2><figure>{plot.draw_peaks(peaks)}</figure>"
     measured = [site for site in report["sites"] if "error" in site.get("verification", {})]
     if measured:
-        yield f"<h2>Error of each site</h2><figure>{plot.draw(measured)}</figure>"
+        yield f"<h2>Error of each site</h2><figure>{plot.draw_errors(measured)}</figure>"
     yield from _sites("Left decomposed", record.skipped(report), report["spellings"])
     yield from _sites("Fused", record.fused(report), report["spellings"])
 
@@ -81,7 +81,7 @@ def _section(group: list[Report], spelling: Report) -> Iterator[str]:
         yield "<figure><figcaption>after</figcaption>"
         yield f"{diagram.draw(spelling['after'], css_class='new')}</figure>"
 
-    yield f"</div><details><summary>{escaped(wording.places(group))}</summary><ul>"
+    yield f"</div><details><summary>{escaped(wording.locations(group))}</summary><ul>"
     for site in group:
         yield f"<li>{escaped(site['location'])}</li>"
     yield "</ul></details></section>"

@@ -39,7 +39,7 @@ class _LogScale(NamedTuple):
         return _BOTTOM - (_BOTTOM - _TOP) * (power - self.lowest) / (self.highest - self.lowest)
 
 
-def draw(sites: Sequence[Report]) -> str:
+def draw_errors(sites: Sequence[Report]) -> str:
     """Draw a column for each site. Each must have been checked."""
     values = []
     for site in sites:

@@ -27,7 +27,7 @@ def render(report: Report, colour: bool = False) -> str:
     return "\n".join(blocks)
 
 
-def complaints(report: Report, check: bool) -> Iterator[str]:
+def quiet_summary(report: Report, check: bool) -> Iterator[str]:
     """What --quiet keeps of the summary: the warnings, and the models that --check objects to."""
     for model in record.models(report):
         for warning in model.get("warnings", ()):
@@ -63,10 +63,10 @@ def _sites(report: Report) -> Iterator[Line]:
         calls = sum(site["calls"] for site in group)
         if calls > len(group):
             what += f" ({calls:,} calls)"
-        yield Line(label, f"{what}  at {wording.places(group)}", "good")
+        yield Line(label, f"{what}  at {wording.locations(group)}", "good")
     for group in record.grouped(record.skipped(report)):
         first = group[0]
-        what = f"{len(group):,} x {wording.code(first)}  at {wording.places(group)}"
+        what = f"{len(group):,} x {wording.code(first)}  at {wording.locations(group)}"
         yield Line("left", what, "" if first.get("accepted") else "doubt")
         yield Line("", f"  {first['reason']}.")
         yield Line("", f"  {first['remedy']}.")

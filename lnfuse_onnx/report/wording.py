@@ -34,7 +34,7 @@ def title(report: Report) -> str:
     return f"{name} -> {report['output']['path']}" if report.get("output") else name
 
 
-def places(sites: Sequence[Report]) -> str:
+def locations(sites: Sequence[Report]) -> str:
     return first_of(sites[0]["location"], len(sites))
 
 
@@ -101,9 +101,9 @@ def overview(report: Report, all_names: bool = True) -> Iterator[Line]:
         yield _load_check(checks["load"])
     yield from _site_overflows(report)
     if "float16" in report:
-        yield from _verdict(report["float16"], all_names)
+        yield from _float16(report["float16"], all_names)
     for sites in record.grouped(site for site in record.fused(report) if "differs" in site):
-        yield Line("approximate", f"{places(sites)}: {sites[0]['differs']}", "doubt")
+        yield Line("approximate", f"{locations(sites)}: {sites[0]['differs']}", "doubt")
     yield from map(_timing, report.get("bench", ()))
     for warning in report["warnings"]:
         yield Line("warning", warning, "doubt")
@@ -124,7 +124,7 @@ def _site_overflows(report: Report) -> Iterator[Line]:
     yield Line("", "  That covers the sites alone; --float16 check judges the whole model.")
 
 
-def _verdict(found: Report, all_names: bool) -> Iterator[Line]:
+def _float16(found: Report, all_names: bool) -> Iterator[Line]:
     errors = {name: "not finite" if e is None else f"{e:.1e}" for name, e in found["error"].items()}
     change = "converting" if "converted" in found else "fusing"
     text = f"error {errors.pop('before')} before and {errors.pop('after')} after {change}"
@@ -179,7 +179,9 @@ def _model_check(report: Report) -> Iterator[Line]:
         covered += ", where the original fails"
     yield line._replace(text=f"{line.text} ({covered})")
     if missed := [site for site in sites if not site["reached"]]:
-        yield Line("not reached", f"{places(missed)}; --inputs can lead the check there", "doubt")
+        yield Line(
+            "not reached", f"{locations(missed)}; --inputs can lead the check there", "doubt"
+        )
 
 
 def _load_check(check: Report) -> Line:

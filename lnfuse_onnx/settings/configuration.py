@@ -15,7 +15,7 @@ from ..options import FLAGS, OPTIONS
 from . import file, keys
 from .file import Table
 
-_RUNNING_NOTHING = {"verify": "none", "float16": None, "bench": False}
+_NO_MODEL_RUNS = {"verify": "none", "float16": None, "bench": False}
 """The options that can have a model run, each with the value that does not."""
 
 
@@ -42,8 +42,8 @@ class Configuration:
         if self.shared.get("check") and given.get("check", True):  # the file is meant for checks
             self.shared.setdefault("verify", "none")
         elif given.get("check"):
-            given = _RUNNING_NOTHING | {"report": ()} | given
-            if all(given[key] == value for key, value in _RUNNING_NOTHING.items()):
+            given = _NO_MODEL_RUNS | {"report": ()} | given
+            if all(given[key] == value for key, value in _NO_MODEL_RUNS.items()):
                 given = {"provider": (), "inputs": ()} | given
         self.command_line = given
 
@@ -80,7 +80,7 @@ class Configuration:
         for layer in (self.shared, *self.overrides.values(), self.command_line):
             yield from layer.get("inputs", ())
 
-    def idle_overrides(self, models: Sequence[Path]) -> Iterator[str]:
+    def unmatched_overrides(self, models: Sequence[Path]) -> Iterator[str]:
         """A warning for each override that applies to none of the models."""
         for glob in self.overrides:
             if not any(self._applies(glob, model) for model in models):
@@ -93,10 +93,10 @@ class Configuration:
             return True
         spellings = [glob, glob.replace("**/", "")]  # **/ also stands for no folder at all
         spellings += [f"{folder}/*" for folder in spellings]
-        places = _places(model, self.path.parent)
+        paths = _relative_paths(model, self.path.parent)
         if Path(glob).is_absolute():
-            places = [model.absolute().as_posix()]
-        return any(matches(place, spelling) for place in places for spelling in spellings)
+            paths = [model.absolute().as_posix()]
+        return any(matches(path, spelling) for path in paths for spelling in spellings)
 
 
 def read_settings(
@@ -134,7 +134,7 @@ def _overrides(tables: Any, path: Path) -> dict[str, Table]:
     return overrides
 
 
-def _places(model: Path, folder: Path) -> list[str]:
+def _relative_paths(model: Path, folder: Path) -> list[str]:
     """The model's path from the folder: as it is written, and with links to folders followed."""
     pairs = [(model, folder), (model.parent.resolve() / model.name, folder.resolve())]
     try:

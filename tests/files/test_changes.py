@@ -163,7 +163,7 @@ def test_a_commit_waits_for_the_one_in_progress(monkeypatch, source, out):
 
 def test_a_folders_data_is_replaced_after_it_was_copied(before, tmp_path):
     _, data = stored("external", tmp_path / "in" / "m.onnx")
-    before(batch.Batch, "_one", lambda: replace(data))
+    before(batch.Batch, "_run_model", lambda: replace(data))
     result = run(tmp_path / "in", tmp_path / "fused", "--verify", "none")
     assert (result.exit_code, (tmp_path / "fused").exists()) == (2, False)
 
