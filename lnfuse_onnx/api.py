@@ -12,11 +12,10 @@ import onnx
 
 from . import batch
 from .base.errors import LnfuseError, naming
-from .base.protos import STANDARD, clone, runnable_ir, tensors
+from .base.protos import STANDARD, clone, opset_of, runnable_ir, tensors
 from .files.load import Source
 from .files.weights import Weights
 from .graph.model import Model
-from .graph.node import Node
 from .infer.inference import infer
 from .match.matcher import Attempt, Match, Matcher
 from .match.pattern import Pattern
@@ -35,15 +34,15 @@ class Result:
 
     @cached_property
     def model(self) -> Any:
-        """From `fuse_file`, it is read with all of its weights when it is first asked for."""
+        """The fused model. After `fuse_file`, the first use reads it with all of its weights."""
         return self._model()
 
 
 def fuse(model: Any, **options: Any) -> Result:
     """Fuse and verify a ModelProto or an onnx-graphsurgeon Graph, and leave it untouched.
 
-    The result's model is of the same kind. The options are named after the command's flags, and
-    `rules` takes rules of your own.
+    The result's model is of the same kind. The options are the fields of `options.Options`: they
+    are named after the command's flags, and `rules` takes rules of your own.
     """
     settings = Options(**options)
     batch.preflight(settings)
@@ -75,28 +74,26 @@ def fuse_file(
     **options: Any,
 ) -> Result:
     """Do what `lnfuse SOURCE DESTINATION` does, for a model or a folder of them."""
-    target = None if destination is None else Path(destination)
-    run = batch.Batch([Path(source)], target, Options(**options), _quiet)
+    output = None if destination is None else Path(destination)
+    run = batch.Batch([Path(source)], output, Options(**options), _quiet)
     return Result(run.run(), run.model)
 
 
 def find(model: Any, pattern: Pattern) -> list[Match]:
     """Every way in which the pattern fits, in subgraphs and functions too."""
-    matcher = Matcher(pattern)
-    return [match for node in _nodes(model) for match in matcher.at(node)]
+    return list(_matches(model, Matcher(pattern)))
 
 
 def explain(model: Any, pattern: Pattern) -> Attempt | None:
     """The furthest attempt of a pattern that fits nowhere; None if it fits."""
     matcher = Matcher(pattern)
-    fits = any(True for node in _nodes(model) for _ in matcher.at(node))
-    return None if fits else matcher.furthest
+    return matcher.furthest if next(_matches(model, matcher), None) is None else None
 
 
-def _nodes(model: Any) -> Iterator[Node]:
+def _matches(model: Any, matcher: Matcher) -> Iterator[Match]:
     index = Model(_as_proto(model), Weights())
     infer(index)
-    return (node for graph in index.graphs for node in graph.nodes)
+    return (match for graph in index.graphs for node in graph.nodes for match in matcher.at(node))
 
 
 def _as_proto(model: Any) -> onnx.ModelProto:
@@ -112,9 +109,8 @@ def _as_proto(model: Any) -> onnx.ModelProto:
     graph = model.copy()
     # The exporter writes into the list of imports, which it shares with the caller's model.
     imports = model.import_domains or []
-    opsets = [entry.version for entry in imports if entry.domain in STANDARD]
     others = [entry for entry in imports if entry.domain not in STANDARD]
-    standard = onnx.helper.make_opsetid("", max(opsets, default=model.opset))
+    standard = onnx.helper.make_opsetid("", opset_of(imports) or model.opset)
     graph.import_domains = [standard, *others]
     proto: onnx.ModelProto = onnx_graphsurgeon.export_onnx(graph)
     if not getattr(model, "ir_version", None):  # onnx's default is newer than onnxruntime reads
@@ -123,4 +119,4 @@ def _as_proto(model: Any) -> onnx.ModelProto:
 
 
 def _quiet(message: str) -> None:
-    """The Python API shows no progress."""
+    """Drop a message of progress, as the Python API shows none."""

@@ -17,7 +17,6 @@ from .files.load import Source, is_model, load
 from .files.loaded import LoadedFile, Stamp, changed
 from .files.save import save
 from .files.staging import Staging, check_replaceable
-from .inputs.files import sample_files
 from .match.pattern import Pattern
 from .options import Options
 from .passes.fuse.rules.custom import Rule
@@ -29,9 +28,10 @@ from .targets.catalogue import TARGETS
 
 
 class Batch:
-    """`destination` is a file for one file, a folder for one folder, or None to write no model.
+    """One run over files or folders.
 
-    With a `configuration`, each model gets its options from that, and `options` names the reports.
+    `destination` is a file for one file, a folder for one folder, or None to write no model.
+    With a `configuration`, models get their options from it. `options` has the reports and samples.
     """
 
     def __init__(
@@ -45,7 +45,7 @@ class Batch:
     ) -> None:
         self.sources, self.destination = sources, destination
         self.options, self.progress = options, progress
-        self.configuration = configuration
+        self.configuration = configuration or Configuration()
         self._model_options: dict[Path, Options] = {}
         self.many = len(sources) > 1 or os.path.isdir(sources[0])  # noqa: PTH112 (it never raises)
         self.hashes = hashes
@@ -59,8 +59,9 @@ class Batch:
         self._written: set[Stamp | None] = set()
 
     def run(self, announce: Callable[[Report], None] = lambda report: None) -> Report:
-        """The report. If any model stops the run, its error is raised and carries the report.
+        """Process every model, write the results, and give the report.
 
+        If any model stops the run, its error is raised and carries the report.
         `announce` gets the report when all that is left is to put the files in place, and can
         still stop that by raising.
         """
@@ -68,11 +69,9 @@ class Batch:
             with naming(None):
                 preflight(self.options, [*self.sources, *filter(None, [self.destination])])
                 paths = list(self._model_paths())
-                if self.configuration:
+                if self.configuration.path or self.configuration.command_line:
                     self._configure(self.configuration, [source for source, _ in paths])
-            records = [
-                self._run_model(source, destination, staging) for source, destination in paths
-            ]
+            records = [self._run_model(source, output, staging) for source, output in paths]
             report = self._report(records)
             if not self.errors:
                 try:
@@ -89,24 +88,12 @@ class Batch:
         """Settle the options of every model, so that a wrong one stops the run before any work."""
         if configuration.path:
             reports.keep_off(self.options.report, [configuration.path], "the settings file")
-        if self.options.report:
-            samples = sample_files(list(configuration.samples()))
-            reports.keep_off(self.options.report, samples, "a file of --inputs")
         for model in models:
-            try:
-                self._model_options[model] = Options(**configuration.keywords(model))
-                _check_opset(self._model_options[model])
-            except LnfuseError as error:
-                if configuration.path:
-                    error.args = (f"{model}, with the settings of {configuration.path}: {error}",)
-                raise
-        users = {name: model for model, own in self._model_options.items() for name in own.provider}
-        for provider, model in users.items():
-            try:
-                support.require(provider)
-            except LnfuseError as error:
-                configuration.blame(error, model)
-                raise
+            with naming(model if configuration.overrides else None), configuration.citing(model):
+                options = Options(**configuration.keywords(model))
+                if options not in self._model_options.values():
+                    preflight(options)
+            self._model_options[model] = options
 
     def _report(self, records: list[Report]) -> Report:
         """The record of the run, with the warnings that no one model could give."""
@@ -114,7 +101,7 @@ class Batch:
         warnings = report.setdefault("warnings", [])
         if len(self._globs) == len(records):  # or a glob may be meant for one that was not read
             warnings += idle_globs(self._globs)
-        if self.configuration and self.configuration.path:
+        if self.configuration.path:
             warnings += self.configuration.unmatched_overrides(list(self._model_options))
             for entry in (report, *records):
                 entry["settings"] = str(self.configuration.path)
@@ -160,9 +147,7 @@ class Batch:
             staging.check()
         announce(report)
         self._written = set(staging.written.values())
-        lock = self.destination
-        if lock and not self.many:
-            lock = lock.parent
+        lock = self.destination.parent if self.destination and not self.many else self.destination
         staging.commit(lock=lock, first=self.options.report)
 
     def _model_paths(self) -> Iterator[tuple[Path, Path | None]]:
@@ -179,14 +164,12 @@ class Batch:
                 folder.check_destination(source, destination)
                 self._export = folder.Export(source, destination, models, others)
                 if self._export.carries:
-                    self._check_copies(models, others)
+                    self._check_copies(destination, models, others)
             for model in models:
                 yield model, destination / model.relative_to(source) if destination else None
 
-    def _check_copies(self, models: list[Path], others: list[Path]) -> None:
-        source, destination = self.sources[0], self.destination
-        assert destination
-        files = [*models, *others]
+    def _check_copies(self, destination: Path, models: list[Path], others: list[Path]) -> None:
+        source, files = self.sources[0], [*models, *others]
         copies = [destination / file.relative_to(source) for file in files]
         reports.keep_off(self.options.report, others, "a file of the input")
         reports.keep_off(self.options.report, copies, "a file of the output")
@@ -200,7 +183,7 @@ class Batch:
         report = new_record(str(path))
         options = self._model_options.get(path, self.options)
         try:
-            with naming(path):
+            with self.configuration.citing(path), naming(path):
                 self.progress(f"reading {path}")
                 source = load(path)
                 with contextlib.closing(source.weights), contextlib.ExitStack() as cleanup:
@@ -212,8 +195,6 @@ class Batch:
                         cleanup.pop_all()
                 self._result = Source(done.model, source.weights)
         except LnfuseError as error:
-            if self.configuration:
-                self.configuration.blame(error, path)
             report["error"] = str(error)
             self.errors.append(error)
         return report
@@ -253,7 +234,10 @@ class Batch:
 
 def preflight(options: Options, models: Sequence[Path] = ()) -> None:
     """Refuse what would only fail after the work is done."""
-    _check_opset(options)
+    opset, opsets = options.opset, TARGETS[options.target].opsets
+    if opset is not None and opset not in opsets:
+        side = f"at least {opsets[0]}" if opset < opsets[0] else f"at most {opsets[-1]}"
+        raise LnfuseError(f"--opset is {opset}. For the target {options.target}, give {side}")
     for rule in options.rules:
         if not isinstance(rule, Rule) or not isinstance(rule.pattern, Pattern):
             raise LnfuseError("rules: one is no Rule with a pattern. Give Rule(name, op(...), ...)")
@@ -262,10 +246,3 @@ def preflight(options: Options, models: Sequence[Path] = ()) -> None:
     check_report_paths(options, models)
     for provider in options.provider:
         support.require(provider)
-
-
-def _check_opset(options: Options) -> None:
-    opset, opsets = options.opset, TARGETS[options.target].opsets
-    if opset is not None and opset not in opsets:
-        side = f"at least {opsets[0]}" if opset < opsets[0] else f"at most {opsets[-1]}"
-        raise LnfuseError(f"--opset is {opset}. For the target {options.target}, give {side}")

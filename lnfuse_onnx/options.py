@@ -148,7 +148,7 @@ class Options:
         if self.expand and self.enable:
             raise LnfuseError("--expand fuses nothing, so --enable has no effect. Choose one")
         if both := sorted(set(self.enable) & set(self.disable)):
-            raise LnfuseError(f"{both[0]} is both enabled and disabled. Choose one")
+            raise LnfuseError(f"--enable and --disable both name {both[0]}. Choose one")
 
 
 OPTIONS = declared(Options)

@@ -146,6 +146,8 @@ def test_the_file_as_editors_save_it():
     text = "# café\r\nopset = 18\r\n"
     Path("lnfuse.toml").write_bytes(text.encode("utf-8-sig"))
     assert opsets("export")[1] == [18, 18]
+    Path("lnfuse.toml").write_bytes(text.replace("\n", "").encode())
+    assert opsets("export")[1] == [18, 18]
     for encoding in ("utf-16", "cp1252"):
         Path("lnfuse.toml").write_bytes(text.encode(encoding))
         result = run("export")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 _ACCEPT = "No operator computes this; --accept lets it pass --strict"
-_DECLARE = "Declare the shapes of the model's inputs, or add value_info for that tensor"
 
 REMEDIES = {
     "not-a-square": _ACCEPT,
@@ -24,7 +23,7 @@ REMEDIES = {
     "exponent-not-constant": "If it never changes, make it a constant that is not a graph input",
     "quantised-inside": "Fuse the float model and quantise afterwards, or use --accept",
     "altered-inside": _ACCEPT,
-    "shape-unknown": _DECLARE,
+    "shape-unknown": "Declare the shapes of the model's inputs, or add value_info for that tensor",
     "type-unsupported": "Add value_info with a float type for that tensor, or use --accept",
     "unknown-form": _ACCEPT,
     "opset-too-low": "Run with a higher --opset",
@@ -36,4 +35,4 @@ REMEDIES = {
 }
 
 BY_REQUEST = frozenset({"constant-input", "rule-disabled", "excluded", "rule-not-matched"})
-"""What the user asked for, or what is no norm of data: --strict does not object to these."""
+"""The codes that --strict lets pass: what the user asked for, and what is no norm of data."""

@@ -21,7 +21,7 @@ ULP = {BFLOAT16: 2.0**-7, FLOAT16: 2.0**-10, FLOAT: 2.0**-23, DOUBLE: 2.0**-52}
 """The gap between 1 and the next number, for each type that a norm can have."""
 
 LEAST_NORMAL = {BFLOAT16: 2.0**-126, FLOAT16: 2.0**-14, FLOAT: 2.0**-126, DOUBLE: 2.0**-1022}
-"""Below this, a number of that type loses digits."""
+"""The smallest normal number of each type. A smaller one loses digits."""
 FLOATS = frozenset(ULP)
 TYPES = frozenset(TensorProto.DataType.values())
 

@@ -6,5 +6,5 @@ from fnmatch import fnmatchcase
 
 
 def matches(text: str, glob: str) -> bool:
-    """`*` also matches `/`. A text that has brackets of its own still matches itself."""
+    """Whether the glob fits, or is the text itself, brackets and all. `*` also matches `/`."""
     return glob == text or fnmatchcase(text, glob)

@@ -46,7 +46,7 @@ START_SECONDS = 120
 """Starting the worker, or a back end in it."""
 
 LARGEST_FLOAT16 = 65504.0
-"""Anything much larger becomes infinite in that type."""
+"""The largest finite float16."""
 
 OLDEST_OPSET = 7
-"""Earlier opsets broadcast differently, and onnxruntime does not run them."""
+"""The lowest opset that is read. Earlier ones broadcast differently, and do not run."""

@@ -14,14 +14,14 @@ STANDARD = ("", "ai.onnx")
 """The two names of the domain of ONNX's own operators."""
 
 OWN_DOMAIN = "ai.lnfuse"
-"""That of the local functions which lnfuse writes."""
+"""The domain of the local functions that lnfuse writes."""
 
 FunctionKey = tuple[str, str, str]
 _Body = onnx.GraphProto | onnx.FunctionProto
 
 
 class TensorReader(Protocol):
-    """Large tensors are placeholders in a loaded model, and this finds their values."""
+    """Gives the values of tensors, as the large ones are placeholders in a loaded model."""
 
     def read(self, tensor: TensorProto) -> Array | None: ...
 
@@ -99,7 +99,7 @@ def _bodies(model: onnx.ModelProto) -> list[tuple[_Body, list[onnx.AttributeProt
 
 
 def is_random(node: onnx.NodeProto) -> bool:
-    """A Dropout is so only in training, which its third input turns on."""
+    """Whether the node draws random numbers. A Dropout may, if it has `training_mode`."""
     op = node.op_type if node.domain in STANDARD else ""
     is_dropout = op == "Dropout" and len(node.input) > 2
     return is_dropout or op.startswith("Random") or op in ("Bernoulli", "Multinomial")

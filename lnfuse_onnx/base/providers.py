@@ -6,7 +6,7 @@ import platform
 from typing import NamedTuple
 
 _FLOAT16 = 10
-"""ONNX's number for the type. Importing onnx for it would slow --help and every worker."""
+"""TensorProto.FLOAT16. Importing onnx for it would slow --help and every worker."""
 
 
 class Provider(NamedTuple):

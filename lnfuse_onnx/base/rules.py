@@ -10,7 +10,7 @@ class BuiltIn(NamedTuple):
     default: bool
     """Whether it is on without `--enable`."""
     suggested: bool = False
-    """Whether it looks even when it is off, so that the summary can name it where it fits."""
+    """Whether it is matched even when off, so that the summary can name it where it fits."""
 
 
 RULES = (
@@ -22,7 +22,7 @@ RULES = (
     BuiltIn("rms-norm", default=True),
     BuiltIn("gelu", default=False),
 )
-"""In the order in which they are tried: the rule that takes in the most comes first."""
+"""The rules in the order in which they are tried: the one that takes in the most comes first."""
 
 EXPAND = BuiltIn("expand", default=True)
-"""With `--expand`, it takes the place of all the others."""
+"""The rule that takes the place of all the others under `--expand`."""

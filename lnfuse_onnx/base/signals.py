@@ -68,7 +68,7 @@ class StopHandler:
 
 
 def current_handler() -> StopHandler:
-    """The StopHandler that is installed, which may have noted a signal already, or else a new one."""
+    """The installed StopHandler, which may have noted a signal already, or else a new one."""
     for number in STOPPING:
         if isinstance(handler := signal.getsignal(number), StopHandler):
             return handler

@@ -11,7 +11,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def first_of(first: object, count: int) -> str:
-    """One of `count` things, which speaks for them all."""
+    """The first of `count` things, and how many more there are."""
     return f"{first} and {count - 1:,} more" if count > 1 else str(first)
 
 

@@ -17,7 +17,7 @@ from .. import __version__
 from ..base import signals
 from ..base.errors import LnfuseError
 from ..execute import worker
-from ..options import Options
+from ..options import FLAGS, Options
 from ..report import record
 from ..report.record import Report
 from ..settings.configuration import Configuration
@@ -27,7 +27,15 @@ from .console import Printer, open_closed_streams, print_error, progress
 
 class _Command(click.Command):
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        flags.write_help(ctx, formatter)
+        """List the flags under their sections, and the rest under a last one."""
+        headings = {f"--{key}": option.section for key, option in FLAGS.items()}
+        sections: dict[str | None, list[tuple[str, str]]] = {}
+        for flag in self.get_params(ctx):
+            if isinstance(flag, click.Option) and (row := flag.get_help_record(ctx)):
+                sections.setdefault(headings.get(flag.opts[0]), []).append(row)
+        for heading, rows in sections.items():
+            with formatter.section(heading or "Settings and help"):
+                formatter.write_dl(rows, col_max=20)
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         """Run as the whole of a process. A caller that lives on, like CliRunner, uses `main`."""
@@ -118,6 +126,8 @@ def _run(
     printer: Printer,
     stop: signals.StopHandler,
 ) -> tuple[int, Report | None, list[str]]:
+    """Run the batch, and give its exit status, its report and its errors."""
+
     def announce(report: Report) -> None:
         progress("")
         printer.json(report)
@@ -128,7 +138,7 @@ def _run(
             worker.current()  # it starts while we import onnx
             from ..batch import Batch
 
-            options = Options(report=[Path(path) for path in configuration.reports()])
+            options = Options(**configuration.files())
             hashes = printer.as_json or bool(options.report)
             batch = Batch(sources, destination, options, progress, hashes, configuration)
             try:

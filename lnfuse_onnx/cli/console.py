@@ -16,9 +16,10 @@ from ..report.wording import printable
 
 
 class Printer:
-    """JSON is a result, so it goes out while its failure can still leave OUT as it was.
+    """Prints the JSON report, the summary and the errors of a run.
 
-    The summary and the errors only tell of what has happened, and cannot change the exit status.
+    JSON is a result, so it goes out while its failure can still leave OUT as it was. The rest only
+    tells of what has happened, and cannot change the exit status.
     """
 
     def __init__(self, as_json: bool, quiet: bool, check: bool) -> None:
@@ -38,7 +39,7 @@ class Printer:
             )
 
     def finish(self, report: Report | None, errors: list[str]) -> int:
-        """Print what is left to say. Gives a status if the JSON of a failed run is lost."""
+        """Print all that is not out yet. Gives a status if the JSON of a failed run is lost."""
         status = 0
         if report and self.as_json:
             try:
@@ -86,7 +87,7 @@ def _has_colour(stream: TextIO) -> bool:
 
 
 def open_closed_streams() -> None:
-    """Or the next file that is opened takes a stream's number, and libraries print into it."""
+    """Open each closed standard stream on the null device, so that no file takes its number."""
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             stream = Path(os.devnull).open(mode)  # noqa: SIM115 (it lasts as long as the process)

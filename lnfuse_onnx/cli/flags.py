@@ -7,9 +7,8 @@ from typing import Any
 
 import click
 
-from ..base.errors import naming
+from ..base.errors import LnfuseError, naming
 from ..options import FLAGS
-from ..report.wording import printable
 
 
 def parameters() -> Iterator[click.Option]:
@@ -50,18 +49,5 @@ def only_value(key: str, values: tuple[Any, ...]) -> Any:
     """The value of a flag that is not repeatable, or None if it is not given."""
     distinct = list(dict.fromkeys(values))
     if len(distinct) > 1:
-        both = printable(f"{distinct[0]} and as {distinct[1]}")
-        raise click.UsageError(f"--{key} is given as {both}. Choose one")
+        raise LnfuseError(f"--{key} is given as {distinct[0]} and as {distinct[1]}. Choose one")
     return distinct[0] if distinct else None
-
-
-def write_help(context: click.Context, formatter: click.HelpFormatter) -> None:
-    """List the flags under their sections, and the rest under a last one."""
-    headings = {f"--{key}": option.section for key, option in FLAGS.items()}
-    sections: dict[str, list[tuple[str, str]]] = {}
-    for flag in context.command.get_params(context):
-        if isinstance(flag, click.Option) and (row := flag.get_help_record(context)):
-            sections.setdefault(headings.get(flag.opts[0]) or "Settings and help", []).append(row)
-    for heading, rows in sections.items():
-        with formatter.section(heading):
-            formatter.write_dl(rows, col_max=20)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import html
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from .record import SITE_INPUT, Report
-from .svg import picture
+from .svg import escaped, picture
 from .wording import printable
 
 # In pixels.
@@ -32,7 +31,7 @@ class _Box(NamedTuple):
 
 class _Layout(NamedTuple):
     boxes: dict[int, _Box]
-    """By the index of the node."""
+    """The box of each node, by its index."""
     row_widths: list[float]
     width: float
     height: float
@@ -42,13 +41,8 @@ def draw(nodes: Sequence[Report], stopped_at: int | None = None, css_class: str 
     """Draw the `before` or `after` of a spelling, and mark the node at the index `stopped_at`."""
     layout = _lay_out(nodes)
     elements = list(_edges(nodes, layout))
-    for index, box in layout.boxes.items():
-        if index == SITE_INPUT:
-            elements.append(_box(box, "input"))
-        elif index == stopped_at:
-            elements.append(_box(box, "stop"))
-        else:
-            elements.append(_box(box, css_class))
+    marked = {stopped_at: "stop", SITE_INPUT: "input"}
+    elements += (_box(box, marked.get(index, css_class)) for index, box in layout.boxes.items())
     return picture(layout.width, layout.height, f"{len(nodes)} nodes", elements)
 
 
@@ -79,7 +73,7 @@ def _lay_out(nodes: Sequence[Report]) -> _Layout:
 
 
 def _edges(nodes: Sequence[Report], layout: _Layout) -> Iterator[str]:
-    """An edge to the next row is straight. A longer one bows around the rows between."""
+    """Draw each edge: straight to the next row, or else curved around the rows between."""
     side = _RIGHT
     for index, node in enumerate(nodes):
         for source in node["inputs"]:
@@ -110,5 +104,5 @@ def _curve(start: _Box, end: _Box, side: int, apex: float) -> str:
 def _box(box: _Box, css_class: str) -> str:
     left = box.centre - box.width / 2
     frame = f'x="{left:.0f}" y="{box.top}" width="{box.width:.0f}" height="{_BOX_HEIGHT}"'
-    label = f'<text x="{box.centre:.0f}" y="{box.top + 16}">{html.escape(box.label)}</text>'
+    label = f'<text x="{box.centre:.0f}" y="{box.top + 16}">{escaped(box.label)}</text>'
     return f'<g class="node {css_class}"><rect {frame} rx="5"/>{label}</g>'

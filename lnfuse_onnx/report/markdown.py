@@ -25,8 +25,7 @@ def render(report: Report) -> str:
     lines = [line for model in record.models(report) for line in _model(model)]
     if "models" in report:
         lines.append(f"## {wording.total(report)}\n")
-    shared = [(line.label, line.text) for line in wording.run_overview(report)]
-    lines += _table(("What", "Result"), shared)
+    lines += _table(("What", "Result"), [line[:2] for line in wording.run_overview(report)])
     return "\n".join(lines)
 
 
@@ -37,18 +36,17 @@ def _model(report: Report) -> Iterator[str]:
     if "sites" not in report:
         return
     yield f"**{wording.headline(report)}.**\n"
-    overview = [(line.label, line.text) for line in wording.overview(report)]
-    yield from _table(("What", "Result"), overview)
+    yield from _table(("What", "Result"), [line[:2] for line in wording.overview(report)])
 
     fused = []
     for group in record.grouped(record.fused(report)):
         first = group[0]
-        fused.append((len(group), first["rule"], first["op"], wording.locations(group)))
+        fused.append((len(group), first["rule"], first["op"], wording.where(group)))
     yield from _table(("Sites", "Rule", "Operator", "Where"), fused)
 
     skipped = []
     for group in record.grouped(record.skipped(report)):
-        first, where = group[0], wording.locations(group)
+        first, where = group[0], wording.where(group)
         skipped.append((len(group), wording.code(first), where, first["reason"], first["remedy"]))
     yield from _table(("Left", "Code", "Where", "Why", "What to do"), skipped)
 

@@ -54,15 +54,10 @@ def _table(lines: Iterator[wording.Line]) -> str:
 
 def _sites(heading: str, sites: list[Report], spellings: list[Report]) -> Iterator[str]:
     """A section for each group of sites that are spelt alike and had the same outcome."""
-    if not sites:
-        return
-    yield f"<h2>{heading}</h2>"
-    by_spelling: dict[int, list[Report]] = {}
-    for site in sites:
-        by_spelling.setdefault(site["spelling"], []).append(site)
-    for index, spelt_alike in by_spelling.items():
-        for group in record.grouped(spelt_alike):
-            yield from _section(group, spellings[index])
+    if sites:
+        yield f"<h2>{heading}</h2>"
+    for group in record.grouped(sites, "spelling"):
+        yield from _section(group, spellings[group[0]["spelling"]])
 
 
 def _section(group: list[Report], spelling: Report) -> Iterator[str]:
@@ -81,7 +76,7 @@ def _section(group: list[Report], spelling: Report) -> Iterator[str]:
         yield "<figure><figcaption>after</figcaption>"
         yield f"{diagram.draw(spelling['after'], css_class='new')}</figure>"
 
-    yield f"</div><details><summary>{escaped(wording.locations(group))}</summary><ul>"
+    yield f"</div><details><summary>{escaped(wording.where(group))}</summary><ul>"
     for site in group:
         yield f"<li>{escaped(site['location'])}</li>"
     yield "</ul></details></section>"

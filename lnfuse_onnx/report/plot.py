@@ -15,7 +15,7 @@ _WIDTH, _HEIGHT = 860, 250
 _LEFT, _TOP, _BOTTOM = 56, 12, 210
 
 _MOST_GRID_LINES = 9
-_CAPTION = "sites in the order of the graph: the dot is the error, the bar its limit"
+_ERRORS = "sites in the order of the graph: the dot is the error, the bar its limit"
 _PEAKS = "nodes in the order of the graph: the dot is the largest value of its result"
 _LEAST_PEAK = 1e-2
 
@@ -40,18 +40,20 @@ class _LogScale(NamedTuple):
 
 
 def draw_errors(sites: Sequence[Report]) -> str:
-    """Draw a column for each site. Each must have been checked."""
-    values = []
-    for site in sites:
-        values += [site["verification"].get("error"), site["verification"].get("limit")]
+    """Draw a bar for each site's limit and a dot for its error. Each must have been checked."""
+    values = [site["verification"].get(key) for site in sites for key in ("error", "limit")]
     scale = _LogScale.around([value for value in values if value])
-
-    elements = list(_grid(scale))
-    column_width = (_WIDTH - _LEFT) / len(sites)
+    width = (_WIDTH - _LEFT) / len(sites)
+    bar, radius = min(width, 48), 4 if width > 8 else 2
+    marks = []
     for index, site in enumerate(sites):
-        elements += _column(site, _LEFT + column_width * (index + 0.5), column_width, scale)
-    elements.append(f'<text x="{(_LEFT + _WIDTH) / 2:.0f}" y="{_HEIGHT - 12}">{_CAPTION}</text>')
-    return picture(_WIDTH, _HEIGHT, _CAPTION, elements)
+        check, x = site["verification"], _LEFT + width * (index + 0.5)
+        if limit := check.get("limit"):
+            marks.append(_limit(x - bar / 2, scale.y(limit), bar))
+        error = check.get("error")  # the record writes infinity as None
+        y, shown = (_TOP, "inf") if error is None else (scale.y(error), f"{error:.1e}")
+        marks.append(_dot(x, y, radius, check["status"], f"{site['location']}: error {shown}"))
+    return _plot(scale, marks, _ERRORS)
 
 
 def draw_peaks(peaks: Sequence[Report]) -> str:
@@ -59,16 +61,18 @@ def draw_peaks(peaks: Sequence[Report]) -> str:
     sizes = [max(entry["peak"], _LEAST_PEAK) for entry in peaks]
     scale = _LogScale.around([*sizes, LARGEST_FLOAT16])
     line = scale.y(LARGEST_FLOAT16)
-    elements = [*_grid(scale), f'<path class="limit" d="M{_LEFT} {line:.1f}H{_WIDTH}"/>']
-    elements.append(f'<text x="{_LEFT + 30}" y="{line - 6:.0f}">{LARGEST_FLOAT16:.0f}</text>')
+    marks = [_limit(_LEFT, line, _WIDTH - _LEFT)]
+    marks.append(f'<text x="{_LEFT + 30}" y="{line - 6:.0f}">{LARGEST_FLOAT16:.0f}</text>')
     for index, (entry, size) in enumerate(zip(peaks, sizes, strict=True)):
         x = _LEFT + (_WIDTH - _LEFT) * (index + 0.5) / len(peaks)
         status = "failed" if size > LARGEST_FLOAT16 else "passed"
-        tooltip = escaped(f"{entry['node']}: {entry['peak']:,.6g}")
-        circle = f'class="{status}" cx="{x:.1f}" cy="{scale.y(size):.1f}" r="2"'
-        elements.append(f"<circle {circle}><title>{tooltip}</title></circle>")
-    elements.append(f'<text x="{(_LEFT + _WIDTH) / 2:.0f}" y="{_HEIGHT - 12}">{_PEAKS}</text>')
-    return picture(_WIDTH, _HEIGHT, _PEAKS, elements)
+        marks.append(_dot(x, scale.y(size), 2, status, f"{entry['node']}: {entry['peak']:,.6g}"))
+    return _plot(scale, marks, _PEAKS)
+
+
+def _plot(scale: _LogScale, marks: list[str], caption: str) -> str:
+    text = f'<text x="{(_LEFT + _WIDTH) / 2:.0f}" y="{_HEIGHT - 12}">{caption}</text>'
+    return picture(_WIDTH, _HEIGHT, caption, [*_grid(scale), *marks, text])
 
 
 def _grid(scale: _LogScale) -> Iterator[str]:
@@ -79,19 +83,10 @@ def _grid(scale: _LogScale) -> Iterator[str]:
         yield f'<text class="tick" x="{_LEFT - 8}" y="{y + 4:.0f}">1e{power}</text>'
 
 
-def _column(site: Report, centre: float, width: float, scale: _LogScale) -> Iterator[str]:
-    """A bar for the site's limit, and a dot for its error."""
-    check = site["verification"]
-    if limit := check.get("limit"):
-        bar = min(width, 48)
-        yield f'<path class="limit" d="M{centre - bar / 2:.1f} {scale.y(limit):.1f}h{bar:.1f}"/>'
+def _limit(x: float, y: float, width: float) -> str:
+    return f'<path class="limit" d="M{x:.1f} {y:.1f}h{width:.1f}"/>'
 
-    error = check.get("error")
-    if error is None:  # which is how the record writes infinity
-        y, shown = float(_TOP), "inf"
-    else:
-        y, shown = scale.y(error), f"{error:.1e}"
-    tooltip = escaped(f"{site['location']}: error {shown}")
-    radius = 4 if width > 8 else 2
-    dot = f'class="{check["status"]}" cx="{centre:.1f}" cy="{y:.1f}" r="{radius}"'
-    yield f"<circle {dot}><title>{tooltip}</title></circle>"
+
+def _dot(x: float, y: float, radius: int, status: str, tooltip: str) -> str:
+    circle = f'class="{status}" cx="{x:.1f}" cy="{y:.1f}" r="{radius}"'
+    return f"<circle {circle}><title>{escaped(tooltip)}</title></circle>"

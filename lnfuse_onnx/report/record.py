@@ -10,7 +10,7 @@ from ..base.codes import BY_REQUEST
 
 SCHEMA_VERSION = 1
 SITE_INPUT = -1
-"""In a drawing, where nodes are known by their index, this stands for the input of the site."""
+"""The index that stands for the input of the site, among those of the nodes in a drawing."""
 
 Report = dict[str, Any]
 
@@ -34,20 +34,15 @@ def skipped(report: Report) -> list[Report]:
 
 
 def left(report: Report) -> list[Report]:
-    """What looks like a norm and stays decomposed, other than at the user's request."""
+    """The sites that look like a norm and stay decomposed, other than at the user's request."""
     return [site for site in skipped(report) if site["code"] not in BY_REQUEST]
 
 
-def site_checks(report: Report) -> list[Report]:
-    """The check of each site that has one."""
-    return [site["verification"] for site in report["sites"] if "verification" in site]
-
-
-def grouped(sites: Iterable[Report]) -> list[list[Report]]:
-    """Sites that differ only in where they are. The first of a group can speak for it."""
+def grouped(sites: Iterable[Report], *keys: str) -> list[list[Report]]:
+    """Group the sites that have the same outcome, and the same value for each of `keys`."""
     groups: dict[object, list[Report]] = {}
     for site in sites:
         reason_without_names = re.sub("'[^']*'?", "", site.get("reason", ""))
-        outcome = (site.get("rule"), site.get("op"), site.get("code"), site.get("accepted"))
+        outcome = tuple(site.get(key) for key in ("rule", "op", "code", "accepted", *keys))
         groups.setdefault((outcome, reason_without_names), []).append(site)
     return list(groups.values())

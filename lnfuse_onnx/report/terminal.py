@@ -16,19 +16,19 @@ _COLOURS = {"good": "green", "doubt": "yellow", "bad": "red"}
 def render(report: Report, colour: bool = False) -> str:
     # A model that stopped before it had sites has only an error, which goes to standard error.
     examined = [model for model in record.models(report) if "sites" in model]
-    blocks = [_model(model, colour) for model in examined]
-    shared = [_row(line, colour) for line in wording.run_overview(report)]
+    blocks = [_model(model) for model in examined]
+    shared = [_row(line) for line in wording.run_overview(report)]
     if shared and "models" in report:
         blocks.append("".join(shared))
     elif blocks:
         blocks[-1] += "".join(f"  {row}" for row in shared)
     if "models" in report and blocks:
         blocks.append("")  # the total follows, after any errors
-    return "\n".join(blocks)
+    return "\n".join(blocks) if colour else click.unstyle("\n".join(blocks))
 
 
 def quiet_summary(report: Report, check: bool) -> Iterator[str]:
-    """What --quiet keeps of the summary: the warnings, and the models that --check objects to."""
+    """The lines that --quiet keeps: the warnings, and the models that --check objects to."""
     for model in record.models(report):
         for warning in model.get("warnings", ()):
             yield f"warning: {model['input']['path']}: {warning}"
@@ -40,18 +40,14 @@ def quiet_summary(report: Report, check: bool) -> Iterator[str]:
             yield f"{model['input']['path']}: --check: {wording.headline(model)}"
 
 
-def _model(report: Report, colour: bool) -> str:
+def _model(report: Report) -> str:
     heading = printable(f"{wording.title(report)}: {wording.headline(report)}")
-    rows = [f"{click.style(heading, bold=True) if colour else heading}\n"]
-    for line in (*_sites(report), *wording.overview(report, all_names=False)):
-        rows.append(f"  {_row(line, colour)}")
-    return "".join(rows)
+    lines = (*_sites(report), *wording.overview(report, all_names=False))
+    return click.style(heading, bold=True) + "\n" + "".join(f"  {_row(line)}" for line in lines)
 
 
-def _row(line: Line, colour: bool) -> str:
-    label = f"{line.label:<12}"
-    if colour and line.tone:
-        label = click.style(label, fg=_COLOURS[line.tone])
+def _row(line: Line) -> str:
+    label = click.style(f"{line.label:<12}", fg=_COLOURS.get(line.tone))
     return f"{label} {printable(line.text)}\n"
 
 
@@ -63,10 +59,10 @@ def _sites(report: Report) -> Iterator[Line]:
         calls = sum(site["calls"] for site in group)
         if calls > len(group):
             what += f" ({calls:,} calls)"
-        yield Line(label, f"{what}  at {wording.locations(group)}", "good")
+        yield Line(label, f"{what}  at {wording.where(group)}", "good")
     for group in record.grouped(record.skipped(report)):
         first = group[0]
-        what = f"{len(group):,} x {wording.code(first)}  at {wording.locations(group)}"
+        what = f"{len(group):,} x {wording.code(first)}  at {wording.where(group)}"
         yield Line("left", what, "" if first.get("accepted") else "doubt")
         yield Line("", f"  {first['reason']}.")
         yield Line("", f"  {first['remedy']}.")

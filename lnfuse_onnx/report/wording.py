@@ -15,12 +15,10 @@ class Line(NamedTuple):
     label: str
     text: str
     tone: str = ""
-    """good, doubt or bad, where the line is one of those."""
+    """The key of its colour: good, doubt, bad, or none."""
 
 
 _TONES = {"passed": "good", "failed": "bad", "inconclusive": "doubt", "skipped": "doubt"}
-
-
 _MOST_NAMES = 8
 
 
@@ -34,12 +32,12 @@ def title(report: Report) -> str:
     return f"{name} -> {report['output']['path']}" if report.get("output") else name
 
 
-def locations(sites: Sequence[Report]) -> str:
+def where(sites: Sequence[Report]) -> str:
     return first_of(sites[0]["location"], len(sites))
 
 
 def code(site: Report) -> str:
-    """Why a site is left, and whether the user has accepted that."""
+    """The code of a site that is left, marked if the user has accepted it."""
     return f"{site['code']} (accepted)" if site.get("accepted") else str(site["code"])
 
 
@@ -81,7 +79,7 @@ def _counts(report: Report, is_done: bool) -> str:
 
 
 def run_overview(report: Report) -> Iterator[Line]:
-    """What concerns the run as a whole. A run on one model has its warnings in the overview."""
+    """The lines on the run as a whole. A run on one model has its warnings in `overview`."""
     if report.get("settings"):
         yield Line("settings", report["settings"])
     if "models" in report:
@@ -90,7 +88,7 @@ def run_overview(report: Report) -> Iterator[Line]:
 
 
 def overview(report: Report, all_names: bool = True) -> Iterator[Line]:
-    """What changed, and what the checks found. A terminal has no room for `all_names`."""
+    """The lines on what changed and what the checks found. Without `all_names`, lists are cut."""
     for key in ("nodes", "opset"):
         before, after = report[key]["before"], report[key]["after"]
         yield Line(key, f"{before:,} -> {after:,}" if before != after else f"{before:,}")
@@ -103,7 +101,7 @@ def overview(report: Report, all_names: bool = True) -> Iterator[Line]:
     if "float16" in report:
         yield from _float16(report["float16"], all_names)
     for sites in record.grouped(site for site in record.fused(report) if "differs" in site):
-        yield Line("approximate", f"{locations(sites)}: {sites[0]['differs']}", "doubt")
+        yield Line("approximate", f"{where(sites)}: {sites[0]['differs']}", "doubt")
     yield from map(_timing, report.get("bench", ()))
     for warning in report["warnings"]:
         yield Line("warning", warning, "doubt")
@@ -112,8 +110,9 @@ def overview(report: Report, all_names: bool = True) -> Iterator[Line]:
 
 
 def _site_overflows(report: Report) -> Iterator[Line]:
-    """What the site check saw of float16. The verdict, where there is one, says more."""
-    overflows = [check["float16"] for check in record.site_checks(report) if "float16" in check]
+    """The lines on the sites that overflow float16, unless --float16 has judged the model."""
+    checks = [site.get("verification", {}) for site in report["sites"]]
+    overflows = [check["float16"] for check in checks if "float16" in check]
     if not overflows or "float16" in report:
         return
     before = sum(overflow["decomposed_overflows"] for overflow in overflows)
@@ -179,9 +178,7 @@ def _model_check(report: Report) -> Iterator[Line]:
         covered += ", where the original fails"
     yield line._replace(text=f"{line.text} ({covered})")
     if missed := [site for site in sites if not site["reached"]]:
-        yield Line(
-            "not reached", f"{locations(missed)}; --inputs can lead the check there", "doubt"
-        )
+        yield Line("not reached", f"{where(missed)}; --inputs can lead the check there", "doubt")
 
 
 def _load_check(check: Report) -> Line:
@@ -197,7 +194,7 @@ def _check(label: str, check: Report) -> Line:
 
 
 def _measurement(check: Report) -> str:
-    """What a check that passed has measured."""
+    """The error, the limit and the coverage of a check that passed."""
     worst = f"worst error {check.get('error', 0):.1e}, limit {check.get('limit', 0):.1e}"
     if "fusions" not in check:  # only the site check counts them
         return worst

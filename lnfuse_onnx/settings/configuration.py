@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -21,6 +22,8 @@ _NO_MODEL_RUNS = {"verify": "none", "float16": None, "bench": False}
 
 @dataclass
 class Configuration:
+    """The keywords that a settings file and the command line give, in layers."""
+
     path: Path | None = None
     """The settings file, if there is one."""
     shared: Table = field(default_factory=dict)
@@ -31,14 +34,14 @@ class Configuration:
     @classmethod
     def load(cls, named: str | os.PathLike[str] | None) -> Configuration:
         """Read and check the named file, or else the nearest one."""
-        path, table = file.find() if named is None else (Path(named), file.read(Path(named)))
+        path, table = file.read(named)
         if path is None:
             return cls()
         overrides = _overrides(table.pop("overrides", {}), path)
         return cls(path, keys.keywords(table, str(path), path.parent), overrides)
 
     def take_command_line(self, given: Table) -> None:
-        """`--check` must be quick, and must not replace the reports of a real run."""
+        """Add the top layer. `--check` turns off the file's reports, and what would run a model."""
         if self.shared.get("check") and given.get("check", True):  # the file is meant for checks
             self.shared.setdefault("verify", "none")
         elif given.get("check"):
@@ -53,32 +56,33 @@ class Configuration:
 
     def keywords(self, model: Path | None) -> Table:
         """The options of one model, as keywords of `Options`."""
-        layers = [self.shared]
-        for glob, override in self.overrides.items():
-            if model and self._applies(glob, model):
-                layers.append(override)
+        globs = [glob for glob in self.overrides if model and self._applies(glob, model)]
         options: Table = {}
-        for layer in (*layers, self.command_line):
+        for layer in (self.shared, *(self.overrides[glob] for glob in globs), self.command_line):
             options = _without_contradictions(options, layer) | layer
         return {name: value for name, value in options.items() if not OPTIONS[name].per_run}
 
-    def blame(self, error: LnfuseError, model: Path | None) -> None:
-        """Where an error names a flag whose value is the file's, add the file and the key."""
-        from_the_file = self.keywords(model).keys() - self.command_line.keys()
-        mentioned = re.findall(r"--([\w-]+)", str(error))
-        named = sorted({OPTIONS[name].key for name in from_the_file}.intersection(mentioned))
-        if named and error.exit_status == LnfuseError.exit_status:
-            listed = " and ".join(f"'{key}'" for key in named)
-            error.args = (f"{error} ({self.path} sets {listed})",)
+    @contextlib.contextmanager
+    def citing(self, model: Path) -> Iterator[None]:
+        """Add the file and the key to an error that names a flag whose value is the file's."""
+        try:
+            yield
+        except LnfuseError as error:
+            names = self.keywords(model).keys() - self.command_line.keys()
+            from_the_file = {OPTIONS[name].key for name in names}
+            named = sorted(from_the_file.intersection(re.findall(r"--([\w-]+)", str(error))))
+            if named and error.exit_status == LnfuseError.exit_status:
+                listed = " and ".join(f"'{key}'" for key in named)
+                error.args = (f"{error} ({self.path} sets {listed})",)
+            raise
 
-    def reports(self) -> list[str]:
-        """The report files. `-` is none: it asks the command to print."""
-        return [path for path in self.per_run("report") if path != "-"]
-
-    def samples(self) -> Iterator[str]:
-        """Every path of samples that is named, whether or not this run reads it."""
-        for layer in (self.shared, *self.overrides.values(), self.command_line):
-            yield from layer.get("inputs", ())
+    def files(self) -> Table:
+        """The keywords `report` and `inputs`, with the samples of every layer, read or not."""
+        layers = (self.shared, *self.overrides.values(), self.command_line)
+        return {
+            "report": [path for path in self.per_run("report") if path != "-"],
+            "inputs": [path for layer in layers for path in layer.get("inputs", ())],
+        }
 
     def unmatched_overrides(self, models: Sequence[Path]) -> Iterator[str]:
         """A warning for each override that applies to none of the models."""
@@ -114,7 +118,7 @@ def read_settings(
             "its own options. Read the settings for each model, and fuse that by itself"
         )
     keywords = configuration.keywords(None if model is None else Path(model))
-    if reports := configuration.reports():
+    if reports := configuration.files()["report"]:
         keywords["report"] = reports
     return keywords
 

@@ -18,30 +18,28 @@ Table = dict[str, Any]
 _OWN, _SHARED = "lnfuse.toml", "pyproject.toml"
 
 
-def find() -> tuple[Path | None, Table]:
-    """The nearest file with settings from the current folder upwards, and those settings."""
-    try:
-        here = Path.cwd()
-    except FileNotFoundError:  # the folder has been deleted, so nothing is above it
-        return None, {}
-    for folder in (here, *here.parents):
-        for name in (_OWN, _SHARED):
-            path = Path(os.path.relpath(folder / name))
-            if os.path.lexists(path) and (table := _table(path)) is not None:
-                return path, table
+def read(named: str | os.PathLike[str] | None) -> tuple[Path | None, Table]:
+    """The named file, or else the nearest from the current folder upwards, and its settings."""
+    for path in _candidates() if named is None else [Path(named)]:
+        if (table := _table(path)) is not None:
+            return path, table
+    if named is not None:
+        raise LnfuseError(f"{named} has no [tool.lnfuse] table. Add one, or name another file")
     return None, {}
 
 
-def read(path: Path) -> Table:
-    """The settings in a file that the user has named."""
-    table = _table(path)
-    if table is None:
-        raise LnfuseError(f"{path} has no [tool.lnfuse] table. Add one, or name another file")
-    return table
+def _candidates() -> list[Path]:
+    """The files that may hold settings, the nearest first."""
+    try:
+        here = Path.cwd()
+    except FileNotFoundError:  # the folder has been deleted, so nothing is above it
+        return []
+    paths = [folder / name for folder in (here, *here.parents) for name in (_OWN, _SHARED)]
+    return [Path(os.path.relpath(path)) for path in paths if os.path.lexists(path)]
 
 
 def _table(path: Path) -> Table | None:
-    """None for a pyproject.toml that says nothing of lnfuse. Any file may use its table."""
+    """The settings in a file, or None for a pyproject.toml that has no [tool.lnfuse]."""
     document = _document(path)
     tools = document.get("tool")
     table = tools.get("lnfuse") if isinstance(tools, dict) else None
@@ -49,8 +47,7 @@ def _table(path: Path) -> Table | None:
         return None if path.name == _SHARED else document
     if not isinstance(table, dict):
         raise LnfuseError(f"{path}: tool.lnfuse is no table. Write its keys under [tool.lnfuse]")
-    others = document.keys() - {"tool"}
-    for key in sorted(others):
+    for key in sorted(document.keys() - {"tool"}):
         if key == "overrides" or path.name != _SHARED:  # it is meant for lnfuse, and would be lost
             raise LnfuseError(
                 f"{path}: '{key}' is outside [tool.lnfuse]. Move it there; an override is then "

@@ -14,7 +14,7 @@ from ..report import formats
 from .file import Table
 
 _TOML_TYPES = {bool: (bool,), int: (int,), float: (int, float)}
-"""Any other option takes text. A keyword is more lenient: it takes "no" for true."""
+"""The types that a key may have; any other takes text. A keyword would take "no" for true."""
 
 
 def keywords(table: Table, place: str, folder: Path) -> Table:
