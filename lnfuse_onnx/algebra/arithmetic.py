@@ -1,4 +1,4 @@
-"""The meanings of elementwise operators."""
+"""The handlers of elementwise operators."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def negate(context: Context, node: Node, values: Values) -> Value:
 
 
 def add(context: Context, node: Node, values: Values) -> Value:
-    """Add, Sub, Sum and Mean."""
+    """Evaluate an Add, a Sub, a Sum or a Mean."""
     addends, result = broadcast(context, node, values)
     if node.op == "Sub":
         addends[1] = poly.scaled(addends[1], -1)
@@ -78,20 +78,20 @@ def magnitude(context: Context, node: Node, values: Values) -> Value:
 
 
 def function(context: Context, node: Node, values: Values) -> Value:
-    """Erf, Tanh, Exp or Log of anything."""
+    """Evaluate an Erf, a Tanh, an Exp or a Log as an atom."""
     value = first_input(values)
     return value.with_terms(poly.function(node.op, value.polynomial))
 
 
 def erfc(context: Context, node: Node, values: Values) -> Value:
-    """ONNX has no such operator, and Keras exports it all the same."""
+    """Evaluate an Erfc as 1 − Erf. ONNX has no such operator, but Keras exports it."""
     value = first_input(values)
     erf = poly.function("Erf", value.polynomial)
     return value.with_terms(poly.subtract(poly.number(1), erf))
 
 
 def log_of_moment(context: Context, node: Node, values: Values) -> Value | None:
-    """A Log, where it may be the first half of a root of a variance: exp(−½ · log v)."""
+    """Evaluate the Log of a moment, which may be the first half of a root: exp(−½ · log v)."""
     value = first_input(values)
     if not poly.moments(value.polynomial):
         return None
@@ -101,7 +101,7 @@ def log_of_moment(context: Context, node: Node, values: Values) -> Value | None:
 
 
 def exp_of_log(context: Context, node: Node, values: Values) -> Value | None:
-    """exp(c · log v) is v to the power c."""
+    """Evaluate exp(c · log v) as v to the power c."""
     value = first_input(values)
     if len(value.polynomial) != 1:
         return None
@@ -113,7 +113,7 @@ def exp_of_log(context: Context, node: Node, values: Values) -> Value | None:
 
 
 def alter(context: Context, node: Node, values: Values) -> Value | None:
-    """An operator that no norm holds. Before any mean it starts a new x; later it is a flaw."""
+    """Evaluate an operator that no norm holds: a flaw after a mean, and a new x before one."""
     value = next(filter(None, values))
     if poly.has_atom(value.polynomial, poly.Mean):
         return with_flaw(value, "altered", node)
@@ -121,7 +121,7 @@ def alter(context: Context, node: Node, values: Values) -> Value | None:
 
 
 def accumulate(context: Context, node: Node, values: Values) -> Value | None:
-    """A CumSum of squares or of a statistic is a flaw. One of the data starts a new x."""
+    """Evaluate a CumSum: of squares or of a statistic it is a flaw, and of the data a new x."""
     value = first_input(values)
     has_mean = poly.has_atom(value.polynomial, poly.Mean)
     if has_mean or any(poly.degree(monomial) == 2 for monomial in value.polynomial):
@@ -130,7 +130,7 @@ def accumulate(context: Context, node: Node, values: Values) -> Value | None:
 
 
 def batch_norm(context: Context, node: Node, values: Values) -> Value | None:
-    """Keras hands BatchNormalization the statistics of its own input."""
+    """Evaluate a BatchNormalization, to which Keras hands the statistics of its own input."""
     first = values[0]
     training = node.attribute("training_mode") or any(node.outputs[1:])
     if first is None or context.unranked or training or not node.attribute("spatial", 1):

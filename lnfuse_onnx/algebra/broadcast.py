@@ -83,7 +83,7 @@ def _free_operand(
 
 
 def _unranked_parameter(context: Context, name: str, layout: Layout) -> tuple[Polynomial, Layout]:
-    """A tensor of unknown rank may vary along any axis, so each axis must be in its place."""
+    """A parameter of unknown rank, and the layout. It may vary along any axis, so none may move."""
     own = layouts.identity(context.shape)
     along = tuple(slot.axes for slot in layout)
     if along != tuple(slot.axes for slot in own):

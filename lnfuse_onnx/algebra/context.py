@@ -1,4 +1,4 @@
-"""What an operator's evaluation may ask about x and the tensors around it."""
+"""What a handler may ask about x and the tensors around it."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Context(ABC):
         self.graph = graph
         self.x = x
         self.lengths = {symbol: dim for symbol, dim in lengths.items() if dim != 0}
-        """No length is taken to be 0, as a mean divides by it."""
+        """The assumed lengths. None is taken to be 0, as a mean divides by it."""
         shape = graph.fact(x).shape
         self.unranked = shape is None
         """Whether the rank of x is unknown. `shape` then holds only its last axes."""

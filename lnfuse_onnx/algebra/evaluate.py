@@ -17,7 +17,7 @@ from .value import Value, with_hazard
 
 _DEEPEST = 48
 _MOST_TENSORS = 400
-"""How many may be evaluated on the way to one value."""
+"""How many tensors may be evaluated on the way to one value."""
 
 _RESCALING = frozenset({"Mul", "Div", "Pow", "Einsum", *ops.CASTS})
 """The operators whose result may be too large or too small for its type."""

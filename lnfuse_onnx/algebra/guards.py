@@ -1,4 +1,4 @@
-"""The meanings of nodes that guard a division against rows that are nearly zero or constant.
+"""The handlers of nodes that guard a division against rows that are nearly zero or constant.
 
 Each is read as if it were not there, and is noted in the value as a `Guard`.
 """
@@ -23,13 +23,13 @@ from .value import Guard, Value, Values, first_input, with_guard
 _MVN_EPSILON = 1e-9
 """What ONNX's definition of MeanVarianceNormalization adds to the deviation."""
 _NO_LIMIT = 3e38
-"""Exporters write a Clip with no upper limit as one to about the largest float32."""
+"""The least upper limit that means none. Exporters write about the largest float32 for that."""
 _TINY_FLOOR = 3e-5
 """The largest floor that is a guard. It changes a row of spread 3e-3 by 5e-5 of itself."""
 
 
 def clamp(context: Context, node: Node, values: Values) -> Value | None:
-    """Max, Relu and Clip of a variance or its root: nothing at 0, and a guard at a tiny floor."""
+    """Evaluate a Max, Relu or Clip of a variance or its root. A tiny floor above 0 is a guard."""
     value, floor = _floored(context, node, values)
     is_floor = isinstance(floor, int | float) and floor >= 0
     size = as_deviation(context, value.polynomial, floor) if is_floor else None
@@ -61,7 +61,7 @@ def _limit(clip: Node, index: int, attribute: str, default: float) -> Any:
 
 
 def lp_normalization(context: Context, node: Node, values: Values) -> Value | None:
-    """x / √Σx², except that a row of zeros stays zero."""
+    """Evaluate an LpNormalization as x / √Σx², with a guard, since a row of zeros stays zero."""
     if node.attribute("p", 2) != 2:
         return None
     value, axes = _named_axes(context, node, first_input(values), [node.attribute("axis", -1)])
@@ -72,7 +72,7 @@ def lp_normalization(context: Context, node: Node, values: Values) -> Value | No
 
 
 def mean_variance_normalization(context: Context, node: Node, values: Values) -> Value | None:
-    """(x − E[x]) / (√Var[x] + 1e-9). Before opset 9 the operator had other attributes."""
+    """Evaluate (x − E[x]) / (√Var[x] + 1e-9). Before opset 9 the operator had other attributes."""
     if node.graph.opset < 9:
         return None
     value, axes = _named_axes(context, node, first_input(values), node.attribute("axes", [0, 2, 3]))
@@ -93,7 +93,7 @@ def _named_axes(
 
 
 def where(context: Context, node: Node, values: Values) -> Value | None:
-    """A Where that puts one number in the place of constant rows is its other branch."""
+    """Evaluate a Where. One that puts a number in the place of constant rows is a guard."""
     condition, filler, _ = node.inputs
     rows = _constant_rows(context, condition)
     if rows is None or values[2] is None or context.graph.fact(filler).uniform is None:
@@ -123,7 +123,7 @@ def _constant_rows(context: Context, condition: str) -> tuple[Value, poly.Axes] 
 
 
 def _equal_extremes(context: Context, equal: Node) -> tuple[Value, poly.Axes] | None:
-    """The same, for a test of min(x) = max(x)."""
+    """The layout and the axes of a test of min(x) = max(x), as `_constant_rows` gives them."""
     ends = list(filter(None, map(context.graph.original_producer, equal.inputs)))
     if sorted(end.op for end in ends) != ["ReduceMax", "ReduceMin"]:
         return None

@@ -1,4 +1,4 @@
-"""The operators that the algebra knows. Each is taught once."""
+"""The handler of each operator that the algebra knows."""
 
 from __future__ import annotations
 
@@ -46,14 +46,14 @@ HANDLERS: dict[str, Handler] = {
     "LpNormalization": guards.lp_normalization,
     "MeanVarianceNormalization": guards.mean_variance_normalization,
 }
-"""For norms. An activation ends the polynomial, so that what follows it is a new x."""
+"""The handlers for norms. An activation ends the polynomial, so that what follows is a new x."""
 
 POINTWISE_HANDLERS = (
     HANDLERS
     | dict.fromkeys(("Erf", "Tanh", "Exp", "Log"), arithmetic.function)
     | {"Erfc": arithmetic.erfc}
 )
-"""For elementwise formulas, of which these functions are a part."""
+"""The handlers for elementwise formulas, of which these functions are a part."""
 
 
 def has_handler(node: Node, pointwise: bool = False) -> bool:

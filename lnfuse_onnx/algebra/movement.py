@@ -1,4 +1,4 @@
-"""The meanings of operators that move or repeat elements. They change only a value's layout."""
+"""The handlers of operators that move or repeat elements. They change only a value's layout."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def transpose(context: Context, node: Node, values: Values) -> Value | None:
 
 
 def reshape(context: Context, node: Node, values: Values) -> Value | None:
-    """Reshape, Flatten, Squeeze and Unsqueeze. All are read from the shape of their result."""
+    """Evaluate a Reshape, a Flatten, a Squeeze or an Unsqueeze, from the shape of its output."""
     value = first_input(values)
     axes = folding.integers(node, "axes", 1) if node.op in ("Squeeze", "Unsqueeze") else None
     if context.unranked and axes:  # there is no such shape, but the axes say enough
@@ -78,7 +78,7 @@ def _squeezed_or_unsqueezed(context: Context, node: Node, value: Value, axes: li
 
 
 def _split(context: Context, node: Node, value: Value, target: Shape) -> Value | None:
-    """Data after a Reshape that splits an axis of x, which no layout can express.
+    """The value after a Reshape that splits an axis of x, which no layout can express.
 
     The result is a new x. It is followed here, with a flaw, only to explain a norm that takes its
     statistics after the split and applies them before it.
@@ -116,7 +116,7 @@ def gather(context: Context, node: Node, values: Values) -> Value | None:
 
 
 def expand(context: Context, node: Node, values: Values) -> Value | None:
-    """Expand and Tile."""
+    """Evaluate an Expand or a Tile."""
     value = first_input(values)
     if model := _expanded_like(context, node):
         if layout := layouts.merged(value.layout, model.layout):
@@ -150,7 +150,7 @@ def _stretched(context: Context, node: Node, value: Value) -> Value | None:
 
 
 def where(context: Context, node: Node, values: Values) -> Value | None:
-    """A Where whose condition is known is one branch, broadcast with the other two operands."""
+    """Evaluate a Where whose condition is known as one branch, broadcast with the other inputs."""
     condition, if_true, if_false = node.inputs
     holds = _condition_value(context, condition)
     if holds is None:

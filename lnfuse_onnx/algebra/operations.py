@@ -13,11 +13,11 @@ from .polynomial import Polynomial
 from .value import Guard, Value, with_guard, with_hazard
 
 _TINY_EPSILON = 1.5e-7
-"""The largest that is a guard outside a root. It changes a row of spread 3e-3 by 5e-5 of itself."""
+"""The largest epsilon outside a root that is a guard. It changes a row of spread 3e-3 by 5e-5."""
 
 
 def sum_of(node: Node, value: Value, addends: Sequence[Polynomial]) -> Value:
-    """`value`, holding the sum of some polynomials."""
+    """`value` with the sum of some polynomials, and with a hazard if its terms cancel."""
     total = value.with_terms(poly.add(*addends))
     if precision.rounds(addends, total.polynomial):
         return with_hazard(total, "cancels", node)
@@ -25,7 +25,7 @@ def sum_of(node: Node, value: Value, addends: Sequence[Polynomial]) -> Value:
 
 
 def guarded_sum(context: Context, node: Node, value: Value, addends: Sequence[Polynomial]) -> Value:
-    """A sum, in which a tiny number that is added to a deviation is a guard."""
+    """As `sum_of`, but a tiny number that is added to a deviation becomes a guard."""
     total = sum_of(node, value, addends)
     epsilon = total.polynomial.get(poly.UNIT, 0)
     if epsilon <= 0 or len(total.polynomial) != 2:
@@ -77,7 +77,7 @@ def power_of(context: Context, node: Node, value: Value, exponent: float) -> Val
 
 
 def absolute(context: Context, value: Value) -> Value:
-    """|v| = √(v²). A variance is left as it is."""
+    """The magnitude of a value, as √(v²). A variance is left as it is."""
     if _is_variance(context, value.polynomial):
         return value
     return value.with_terms(poly.power(poly.power(value.polynomial, 2), 0.5))

@@ -22,11 +22,11 @@ from ..graph.sizes import Size
 
 _MOST_TERMS = 64
 _CANCELLED = 1e-11
-"""A sum that is this small a share of its last addend is what rounding left of 0."""
+"""The share of its last addend below which a sum is what rounding left of 0."""
 _ODD_FUNCTIONS = frozenset({"Erf", "Tanh"})
 
 _cached = lru_cache(maxsize=1024)
-"""For pure functions. The norms of a model ask the same few questions, as x has no name here."""
+"""A cache for pure functions. The norms of a model give the same polynomials, as x has no name."""
 
 Axes = frozenset[int]
 Monomial = frozenset[tuple[Any, float]]
@@ -112,7 +112,7 @@ def lone_atom(monomial: Monomial) -> Any:
 
 
 def number(value: Any) -> Polynomial:
-    """A number, or a Size."""
+    """The polynomial of a number, or of a Size."""
     monomial = UNIT
     if isinstance(value, Size):
         monomial = frozenset((Length(symbol), times) for symbol, times in value.powers)
@@ -143,7 +143,7 @@ def multiply(one: Polynomial, other: Polynomial) -> Polynomial:
 
 
 def power(base: Polynomial, exponent: float) -> Polynomial:
-    """Small whole powers are multiplied out. Any other power of a sum is a new atom."""
+    """A power of a polynomial. Small whole ones are multiplied out, and any other is a new atom."""
     return dict(_power(tuple(base.items()), exponent))
 
 
@@ -236,7 +236,7 @@ def _has_no_negative_term(polynomial: Polynomial) -> bool:
 
 
 def _product_is_non_negative(monomial: Monomial) -> bool:
-    """An even power is not negative, nor is a root. An odd power has the sign of its atom."""
+    """Whether a monomial is never negative. Only an odd power has the sign of its atom."""
     return all(times % 2 != 1 or _atom_is_non_negative(item) for item, times in monomial)
 
 
@@ -265,13 +265,13 @@ def variance(polynomial: Polynomial, axes: Axes) -> Polynomial:
 
 
 def mean(polynomial: Polynomial, axes: Axes) -> Polynomial:
-    """A mean is linear."""
+    """The mean of a polynomial over some axes. A mean is linear, so it is taken term by term."""
     return _collect((_mean_of(monomial, axes), value) for monomial, value in polynomial.items())
 
 
 @_cached
 def _mean_of(monomial: Monomial, axes: Axes) -> Monomial:
-    """The factors that do not vary along the axes move out. A mean of a mean is one mean."""
+    """The mean of a monomial. Factors that do not vary along the axes move out."""
     inside = frozenset((item, times) for item, times in monomial if varies(item) & axes)
     if not inside:
         return monomial
@@ -365,7 +365,7 @@ def _product(one: Monomial, other: Monomial) -> Monomial:
 
 
 def _expanded(monomial: Monomial, value: float) -> Iterable[tuple[Monomial, float]]:
-    """A root that was squared is its polynomial again."""
+    """The terms of a product, in which a root that was squared is its polynomial again."""
     for item, times in monomial:
         if times == 1 and isinstance(item, Power):
             return multiply({monomial - {(item, times)}: value}, item.base).items()

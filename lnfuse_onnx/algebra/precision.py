@@ -11,7 +11,7 @@ from . import polynomial as poly
 from .polynomial import Input, Length, Mean, Monomial, Parameter, Polynomial
 
 SWAMPING = 16
-"""A term this many times larger than what is left once it cancels has rounded the rest."""
+"""How many times larger than the rest a term must be to have rounded it, once it cancels."""
 
 _HEADROOM = 8
 """How many times its typical size an element of the data may be."""

@@ -1,4 +1,4 @@
-"""The meanings of sums and means. A sum is a mean times the count of its elements."""
+"""The handlers of sums and means. A sum is a mean times the count of its elements."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def reduces(node: Node) -> bool:
 
 
 def reduction(context: Context, node: Node, values: Values) -> Value:
-    """The Reduce operators, the pools and Einsum."""
+    """Evaluate a Reduce operator, a pool or an Einsum."""
     if node.op == "Einsum":
         value = arithmetic.multiply(context, node, values)
     else:
@@ -66,7 +66,7 @@ def reduction(context: Context, node: Node, values: Values) -> Value:
 
 
 def product(context: Context, node: Node, values: Values) -> Value | None:
-    """A MatMul, Gemm or Conv whose weights are one number is that number times a sum."""
+    """Evaluate a MatMul, Gemm or Conv whose weights are one number, as that number times a sum."""
     value, summation = first_input(values), products.summation(node)
     factor = context.uniform(node.inputs[1])
     offset = context.uniform(node.inputs[2]) if node.input(2) else 0.0
@@ -96,7 +96,7 @@ def _coefficient(context: Context, node: Node, name: str) -> float:
 
 
 def _mean(node: Node, value: Value, along: Sequence[int]) -> Value:
-    """The mean is taken term by term, to notice terms that cancel in it."""
+    """The mean of a value, with a hazard if terms cancel in it."""
     axes = frozenset(along)
     means = [poly.mean({monomial: factor}, axes) for monomial, factor in value.polynomial.items()]
     return sum_of(node, value, means)

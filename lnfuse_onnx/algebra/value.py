@@ -44,7 +44,7 @@ class Value(NamedTuple):
     """The first node at which floating point parts from the polynomial. It forbids fusing as a
     flaw does, and is given as the reason only where the polynomial is a norm."""
     guards: tuple[Guard, ...] = ()
-    """With any, the polynomial does not hold for rows that are nearly zero or constant."""
+    """The guards on the way. With any, the polynomial is wrong for nearly zero or constant rows."""
 
     def with_terms(self, polynomial: Polynomial) -> Value:
         """The same value with another polynomial."""

@@ -43,7 +43,7 @@ UFUNCS: dict[str, np.ufunc] = {
 }
 
 _MAY_BE_SYMBOLIC = FLOATS | {INT64, onnx.TensorProto.INT32, BOOL}
-"""The other types are so narrow that a length might wrap around in them."""
+"""The types that may hold run-time lengths. In narrower ones a length might wrap around."""
 
 
 def call_numpy(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -80,7 +80,7 @@ def _is_number(item: Any) -> bool:
 
 
 def elementwise(op: str, arrays: list[Array], dtype: int) -> Array | None:
-    """One of the operators of `UFUNCS`, whose result has the type `dtype`."""
+    """Compute one of the operators of `UFUNCS`, whose output has the type `dtype`."""
     floating = dtype in FLOATS
     if op == "Div" and not floating:
         return _each(_divide_integers, *arrays)
@@ -90,7 +90,7 @@ def elementwise(op: str, arrays: list[Array], dtype: int) -> Array | None:
 
 
 def _on_numbers(op: str, arrays: list[Array], dtype: int) -> Array | None:
-    """Floats are rounded to the result's type after each step, and integers are exact."""
+    """Compute on plain numbers. Floats are rounded after each step, and integers are exact."""
     ufunc, floating = UFUNCS[op], dtype in FLOATS
     if floating or op == "Pow":
         arrays = [array.astype(np.float64) for array in arrays]
@@ -140,7 +140,7 @@ def _divide(dividend: Any, divisor: Any) -> Any:
 
 
 def _divide_integers(dividend: Any, divisor: Any) -> Any:
-    """Rounds towards zero. A quotient of lengths is known only if it needs no rounding."""
+    """Divide, rounding towards zero. A quotient of lengths is known only if it is exact."""
     if isinstance(dividend, Size) or isinstance(divisor, Size):
         exact = _divide(dividend, divisor)
         return exact if is_integral(exact) else None
@@ -172,7 +172,7 @@ _ON_LENGTHS: dict[str, Callable[..., Any]] = {
 
 
 def castable(array: Array, source: int, dtype: int) -> Array | None:
-    """What `as_dtype` must convert; None if runtimes saturate or round it differently."""
+    """The array to convert for a Cast; None if runtimes saturate or round it differently."""
     if source == dtype:
         return array
     if is_symbolic(array):

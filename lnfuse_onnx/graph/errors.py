@@ -1,4 +1,4 @@
-"""How the reading of a node gives up. The model is the cause, and never lnfuse."""
+"""The errors for a node that cannot be read. The model is their cause, and never lnfuse."""
 
 from __future__ import annotations
 
@@ -16,4 +16,4 @@ class Malformed(Unreadable):
 
 
 class Unsupported(Unreadable):
-    """The algebra has no useful polynomial for a node's output, which so counts as a parameter."""
+    """The algebra has no useful polynomial for a node's output, so it counts as a parameter."""

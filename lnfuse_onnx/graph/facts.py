@@ -14,14 +14,14 @@ from ..base.limits import MAX_RANK
 from .sizes import Dim, Shape, Size, substitute, symbols, unknown
 
 SMALL = 32
-"""Tensors of up to this many elements have their values followed through the graph."""
+"""The most elements for which a tensor's value is followed through the graph."""
 
 _PLACEHOLDERS = ("", "?", "*", "-1", "None", "none", "unk", "unknown", "dynamic")
 
 
 class Fact(NamedTuple):
     dtype: int = 0
-    """0 where it is unknown, or where the value is no tensor."""
+    """The element type; 0 where it is unknown, or where the value is no tensor."""
     shape: Shape | None = None
     value: Array | None = None
     """The elements of a small tensor. An object array holds Sizes, and None for what is unknown."""
@@ -52,7 +52,7 @@ UNKNOWN = Fact()
 
 
 def declared(kind: onnx.TypeProto, named: Mapping[str, Size] | None = None) -> Fact:
-    """A declared type. Each dynamic length is a new one, unless `named` has its name."""
+    """The fact of a declared type. Each dynamic length is new, unless `named` has its name."""
     tensor = kind.tensor_type
     if tensor.elem_type not in TYPES:
         return UNKNOWN
@@ -70,7 +70,7 @@ def declared(kind: onnx.TypeProto, named: Mapping[str, Size] | None = None) -> F
 
 
 def signature(inputs: Sequence[onnx.ValueInfoProto]) -> list[Fact]:
-    """A model's inputs. Axes of one name have one length, unless the name is a placeholder."""
+    """The facts of a model's inputs. Axes of one name are equal, unless it is a placeholder."""
     placeholders = set(_PLACEHOLDERS)
     names: list[str] = []
     for value in inputs:
@@ -93,7 +93,7 @@ def symbols_of(facts: Sequence[Fact]) -> list[str]:
 
 
 def renamed(fact: Fact, names: Mapping[str, Dim]) -> Fact:
-    """The same fact about other run-time lengths."""
+    """The fact with its symbols replaced by the lengths in `names`."""
 
     def rename(item: Any) -> Any:
         return substitute(item, names)

@@ -70,7 +70,7 @@ def real_constant(graph: Graph, name: str) -> Array | None:
 
 
 def uniform(graph: Graph, name: str) -> Any:
-    """`Fact.uniform`, for which a constant that is too large for its fact is read as well."""
+    """The number that every element of a tensor is, even of a large constant; otherwise None."""
     fact = graph.fact(name)
     if (number := fact.uniform) is not None or fact.value is not None:
         return number
@@ -215,7 +215,7 @@ def _constant_of_shape(node: Node, arrays: list[Array], shape: tuple[int, ...]) 
 
 
 def _dequantize(node: Node, arrays: list[Array], shape: tuple[int, ...]) -> Any:
-    """An epsilon or an exponent. Quantised weights stay as they are."""
+    """Dequantize a scalar, such as an epsilon or an exponent. Quantised weights are not folded."""
     if node.graph.fact(node.inputs[0]).shape not in ((), (1,)):
         return None
     if any(is_symbolic(array) or array.size != 1 for array in arrays):
@@ -237,7 +237,7 @@ def _gather(node: Node, arrays: list[Array], shape: tuple[int, ...]) -> Any:
 
 
 def _product(node: Node, arrays: list[Array], shape: tuple[int, ...]) -> Any:
-    """As a Python number, so that a product too large for its type does not wrap around."""
+    """Fold a ReduceProd in Python numbers, so that a product too large for its type cannot wrap."""
     items = arrays[0].ravel().tolist()
     if math.prod(shape) != 1 or any(item is None for item in items):
         return None

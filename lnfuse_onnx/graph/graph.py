@@ -86,7 +86,7 @@ class Node:
 
     @property
     def label(self) -> str:
-        """The node's name, or that of its result where it has none."""
+        """The node's name, or that of its first output where it has none."""
         return str(self.proto.name or next(filter(None, self.outputs), self.proto.op_type))
 
     def __str__(self) -> str:
@@ -139,7 +139,7 @@ class Node:
         return first
 
     def at_first_call(self) -> onnx.NodeProto:
-        """A copy that stands alone: it has the attributes that its function's first call gives."""
+        """A copy of the node, with the attributes that its function's first call gives."""
         proto = helper.make_node(self.proto.op_type, self.inputs, self.outputs)
         for attribute in self.proto.attribute:
             if (choice := self.choices(attribute)[0]) is not None:
@@ -148,13 +148,13 @@ class Node:
         return proto
 
     def standalone(self) -> onnx.NodeProto:
-        """As `at_first_call`, but raises `Varies` unless all calls agree on the attributes."""
+        """A copy with the attributes of its function's calls. Raises `Varies` if they differ."""
         for attribute in self.proto.attribute:
             self.attribute(attribute.name)
         return self.at_first_call()
 
     def reads(self) -> Iterator[str]:
-        """The names that it needs, with those that its subgraphs take from outside."""
+        """The names of its inputs, with those that its subgraphs take from outer scopes."""
         yield from filter(None, self.inputs)
         for body in self.bodies.values():
             needed = [name for node in body.nodes for name in node.reads()] + body.outputs
@@ -202,7 +202,7 @@ class Graph:
         self.lengths: dict[tuple[str, int], Size] = {}
         """The lengths that `trailing` has named, by tensor and negative axis."""
         self.initializers: dict[str, onnx.TensorProto] = {}
-        """Those that are constants: one that is also an input can be overridden."""
+        """The constant initializers: not those that are inputs too, and can be overridden."""
         self.producers: dict[str, Node] = {}
         self._consumers: dict[str, dict[Node, None]] = {}
         self._removed: dict[Node, None] = {}
@@ -292,7 +292,7 @@ class Graph:
         return scope
 
     def original_producer(self, name: str) -> Node | None:
-        """The node that makes a tensor, unless this run made it or its inputs are shadowed here."""
+        """A tensor's producer, unless this run added it or its inputs are shadowed here."""
         node = self.producers.get(name)
         if node is None and self.parent and name not in self.defined:
             node = self.parent.original_producer(name)
@@ -303,15 +303,15 @@ class Graph:
         return None if node is None or node.is_new else node
 
     def producer(self, name: str) -> Node | None:
-        """The node that makes a tensor, in whichever scope, even if this run made it."""
+        """A tensor's producer, in whichever scope, even if this run added it."""
         return (self.scope_of(name) or self).producers.get(name)
 
     def consumers(self, name: str) -> list[Node]:
-        """The nodes that read a tensor, in subgraphs too."""
+        """A tensor's consumers, in subgraphs too."""
         return list((self.scope_of(name) or self)._consumers.get(name, ()))
 
     def sole_consumer(self, name: str) -> Node | None:
-        """The one node that needs a tensor, if it is an original node of this graph."""
+        """A tensor's only consumer, if that is an original node of this graph."""
         consumers = self._consumers.get(name, ())
         if len(consumers) != 1 or name in self._pinned:
             return None
@@ -402,7 +402,7 @@ class Graph:
             self._changed = True
 
     def _remove(self, node: Node) -> list[str]:
-        """Take a node out of the indexes, and give the names that it read."""
+        """Take a node out of the indexes, and give the names of its inputs."""
         del self.nodes[node]
         self._removed[node] = None
         self._changed = True
@@ -414,7 +414,7 @@ class Graph:
         return list(filter(None, node.inputs))
 
     def _remove_dead(self, names: list[str], replaced: Sequence[Node]) -> None:
-        """Remove what makes these tensors if nothing needs them, and so on backwards."""
+        """Remove the producers of these tensors if nothing needs them, and so on backwards."""
         results = {name for node in replaced for name in node.outputs}
         while names:
             name = names.pop()
@@ -455,7 +455,7 @@ class Graph:
 
 
 class Tensor(NamedTuple):
-    """A name means different tensors in different scopes, so the scope goes with it."""
+    """A tensor's scope and name, as one name may mean different tensors in different scopes."""
 
     scope: tuple[str, ...]
     name: str

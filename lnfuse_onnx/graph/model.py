@@ -118,7 +118,7 @@ def _check_versions(proto: onnx.ModelProto, opset: int) -> None:
 
 
 def _check_names(graph: Graph) -> None:
-    """protobuf gives bytes in the place of a string that it cannot decode."""
+    """Refuse names that are not UTF-8, for which protobuf gives bytes in the place of a string."""
     names = list(graph.defined)
     for node in graph.nodes:
         names.append(node.proto.op_type)

@@ -45,7 +45,7 @@ class Interface(NamedTuple):
     required_attributes: frozenset[str] = frozenset()
 
     def admits(self, node: onnx.NodeProto, inputs: Sequence[str], outputs: Sequence[str]) -> bool:
-        """Attributes that come from a function's caller are checked when they are read."""
+        """Whether a node fits. Attributes from a function's caller are checked when read."""
         if not (self.inputs.admit(inputs) and self.outputs.admit(outputs)):
             return False
         missing = self.required_attributes
@@ -97,7 +97,7 @@ def schema_of(op: str, opset: int) -> OpSchema | None:
 
 @cache
 def interface_of(op: str, opset: int) -> Interface | None:
-    """None for an operator that lnfuse knows nothing of."""
+    """What a node of this operator must look like; None if lnfuse does not know the operator."""
     if op in _ONNXRUNTIME_INPUTS:
         required = tuple(range(_ONNXRUNTIME_INPUTS[op]))
         return Interface(Slots(required), Slots((0,)), _ONNXRUNTIME_ATTRIBUTES)

@@ -22,11 +22,11 @@ class Refusal(NamedTuple):
     node: Node | None = None
     """The node that stopped the fusion, where one did."""
     remedy: str = ""
-    """One that is more exact than the code's own."""
+    """A remedy that is more exact than the code's own."""
 
 
 class Declined(Exception):
-    """A proposal cannot be built."""
+    """Raised when a proposal cannot be built."""
 
     def __init__(
         self, code: str, found: str, needed: str, node: Node | None = None, remedy: str = ""
@@ -66,7 +66,7 @@ class Site:
     boundary: Boundary | None = None
     refusal: Refusal | None = None
     differs: str | None = None
-    """For an approximate fusion: on which rows it differs from the original, and by how much."""
+    """On which rows an approximate fusion differs from the original, and by how much."""
     warning: str | None = None
     accepted: bool = False
     """Whether --accept lets it stay decomposed under --strict."""

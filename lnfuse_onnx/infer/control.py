@@ -17,9 +17,9 @@ from ..graph.node import axis_index, same_length
 from ..graph.sizes import Dim, symbols, unknown
 
 _DEEPEST_LOOP = 3
-"""Each loop around a body multiplies the passes through it. Deeper ones get no shapes of state."""
+"""The deepest loop whose state gets shapes. Each loop multiplies the visits to a body inside it."""
 _VISITS_WITH_SHAPES = 3
-"""A state whose shapes have not settled after this many passes is left with its types alone."""
+"""How often a body is visited for its state's shapes to settle. After that only types are kept."""
 
 
 class ControlFlow:
@@ -28,7 +28,7 @@ class ControlFlow:
         self._depth = 0
 
     def outputs(self, node: Node) -> list[Fact] | None:
-        """None for any other operator that has a body."""
+        """The facts of the outputs of an If, a Loop or a Scan; None for any other operator."""
         inputs = [node.graph.fact(name) for name in node.inputs]
         if node.op == "If":
             return self._if(node, inputs[0])
@@ -118,7 +118,7 @@ def _runs_at_least_once(loop: Node) -> bool:
 
 
 def _row_even_if_empty(row: Fact, stated: Fact) -> Fact:
-    """A Loop that never runs gives a stack of the shape that its body declares, or of rank 1."""
+    """The row of a Loop that may never run. Its stack then has the declared shape, or rank 1."""
     stated_shape = stated.shape or ()
     if row.shape is None or len(row.shape) != len(stated_shape):
         return Fact(row.dtype)

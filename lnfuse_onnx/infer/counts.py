@@ -17,18 +17,18 @@ from ..graph.sizes import Dim, Size, is_integral, product, quotient, serial, sym
 
 
 class ReshapeCounts:
-    """What the Reshapes show in one pass through a graph. It is made before the first node."""
+    """The equal lengths that a graph's Reshapes show. Make it before the first node is inferred."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         [self._start] = symbols([unknown()])
-        """Every later symbol has arisen in this graph."""
+        """A symbol that is older than all those that arise in this graph."""
         self._unindexed: list[Node] = []
         self._holders: dict[str, set[tuple[Graph, str]]] = defaultdict(set)
         """For each symbol, the tensors whose facts have it."""
 
     def note(self, node: Node) -> None:
-        """Take in a node whose results have just been given their facts."""
+        """Note a node that has just been inferred, and rename a length if it proves one."""
         self._unindexed.append(node)
         if node.op != "Reshape":
             return

@@ -31,7 +31,7 @@ _KEEPS_TYPE |= {"Pow", "Transpose", "Expand", "GlobalAveragePool"}
 _WITH_VALUES = (FLOATS | set(range(BOOL + 1))) - {onnx.TensorProto.STRING}
 """The types whose small tensors are read: the floats, bool, and the integers that precede it."""
 _MOST_VISITS = 256
-"""Unlike calls of one function that are followed with their values. As many again go without."""
+"""How many unlike calls of one function are followed with values. As many again go without."""
 
 
 def infer(model: Model) -> None:
@@ -55,7 +55,7 @@ def tensor_fact(weights: TensorReader, tensor: onnx.TensorProto) -> Fact:
 
 
 def infer_outputs(node: Node, opset: int) -> list[Fact]:
-    """The facts of a node with no subgraph or function body. Later results may be left out."""
+    """The facts of a node's outputs, if it has no subgraph or body. Later ones may be left out."""
     if node.is_new and not node.fits(opset):  # a user's rule may have made it
         return []
     inputs = [node.graph.fact(name) if name else UNKNOWN for name in node.inputs]
@@ -88,7 +88,7 @@ def _is_usable(shape: Shape) -> bool:
 
 
 class _Visit(NamedTuple):
-    """One pass through a function's body."""
+    """What one visit to a function's body found."""
 
     given: list[str]
     """The symbols in its arguments."""
@@ -106,7 +106,7 @@ class _Inference:
         self.control = ControlFlow(self.graph)
         self.ones = UnitAxes()
         self.visits: dict[Graph, dict[Hashable, _Visit]] = defaultdict(dict)
-        """For each function, one pass for each kind of call."""
+        """For each function, one visit for each kind of call."""
 
     def run(self) -> None:
         model = self.model
@@ -175,7 +175,7 @@ class _Inference:
         return [common(column) for column in zip(*outcomes, strict=True)]
 
     def call(self, body: Graph, arguments: list[Fact], attributes: calls.Attributes) -> list[Fact]:
-        """A function's results. Its body is gone through once for all calls that are alike."""
+        """The facts of a call's outputs. The body is visited once for all calls that are alike."""
         visits = self.visits[body]
         kind = calls.call_key(arguments, attributes)
         if kind not in visits and len(visits) >= _MOST_VISITS:
@@ -220,7 +220,7 @@ def _is_unknown_operator(node: Node) -> bool:
 
 
 def _share_type(graph: Graph, names: Sequence[str], dtype: int) -> None:
-    """Operands of one Add have one type, which tells that of a custom operator's result."""
+    """Give inputs of unknown type that of their consumer, such as an Add, and so on backwards."""
     pending = list(names)
     while pending:
         name = pending.pop()

@@ -18,13 +18,13 @@ _KEEPS_AXES = ARITHMETIC | KEEPS_SHAPE | CASTS
 
 
 class UnitAxes:
-    """The negative axes of each tensor that have had length 1 in some pass through its graph."""
+    """The negative axes of each tensor that have had length 1 in some visit to its graph."""
 
     def __init__(self) -> None:
         self._axes: dict[tuple[Graph, str], set[int]] = defaultdict(set)
 
     def note(self, graph: Graph) -> None:
-        """Take in the facts of a pass that has just ended."""
+        """Note the facts of a graph that has just been visited."""
         if graph is not graph.model.main:
             for name in graph.facts:
                 self._inherit(graph, [name], graph, [name])

@@ -1,4 +1,4 @@
-"""The results of the operators that have no function in `shapes`, as far as onnx can be believed.
+"""Infer the operators that have no function in `shapes` with onnx, as far as it can be trusted.
 
 onnx's inference and onnxruntime disagree on some lengths. Where onnx gives up halfway, its
 rank is wrong too. Any other operator than those named here therefore gives its type alone.
@@ -93,7 +93,7 @@ SPATIAL: dict[str, Callable[[Node, Shape, Shape, int], bool]] = {
 
 
 def infer_with_onnx(node: Node, inputs: list[Fact], opset: int) -> list[Fact]:
-    """The types and ranks that onnx infers, with those lengths that can be believed."""
+    """The types and ranks that onnx infers, with those lengths that can be trusted."""
     if node.op in ("Conv", "ConvTranspose") and inputs[1].shape:
         # The data has the type and the rank of the weights.
         data, weights, *rest = inputs
@@ -124,7 +124,7 @@ def _trusted_shape(node: Node, source: Shape | None, claim: Shape | None) -> Sha
 
 
 def _onnx_outputs(node: Node, inputs: list[Fact], opset: int) -> list[Fact]:
-    """What onnx claims of each result. Run-time lengths go there and back as named axes."""
+    """The facts that onnx infers for each output. Run-time lengths are passed as named axes."""
     nothing = [UNKNOWN] * len(node.outputs)
     given = dict(zip(node.inputs, inputs, strict=True))
     given.pop("", None)
@@ -152,7 +152,7 @@ def _onnx_outputs(node: Node, inputs: list[Fact], opset: int) -> list[Fact]:
 
 
 def _as_type(fact: Fact, names: dict[Size, str]) -> onnx.TypeProto:
-    """Each run-time length gets a name, which is added to `names`."""
+    """A fact as a TypeProto. Each run-time length gets a name, which is added to `names`."""
     if fact.shape is None:
         return helper.make_tensor_type_proto(fact.dtype, None)
     dims = [
@@ -164,5 +164,5 @@ def _as_type(fact: Fact, names: dict[Size, str]) -> onnx.TypeProto:
 
 @lru_cache(maxsize=256)
 def _tensor_type(dtype: int, dims: tuple[int | str, ...]) -> onnx.TypeProto:
-    """It is shared, and must not be changed."""
+    """A cached TypeProto, which must not be changed."""
     return helper.make_tensor_type_proto(dtype, dims)

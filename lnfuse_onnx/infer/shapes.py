@@ -1,4 +1,4 @@
-"""The type and shape of one node's results.
+"""Infer the type and shape of one node's outputs.
 
 onnx's own inference loses run-time lengths at a Reshape and everything at an unknown rank, so the
 operators that norms are made of have functions here. Every other goes to `onnx_shapes`.
@@ -24,7 +24,7 @@ from ..graph.node import axis_index, permutation, same_length
 from ..graph.sizes import Dim, Shape, Size, product, quotient, static, unknown
 
 ShapeFunction = Callable[[Node, list[Fact]], Fact]
-"""From a node and the facts of its inputs, the type and shape of its first result."""
+"""From a node and the facts of its inputs, the type and shape of its first output."""
 
 Partial = list[Dim | None]
 """A shape in the making, with None for each length of which nothing is known."""
@@ -131,7 +131,7 @@ def _dequantize(node: Node, inputs: list[Fact]) -> Fact:
 
 
 def _quantize(node: Node, inputs: list[Fact]) -> Fact:
-    """The result has the type of the zero point."""
+    """The fact of a quantised tensor, which has the type of the zero point."""
     return Fact(inputs[2].dtype, inputs[0].shape) if len(inputs) > 2 else UNKNOWN
 
 
@@ -237,7 +237,7 @@ def _concat(node: Node, inputs: list[Fact]) -> Fact:
 
 
 def _total(lengths: Sequence[Dim]) -> Dim | None:
-    """Their sum, unless that is no Size, as n + 1 is not."""
+    """The sum of some lengths; None if that is no Size, as n + 1 is not."""
     total: Dim | None = 0
     for length in lengths:
         if total is None:
@@ -346,7 +346,7 @@ def _scaled(node: Node, inputs: list[Fact], dims: list[Dim]) -> Partial | None:
 
 
 def _scaled_length(length: Dim, scale: float) -> Dim | None:
-    """None unless float32 and exact arithmetic agree on it."""
+    """A length times a scale; None unless float32 and exact arithmetic agree on it."""
     if isinstance(length, Size):
         return length * int(scale) if scale.is_integer() else None
     in_float32 = float(rounded(rounded(float(length), FLOAT) * scale, FLOAT))
@@ -357,7 +357,7 @@ def _scaled_length(length: Dim, scale: float) -> Dim | None:
 
 
 def _einsum(node: Node, inputs: list[Fact]) -> Fact:
-    """Each label's length is the broadcast of its operands', as is what `...` stands for."""
+    """The fact of an Einsum's output. Each label, and `...`, has its inputs' broadcast length."""
     dtype = _any_type(inputs)
     equation = node.attribute("equation").decode(errors="replace")
     # From here on the ellipsis is one label, ".", which stands for any number of axes.
@@ -383,7 +383,7 @@ def _einsum(node: Node, inputs: list[Fact]) -> Fact:
 
 
 def _implicit_result(terms: str) -> str:
-    """With no arrow, the result has the ellipsis and then the letters that come once, sorted."""
+    """The output's labels where there is no arrow: the ellipsis, then the lone letters, sorted."""
     once = [label for label, count in Counter(terms).items() if count == 1 and label.isalpha()]
     return ("." if "." in terms else "") + "".join(sorted(once))
 
@@ -402,7 +402,7 @@ def _labelled(term: str, shape: Shape | None) -> list[tuple[str, Shape | None]]:
 
 
 def _quantised_product(node: Node, inputs: list[Fact]) -> Fact:
-    """One of onnxruntime's products with a quantised matrix, which changes the last axis alone."""
+    """The fact of onnxruntime's product with a quantised matrix, which changes the last axis."""
     source, matrix = inputs[0].shape, inputs[1].shape
     length: Dim | None
     if node.op == "com.microsoft::MatMulNBits":

@@ -1,4 +1,4 @@
-"""Put new nodes in the place of old ones, and infer the facts of their results."""
+"""Put new nodes in the place of old ones, and infer the facts of their outputs."""
 
 from __future__ import annotations
 

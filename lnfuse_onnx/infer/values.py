@@ -1,4 +1,4 @@
-"""What is known of the elements of one node's result.
+"""Infer the elements of one node's output.
 
 A small tensor has its `value`: each of its elements. A tensor of any size may have a `fill`: the
 one number or length that all of its elements are, as after a ConstantOfShape.
@@ -24,7 +24,7 @@ _LOSES_FILL = frozenset({"Concat", "Gather", "Range", "ReduceProd", "Slice"})
 
 
 def shape_or_size(node: Node, inputs: list[Fact]) -> Fact | None:
-    """The result of a node that gives lengths of a tensor; None for any other node."""
+    """The fact of a Shape, a Size or a Gather from a Shape; None for any other node."""
     if node.op == "Size" and inputs[0].shape is not None:
         return _lengths_fact(product(inputs[0].shape))
     if node.op == "Shape":
@@ -44,7 +44,7 @@ def _shape(node: Node, data: Fact) -> Fact:
 
 
 def _last_lengths(gather: Node, data: Fact, indices: Fact) -> Fact | None:
-    """`Shape(x)[-1]` and the like are known lengths, even where the rank of x is unknown."""
+    """The lengths that `Shape(x)[-1]` and the like give, even where the rank of x is unknown."""
     axes = indices.constant
     if data.value is not None or axes is None or not (axes < 0).all():
         return None
@@ -109,7 +109,7 @@ def _fill(node: Node, operands: list[Fact], dtype: int) -> Any:
 
 
 def _sum_of_fill(node: Node, dtype: int) -> Any:
-    """Exporters count the elements of a row by summing a tensor of ones."""
+    """The fill of a ReduceSum of a uniform tensor. Exporters count elements by summing ones."""
     data = node.graph.fact(node.inputs[0])
     if data.shape is None or (fill := data.uniform) is None:
         return None

@@ -108,14 +108,14 @@ class Matcher:
                     yield match
 
     def producing(self, graph: Graph, tensor: str, **given: str) -> Match | None:
-        """The first match whose last node has this tensor as its first result."""
+        """The first match whose last node has this tensor as its first output."""
         node = graph.producers.get(tensor)
         if node is None or not self.may_end_in(node) or node.outputs[0] != tensor:
             return None
         return next(self.at(node, **given), None)
 
     def consuming(self, graph: Graph, tensor: str, **given: str) -> Match | None:
-        """The first match whose last node reads this tensor, which the pattern calls "value"."""
+        """The first match whose last node consumes this tensor, which the pattern calls "value"."""
         for node in graph.consumers(tensor):
             if node.graph is graph and self.may_end_in(node):
                 for match in self.at(node, value=tensor, **given):

@@ -75,7 +75,7 @@ class _Constant(Pattern):
 @dataclass(frozen=True)
 class _Op(Pattern):
     types: tuple[str, ...]
-    """Empty where the predicate alone chooses the node."""
+    """The operator types; empty where the predicate alone chooses the node."""
     operands: tuple[Pattern, ...]
     name: str | None
     where: Predicate | None
@@ -212,7 +212,7 @@ def only(pattern: Pattern | str) -> Pattern:
 
 
 def either(*choices: Pattern | str) -> Pattern:
-    """Any one of these."""
+    """A pattern that matches where any one of these does."""
     return _Either(tuple(map(_pattern, choices)))
 
 

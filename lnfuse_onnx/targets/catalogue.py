@@ -13,12 +13,12 @@ _GROUP = frozenset({ops.GROUP_NORM})
 _MMDEPLOY_NORM = frozenset({ops.MMDEPLOY_NORM})
 
 _FUNCTIONS = frozenset({ops.GATED_NORM})
-"""Operators that come with a body, which any runtime with local functions can run."""
+"""The operators that come with a body, which any runtime with local functions can run."""
 
 _SLOW_TRANSPOSES = Limit(uses.OVER_LAST_AXES | _INSTANCE, uses.BETWEEN_TRANSPOSES, Effect.SLOWER)
 
 ANY_RUNTIME = Target("onnx", extra=_FUNCTIONS, reads=NOT_STANDARD)
-"""The default. Nothing is known of who will load the output, so what the model has may stay."""
+"""The default target. It does not know who will load the output, so what the model has may stay."""
 
 _ONNXRUNTIME = Target("onnxruntime", extra=_FUNCTIONS | ops.ONNXRUNTIME_NORMS)
 

@@ -15,7 +15,7 @@ _MOST_FORMS = 3
 
 
 def warnings(target: Target, nodes: Sequence[Node], remedies: Mapping[Node, str]) -> Iterator[str]:
-    """One for each objection of the target, with the first node that it is about."""
+    """A warning for each objection of the target, with the first node that it is about."""
     limited = FUSED.union(*(limit.operators for limit in target.limits))
     concerned: dict[str, list[Node]] = {}
     for node in nodes:
@@ -27,7 +27,7 @@ def warnings(target: Target, nodes: Sequence[Node], remedies: Mapping[Node, str]
 
 
 def portability(nodes: Sequence[Node]) -> Iterator[str]:
-    """At most one line, on the forms that fail in some back end."""
+    """At most one line for the summary, on the forms that fail in some back end."""
     failing: dict[str, dict[str, None]] = {}
     for use in dict.fromkeys(use_of(node) for node in nodes if node.op in FUSED):
         for target in BACK_ENDS:

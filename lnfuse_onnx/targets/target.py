@@ -19,7 +19,7 @@ FUSED = ops.NORMS | {"Gelu"}
 
 @dataclass(frozen=True)
 class Operator:
-    """What a rule emits. Each is defined in the file of its rule, unless a form needs it."""
+    """An operator that a rule emits. Each is defined in its rule's file, unless a form needs it."""
 
     op: str
     """Its name, as in `Node.op`."""
@@ -89,13 +89,13 @@ class Target:
     extra: frozenset[str] = frozenset()
     """The operators outside the standard that rules may emit for it."""
     reads: frozenset[str] = frozenset()
-    """More of them that may stay where a model has them."""
+    """Further operators outside the standard, which may stay where a model has them."""
     lacks: frozenset[str] = frozenset()
     """The standard operators that it does not have."""
     dtypes: frozenset[int] = FLOATS
     limits: tuple[Limit, ...] = ()
     changes: frozenset[Change] = frozenset(Change)
-    """Those that may be made to keep within the limits."""
+    """The changes that may be made to a norm, to keep within the limits."""
     opsets: range = range(7, 1000)
     keeps_opset: bool = False
     plugins: bool = False
@@ -110,23 +110,23 @@ class Target:
         return operator.op not in self.lacks | (NOT_STANDARD - self.extra)
 
     def preferred(self, operators: Sequence[Operator]) -> Operator:
-        """The first of these that it has, or else the last."""
+        """The first of these operators that the target has, or else the last."""
         return next(filter(self.has, operators), operators[-1])
 
     def choose(self, operators: Sequence[Operator], dtype: int) -> Operator:
-        """For a rule that has one form alone. Raises Declined if the target objects to that."""
+        """The preferred operator, for a rule with one form. An objection raises Declined."""
         operator = self.preferred(operators)
         if objection := self.objection_to_new(operator, Use(operator.op, dtype)):
             raise Declined("target-unsupported", objection.text, objection.needed)
         return operator
 
     def at_any_speed(self) -> Target:
-        """For float16, in which a decomposed norm may overflow. That is worse than being slow."""
+        """The target less its limits on speed, for float16, where a decomposed norm may overflow."""
         limits = tuple(limit for limit in self.limits if limit.effect is not Effect.SLOWER)
         return replace(self, limits=limits)
 
     def objection(self, use: Use) -> Objection | None:
-        """Why a node that a model has would fail there."""
+        """Why a node of the model would fail on this target; None if it would not."""
         if use.op in self.lacks | (NOT_STANDARD - self.extra - self.reads):
             return Objection(f"the target {self.name} has no {use.name}", use.name)
         if use.op in FUSED and use.dtype in FLOATS - self.dtypes:

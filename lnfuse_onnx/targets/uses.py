@@ -13,7 +13,7 @@ from ..graph.graph import Graph, Node
 
 
 class Use(NamedTuple):
-    """It describes a node of the model, or one that a rule is about to add."""
+    """The traits of a node of the model, or of one that a rule is about to add."""
 
     op: str
     """The operator, as `Node.op` names it."""
@@ -83,7 +83,7 @@ def is_branch(graph: Graph) -> bool:
 
 
 def use_of(node: Node) -> Use:
-    """What cannot be read from the node is taken to be harmless."""
+    """The use that a node makes of its operator. What cannot be read is taken to be harmless."""
     graph = node.graph
     source = graph.fact(node.input(0))
     use = Use(node.op, source.dtype, source.rank, outputs=len(node.outputs))
@@ -108,7 +108,7 @@ def _axes(node: Node) -> int:
 
 
 def _is_in_group_norm(node: Node) -> bool:
-    """Converters look for just this spelling, with its epsilon written out."""
+    """Whether this is PyTorch's GroupNorm as converters look for it, with epsilon written out."""
     last = node
     for op in ("Reshape", "Mul", "Add"):
         consumer = node.graph.sole_consumer(last.outputs[0])

@@ -14,7 +14,7 @@ from .edit import ConvertError, NodeEdit
 
 
 def inline_body(edit: NodeEdit, schema: OpSchema, start: int) -> int:
-    """Gives the opset that the body is written in."""
+    """Replace a node by its operator's body, and give the opset that the body is written in."""
     definition: Any = schema  # onnx's stubs lack the methods for bodies
     fixed = definition.function_opset_versions
     versions = [*fixed, *definition.context_dependent_function_opset_versions]

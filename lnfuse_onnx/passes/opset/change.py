@@ -19,7 +19,7 @@ from .lowering import NORMS, lower_node
 from .raising import has_adapter, raise_node
 
 Refusals = list[tuple[Node, str]]
-"""Nodes, each with the cause."""
+"""Nodes that cannot be converted, each with the cause."""
 
 
 def change_opset(model: Model, opset: int, loads: Loads, plugins: bool = False) -> list[Node]:
@@ -55,7 +55,7 @@ def change_opset(model: Model, opset: int, loads: Loads, plugins: bool = False) 
 
 
 def _is_standard(node: Node) -> bool:
-    """Malformed nodes count too, so that one whose operator changes is refused by name."""
+    """Whether a node is in the standard domain. A malformed one is, so that it can be refused."""
     return node.proto.domain in STANDARD and not node.function
 
 
@@ -84,7 +84,7 @@ def _set_imports(model: onnx.ModelProto, opset: int, lowering: bool) -> None:
 
 
 def _cause(node: Node, error: Exception) -> str:
-    """In words that do not name the node, so that like nodes have the same."""
+    """The cause of a refusal, in words that do not name the node, so that like nodes share it."""
     cause = str(error).replace(f" of {node}", "")
     if isinstance(error, Varies) and "between calls" in cause:
         return f"{cause}; onnx.inliner.inline_local_functions gives each call its own nodes"
@@ -115,7 +115,7 @@ def _explanation(refusals: Refusals, opset: int, lowering: bool) -> str:
 
 
 def _name(node: Node) -> str:
-    """A name may recur in functions, so one that is in a function says in which."""
+    """A node's name for a message, with that of its function, as names may recur in functions."""
     function = node.graph.root.proto
     if isinstance(function, onnx.FunctionProto):
         return f"'{node.label}' in {function.name}"

@@ -45,7 +45,7 @@ def require_known(op: str, opset: int) -> None:
 
 
 def require_well_formed(node: Node, opset: int) -> None:
-    """Adapting a malformed node would hide that it is one, or change its meaning."""
+    """Refuse a malformed node. Adapting it would hide that it is one, or change its meaning."""
     if not node.fits(opset) or _has_stray_attribute(node, opset):
         raise ConvertError("its inputs or attributes are not those of its operator")
 
@@ -210,7 +210,7 @@ class NodeEdit:
             return None
 
     def drop_outputs(self, why: str) -> None:
-        """Keep the first result alone, if the others are unread."""
+        """Keep the first output alone. Refuses with `why` if another has a consumer."""
         if any(map(self.node.graph.is_needed, self.proto.output[1:])):
             raise ConvertError(why)
         del self.proto.output[1:]
@@ -234,7 +234,7 @@ class NodeEdit:
                 self.set_input(index, self.before.constant(fact.constant.astype(numpy_type(dtype))))
 
     def replace_by(self, *results: str) -> None:
-        """Leave the node out. These results of the nodes before it stand for its own."""
+        """Leave the node out. These outputs of the nodes before it stand for its own."""
         for result, name in zip(results, self.proto.output, strict=False):
             if name:
                 self.before.finish(result, name)

@@ -1,4 +1,4 @@
-"""Einsum as sums, Transposes and MatMuls. An axis is known by its label throughout."""
+"""Write an Einsum as sums, Transposes and MatMuls. An axis is known by its label throughout."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def _parsed(edit: NodeEdit) -> tuple[list[Term], str]:
 
 
 def _require_equal_sums(edit: NodeEdit, terms: list[Term], wanted: str) -> None:
-    """Einsum broadcasts an axis that it sums over, and MatMul does not."""
+    """Refuse an Einsum that broadcasts an axis which it sums over, as MatMul cannot."""
     is_one: dict[str, bool] = {}
     for index, term in enumerate(terms):
         for label, length in zip(term.labels, edit.fact(index).shape or (), strict=False):

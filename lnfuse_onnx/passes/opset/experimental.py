@@ -12,7 +12,7 @@ from .edit import ConvertError, NodeEdit
 
 
 def _number(edit: NodeEdit, values: Any) -> str:
-    """onnxruntime has these operators for float32 alone, so that is what an unknown type is."""
+    """Add a constant of the data's type, or else float32, the one type that onnxruntime runs."""
     return edit.before.constant(values, numpy_type(edit.dtype or FLOAT))
 
 
@@ -34,7 +34,7 @@ def _scale(edit: NodeEdit) -> None:
 
 
 def _scaled(function: str) -> Callable[[NodeEdit], None]:
-    """alpha · function(beta · x)"""
+    """The adapter for alpha · function(beta · x)."""
 
     def adapter(edit: NodeEdit) -> None:
         inner = edit.before.op(function, _times(edit, "beta"))

@@ -17,7 +17,7 @@ _LAST_TYPES = {4: 16, 9: 20, 10: 22, 11: 23, 12: 24, 13: 26}
 
 
 def raise_ir_version(model: Model, opset: int) -> None:
-    """To the lowest that allows the new opset, and the constants and functions that were added."""
+    """Raise the IR version as far as the opset and the new constants and functions need."""
     proto = model.proto
     needed = 4  # for initializers that are not inputs
     if opset > model.opset:
@@ -32,7 +32,7 @@ def raise_ir_version(model: Model, opset: int) -> None:
 
 
 def lower_ir_version(model: Model) -> None:
-    """To the lowest that the model's imports and contents allow, as old back ends check it."""
+    """Lower the IR version as far as the model's contents allow, as old back ends check it."""
     proto = model.proto
     needs = [helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True)]
     needs += _needs_of_structure(proto)
@@ -47,7 +47,7 @@ def lower_ir_version(model: Model) -> None:
 
 
 def _needs_of_structure(model: onnx.ModelProto) -> Iterator[int]:
-    """Metadata needs nothing: a reader that does not know it passes over it."""
+    """The IR versions that a model's parts need. Metadata needs none, as old parsers skip it."""
     if model.training_info:
         yield 7
     for function in model.functions:

@@ -19,14 +19,14 @@ from .substitutes import SUBSTITUTES
 
 LOWEST = 11
 _NEWEST_STUDIED = 29
-"""A later opset may change an operator's meaning in its prose alone, which no code can see."""
+"""The newest opset that is lowered. A later one may change an operator in its prose alone."""
 
 NORMS = ops.STANDARD_NORMS - {ops.INSTANCE_NORM}
 """The norms that early opsets lack. Only `--expand` writes them out: onnx's bodies lose digits."""
 
 
 def lower_node(node: Node, start: int, end: int) -> list[Node]:
-    """Gives the nodes that stand for it in the earlier opset: itself, if it means the same."""
+    """The nodes that stand for a node in the earlier opset: itself, if it means the same."""
     op = node.proto.op_type
     require_known(op, start)
     schema = schema_of(op, start)
@@ -98,7 +98,7 @@ def _refuse_new_value(edit: NodeEdit, name: str, earlier: tuple[str, ...]) -> No
 
 
 def _drop_default(edit: NodeEdit, attribute: OpSchema.Attribute) -> None:
-    """An attribute that was added later keeps the old behaviour at its default."""
+    """Drop an attribute that was added later, or refuse it unless it has its default."""
     if all(given.name != attribute.name for given in edit.proto.attribute):
         return
     default = None

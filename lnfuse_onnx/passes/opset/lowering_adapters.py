@@ -15,7 +15,7 @@ from .raising_adapters import LATE_REDUCTIONS
 
 
 def _dropping(*names: str) -> Callable[[NodeEdit], None]:
-    """For attributes that only concern types which came with them."""
+    """An adapter that drops attributes which only concern types that came with them."""
 
     def adapter(edit: NodeEdit) -> None:
         for name in names:
@@ -49,7 +49,7 @@ def _hamming_window(edit: NodeEdit) -> None:
 
 
 def _attention_24(edit: NodeEdit) -> None:
-    """Opset 24 pads a mask that is too short, and aligns a causal one with the cache."""
+    """Refuse a short mask, which opset 24 pads, and a cache, with which it aligns a causal mask."""
     mask, keys = edit.fact(3).shape, edit.fact(1).shape
     covers = bool(mask and keys and len(keys) > 1 and mask[-1] == keys[-2])
     if any(edit.node.inputs[4:]) or (edit.node.input(3) and not covers):
@@ -104,7 +104,7 @@ LOWERING_ADAPTERS: dict[tuple[str, int], Callable[[NodeEdit], None]] = {
     ("Mod", 28): numeric.mod,
     ("HammingWindow", 29): _hamming_window,
 }
-"""By operator, and the opset in which it changed."""
+"""The adapters, by operator and by the opset in which it changed."""
 
 _SCATTERS = ("ScatterElements", "ScatterND")
 _COORDINATES = (

@@ -14,7 +14,7 @@ from .edit import ConvertError, NodeEdit
 from .types import narrow_output
 
 _LONG_INTEGERS = (TensorProto.INT32, INT64, TensorProto.UINT32, TensorProto.UINT64)
-"""float32 does not hold these, so that comparing them takes a Where."""
+"""The integers that float32 does not hold, so that comparing them takes a Where."""
 _BYTES = (TensorProto.INT8, TensorProto.UINT8)
 
 
@@ -52,7 +52,7 @@ def relu(edit: NodeEdit) -> None:
 
 
 def power(edit: NodeEdit) -> None:
-    """Before opset 12, the base and the exponent are floats of one type."""
+    """Make the base and the exponent floats of one type, as they are before opset 12."""
     base, exponent = edit.known_type(0), edit.known_type(1)
     value = edit.value(1)
     if base in FLOATS and value is not None and np.array_equal(rounded(value, base), value):
@@ -71,7 +71,7 @@ def power(edit: NodeEdit) -> None:
 
 
 def batch_norm(edit: NodeEdit) -> None:
-    """The data, the affine and the statistics had one type."""
+    """Give the data, the affine and the statistics one type, as they have in earlier opsets."""
     if edit.proto.input != edit.node.proto.input:  # cast already, for opset 15
         return
     dtypes = {edit.fact(index).dtype for index in range(len(edit.node.inputs))}
@@ -80,7 +80,7 @@ def batch_norm(edit: NodeEdit) -> None:
 
 
 def mod(edit: NodeEdit) -> None:
-    """Before opset 28, the remainder of floats has the sign of the dividend."""
+    """Write out the remainder of floats, which has the sign of the dividend before opset 28."""
     if edit.get("fmod", 0) or edit.known_type() not in FLOATS:
         return
     build, divisor = edit.before, edit.node.inputs[1]
@@ -105,7 +105,7 @@ def cast_24(edit: NodeEdit) -> None:
 
 
 def scale_type(name: str) -> Callable[[NodeEdit], None]:
-    """For an attribute that names a type, where that of the scale was taken before."""
+    """An adapter that drops an attribute if it names the scale's type, which was taken before."""
 
     def adapter(edit: NodeEdit) -> None:
         if edit.get(name) == edit.fact(1).dtype:
@@ -115,7 +115,7 @@ def scale_type(name: str) -> Callable[[NodeEdit], None]:
 
 
 def quantize_21(edit: NodeEdit) -> None:
-    """The zero point alone gave the result's type."""
+    """Replace `output_dtype` by a zero point, which alone gives the type before opset 21."""
     dtype = edit.pop("output_dtype", 0)
     if dtype in (0, TensorProto.UINT8) or edit.node.input(2):
         return
@@ -151,7 +151,7 @@ def _per_axis(edit: NodeEdit) -> list[str]:
 
 
 def dequantize_13(edit: NodeEdit) -> None:
-    """Before opset 13, one scale serves the whole tensor."""
+    """Write out a DequantizeLinear per axis, as there is only one scale before opset 13."""
     if not (parameters := _per_axis(edit)):
         return
     if edit.get("output_dtype", 0) not in (0, edit.fact(1).dtype):

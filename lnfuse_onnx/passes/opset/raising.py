@@ -14,7 +14,7 @@ from .types import accepts
 
 
 def raise_node(node: Node, start: int, end: int) -> Node:
-    """Gives the node as it is in the later opset."""
+    """The node as it is in the later opset."""
     op = node.proto.op_type
     if start < OLDEST_OPSET:
         raise ConvertError(f"lnfuse reads opsets from {OLDEST_OPSET} on")

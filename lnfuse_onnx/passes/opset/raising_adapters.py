@@ -83,7 +83,7 @@ def _upsample_10(edit: NodeEdit) -> None:
 
 
 def _resize(edit: NodeEdit) -> None:
-    """Opset 10 maps coordinates asymmetrically, and rounds down to enlarge and up to shrink."""
+    """Keep opset 10's asymmetric coordinates, and its rounding: down to enlarge, up to shrink."""
     scales, known = edit.proto.input[1], _scales(edit)
     edit.set("coordinate_transformation_mode", "asymmetric")
     # The region of interest is unused, and may be left out from opset 13 on.
@@ -98,7 +98,7 @@ def _resize(edit: NodeEdit) -> None:
 
 
 def _shrink_first(edit: NodeEdit, region: str, scales: str, known: Array | None) -> str:
-    """Later opsets round all axes alike, so it takes two nodes. Gives the second one's scales."""
+    """Add a Resize that shrinks, and give the scales left. Later opsets round all axes alike."""
     build = edit.before
     if known is None:
         one = build.constant(1, np.float32)
@@ -142,7 +142,7 @@ def _dropout_mask(edit: NodeEdit) -> None:
 
 
 def _softmax(edit: NodeEdit) -> None:
-    """Before opset 13, all axes from `axis` on count as one."""
+    """Flatten the axes from `axis` on, which count as one before opset 13."""
     source = edit.proto.input[0]
     if not edit.varies("axis"):
         axis = edit.get("axis", 1)
@@ -158,7 +158,7 @@ def _softmax(edit: NodeEdit) -> None:
 
 
 def _batch_norm_9(edit: NodeEdit) -> None:
-    """With spatial=0, the operands have the shape of a whole sample, and simply broadcast."""
+    """Write out spatial=0, with which the inputs have a whole sample's shape and broadcast."""
     if edit.pop("spatial", 1):
         return
     if any(edit.node.outputs[1:]):
@@ -172,7 +172,7 @@ def _batch_norm_9(edit: NodeEdit) -> None:
 
 
 def _batch_norm_14(edit: NodeEdit) -> None:
-    """Further outputs meant training. That is now an attribute, and the last two are gone."""
+    """Turn further outputs, which meant training, into `training_mode`. The last two are gone."""
     outputs, graph = edit.proto.output, edit.node.graph
     if not any(outputs[1:]):
         del outputs[1:]
@@ -185,7 +185,7 @@ def _batch_norm_14(edit: NodeEdit) -> None:
 
 
 def _layer_norm(edit: NodeEdit) -> None:
-    """onnxruntime's own LayerNormalization lets the data and the scale differ in type."""
+    """Give the data and the scale one type. In onnxruntime's own operator they may differ."""
     data, scale = (edit.node.graph.fact(name).dtype for name in edit.node.inputs[:2])
     if not data or not scale or data == scale:
         return
@@ -201,13 +201,13 @@ def _split_13(edit: NodeEdit) -> None:
 
 
 def _quantize(edit: NodeEdit) -> None:
-    """In opsets 19 to 22 the data has the type of the scale. int32 was divided as a float."""
+    """Cast int32 data to float, as the data must have the scale's type in opsets 19 to 22."""
     if edit.dtype == onnx.TensorProto.INT32:
         edit.set_input(0, edit.before.op("Cast", edit.proto.input[0], to=FLOAT))
 
 
 def _hamming_window(edit: NodeEdit) -> None:
-    """Opset 29 makes the coefficients attributes, whose defaults are not the old values."""
+    """Write out the old coefficients, which are not the defaults of opset 29's attributes."""
     edit.set("alpha", 25 / 46)
     edit.set("beta", 21 / 46)
 
@@ -223,7 +223,7 @@ def _grid_sample(edit: NodeEdit) -> None:
 
 
 def _group_norm(edit: NodeEdit) -> None:
-    """Opset 18 has a scale and a bias for each group, and 21 for each channel."""
+    """Repeat the scale and the bias, which are per group in opset 18 and per channel in 21."""
     build = edit.before
     # 18 computes in the data's type, and 21 in float32 unless it is told otherwise.
     if not edit.dtype or edit.dtype == DOUBLE:
@@ -252,7 +252,7 @@ def _top_k(edit: NodeEdit) -> None:
 
 
 def _mean_variance_norm(edit: NodeEdit) -> None:
-    """onnx.checker rejects the new definition unless the default axes are written out."""
+    """Write out the default axes, without which onnx.checker rejects the new definition."""
     axes = edit.get("axes", [0, 2, 3])
     if not axes:
         raise Malformed("it has no axes")
@@ -304,4 +304,4 @@ RAISING_ADAPTERS: dict[tuple[str, int], Callable[[NodeEdit], None]] = {
     (ops.GROUP_NORM, 21): _group_norm,
     ("HammingWindow", 29): _hamming_window,
 }
-"""By operator, and the opset in which it changed."""
+"""The adapters, by operator and by the opset in which it changed."""

@@ -65,7 +65,7 @@ def _slices(edit: NodeEdit, bounds: Sequence[str]) -> None:
 
 
 def split_18(edit: NodeEdit) -> None:
-    """With `num_outputs` the last part may be shorter. Before, all had to be equal."""
+    """Replace `num_outputs`, with which the last part may be shorter, by lengths or Slices."""
     if edit.pop("num_outputs") is None:
         return
     build, count, axis = edit.before, len(edit.proto.output), edit.get("axis", 0)
@@ -95,7 +95,7 @@ def split_13(edit: NodeEdit) -> None:
 
 
 def softmax(edit: NodeEdit) -> None:
-    """Before opset 13, all axes from `axis` on count as one. So it must be the last."""
+    """Transpose `axis` to the end, as all axes from it on count as one before opset 13."""
     axis = edit.get("axis", -1)
     if axis == -1 and edit.rank is None:
         edit.set("axis", -1)
@@ -117,7 +117,7 @@ def shape(edit: NodeEdit) -> None:
 
 
 def reshape(edit: NodeEdit) -> None:
-    """Without `allowzero`, a 0 in the target copies the input's length on that axis."""
+    """Remove `allowzero`, without which a 0 in the target copies the input's length there."""
     if not edit.pop("allowzero", 0):
         return
     target, lengths = edit.fact(1), edit.fact(0).shape or ()
@@ -167,7 +167,7 @@ def pad_18(edit: NodeEdit) -> None:
 
 
 def pad_19(edit: NodeEdit) -> None:
-    """To wrap is to gather at positions that are taken modulo the length."""
+    """Write the mode "wrap" as Gathers, at positions that are taken modulo the length."""
     if edit.get("mode") != b"wrap":
         return
     build, result, pads = edit.before, edit.node.inputs[0], edit.integers(1, "pads") or []
@@ -203,7 +203,7 @@ def resize_18(edit: NodeEdit) -> None:
 
 
 def resize_13(edit: NodeEdit) -> None:
-    """The region and the scales could be empty, but not left out."""
+    """Add an empty region and empty scales, as they may not be left out before opset 13."""
     for index, role in ((1, "roi"), (2, "scales")):
         if not any(edit.proto.input[index : index + 1]):
             edit.set_input(index, edit.before.constant([], np.float32, role))
@@ -215,7 +215,7 @@ def undilated(edit: NodeEdit) -> None:
 
 
 def ceil_mode(edit: NodeEdit) -> None:
-    """From opset 22, a pool leaves out a last window that would start in the padding."""
+    """Keep or refuse a pool that leaves out a last window in the padding, as from opset 22."""
     if not edit.get("ceil_mode", 0) or edit.get("auto_pad", b"").startswith(b"SAME"):
         return
     kernel = np.array(edit.get("kernel_shape"))
@@ -241,7 +241,7 @@ def ceil_mode(edit: NodeEdit) -> None:
 
 
 def last_index(edit: NodeEdit) -> None:
-    """The last of equal extremes is the first, counted from the other end."""
+    """Replace `select_last_index`: the last of equal extremes is the first from the other end."""
     if not edit.pop("select_last_index", 0):
         return
     axis, back = edit.get("axis", 0), edit.ints([-1])
@@ -267,7 +267,7 @@ def constant(edit: NodeEdit) -> None:
 
 
 def dropout(edit: NodeEdit) -> None:
-    """Outside training it passes its input on, and its mask is all true."""
+    """Replace a Dropout outside training by its input, and by a mask that is all true."""
     training = edit.value(2)
     if edit.node.input(2) and (training is None or training.any()):
         raise ConvertError("it may be in training mode")

@@ -31,7 +31,7 @@ def _trilu(edit: NodeEdit) -> None:
 
 
 def _bitwise_not(edit: NodeEdit) -> None:
-    """Taking a number from one whose bits are all set flips each of its own."""
+    """Write a BitwiseNot as a subtraction from the number whose bits are all set."""
     build = edit.before
     ones = build.op("Cast", edit.ints(-1), to=edit.known_type())
     edit.replace_by(build.op("Sub", ones, edit.node.inputs[0]))

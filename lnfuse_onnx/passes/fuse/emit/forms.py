@@ -40,7 +40,7 @@ class Form(NamedTuple):
 
     @property
     def rank(self) -> int | None:
-        """That of the operator's input."""
+        """The rank of the operator's input."""
         if self.plan.norm.unranked:
             return None
         return self.view.rank if self.view else self.plan.norm.rank
@@ -71,7 +71,7 @@ def choose(
 
 
 def _with_stored_weights(plain: Form) -> Iterator[Form]:
-    """In place of a LayerNormalization whose constant weights would be spread at run time.
+    """Forms to replace a LayerNormalization whose constant weights would be spread at run time.
 
     An InstanceNormalization needs one weight for each channel, however long the rows are.
     """

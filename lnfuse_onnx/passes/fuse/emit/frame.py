@@ -21,7 +21,7 @@ _LEAST_FLOAT16 = 2.0**-24
 
 
 class Frame:
-    """A rule adds `operator` on `input`, `scale()` and `bias()`, and gives that to `finish`."""
+    """Draws around a norm's operator, which a rule adds on `input`, `scale()` and `bias()`."""
 
     def __init__(self, form: Form, sketch: Sketch, target: Target) -> None:
         self.plan, self.operator, self.dtype, self.changes = form
@@ -47,7 +47,7 @@ class Frame:
         return self._affine(self.plan.bias, "bias")
 
     def finish(self, result: str) -> str:
-        """From the operator's result to the norm's: the rest of the affine, its layout and type."""
+        """Draw what follows the operator: the rest of the affine, the layout and the type."""
         plan, norm = self.plan, self.norm
         if Change.WITH_MEAN in self.changes:
             self.sketch.add_outputs(norm.graph.model.new_name(f"{self.sketch.prefix}/mean"))
@@ -77,7 +77,7 @@ class Frame:
         return self.sketch.cast(total, norm.types[0], self.dtype)
 
     def _epsilon(self) -> float:
-        """Conversion to float16 turns an epsilon below 3e-8 into 0, and what it was is lost."""
+        """The operator's epsilon. A conversion to float16 may have turned one below 3e-8 into 0."""
         if self.norm.epsilon or FLOAT16 not in self.norm.types:
             return float(self.norm.epsilon)
         if not self.sketch.may_approximate:

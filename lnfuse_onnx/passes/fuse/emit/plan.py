@@ -103,7 +103,7 @@ def in_order(axes: Sequence[int]) -> bool:
 
 
 def over_last_axes(norm: Norm) -> Plan | None:
-    """For an operator that normalises every axis from one to the last."""
+    """The plan for an operator that normalises every axis from one to the last."""
     if norm.split or not norm.axes:
         return None
     is_one = tuple(length == 1 for length in norm.shape)
@@ -126,7 +126,7 @@ def _normalised_last(
 
 
 def per_channel(norm: Norm, channel: int, groups: int = 0) -> Plan | None:
-    """For an operator over [batch, channel, …] that normalises everything after those two."""
+    """The plan for an operator over [batch, channel, …] that normalises all after those two."""
     batch = -norm.rank
     if norm.unranked or not norm.centred or not isinstance(norm.shape[channel], int):
         return None
@@ -140,7 +140,7 @@ def per_channel(norm: Norm, channel: int, groups: int = 0) -> Plan | None:
 
 
 def best(plans: Iterable[Plan | None]) -> Plan | None:
-    """The one that leaves the fewest nodes, and of those the one that disturbs the least.
+    """The plan that leaves the fewest nodes, and of those the one that disturbs the least.
 
     Where no operator holds the whole affine, the first leaves what does not fit outside.
     """

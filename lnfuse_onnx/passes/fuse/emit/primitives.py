@@ -13,12 +13,12 @@ from .sketch import Sketch
 class Normalised(NamedTuple):
     result: str
     mean: str
-    """Empty where the data is not centred."""
+    """The mean; empty where the data is not centred."""
     deviation: str
 
 
 class Primitives:
-    """Computes in float32 at least, as the square of anything above 256 overflows float16."""
+    """Draws norms in float32 at least, as the square of anything above 256 overflows float16."""
 
     def __init__(self, sketch: Sketch, *dtypes: int) -> None:
         self.sketch, self.graph = sketch, sketch.graph
@@ -47,7 +47,7 @@ class Primitives:
         return Normalised(op("Div", data, deviation), mean, deviation)
 
     def affine(self, x: str, scale: str, bias: str, shape: Sequence[int] | None = None) -> str:
-        """Either may be absent."""
+        """Apply a scale and a bias, either of which may be absent."""
         for op, name in (("Mul", scale), ("Add", bias)):
             if name:
                 x = self.sketch.op(op, x, self.operand(name, shape))

@@ -23,7 +23,7 @@ from ....targets.target import Operator
 
 
 class Sketch:
-    """Nothing changes in the model until `splice`. Users' rules get a sketch as `build`."""
+    """A replacement's nodes, until `splice` inserts them. Users' rules get one as `build`."""
 
     def __init__(self, graph: Graph, prefix: str, may_approximate: bool = False) -> None:
         self.graph = graph
@@ -38,7 +38,7 @@ class Sketch:
         self.title = ""
         """What reports call the replacement, if not by its last node."""
         self.asked_opset: int | None = None
-        """That of `--opset`."""
+        """The opset that `--opset` asks for."""
         self.opset = 0
         """The lowest opset that the new nodes need."""
         self.written_for: int | None = None
@@ -47,7 +47,7 @@ class Sketch:
         self._functions: list[onnx.FunctionProto] = []
 
     def op(self, op_type: str, *inputs: str, domain: str = "", **attributes: Any) -> str:
-        """Add a node, and give the name of its result."""
+        """Add a node, and give the name of its output."""
         name = self.graph.model.new_name(f"{self.prefix}/{op_type}")
         result = self.graph.model.new_name(f"{name}_output")
         given = {key: attributes[key] for key in sorted(attributes) if attributes[key] is not None}
@@ -64,7 +64,7 @@ class Sketch:
         return self.op(op_type, *inputs, domain=domain, **attributes)
 
     def add_outputs(self, *names: str) -> None:
-        """Give the last node further results. An empty name leaves one out."""
+        """Give the last node further outputs. An empty name leaves one out."""
         self.drawn.nodes[-1].outputs.extend([self._tensor(name) for name in names])
 
     def constant(self, value: Any, dtype: Any = None, role: str = "constant") -> str:

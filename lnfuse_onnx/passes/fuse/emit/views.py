@@ -17,13 +17,13 @@ class View(NamedTuple):
     """The targets of the two Reshapes. Each is None where no constant can say it."""
 
     rank: int
-    """That of the operator's input."""
+    """The rank of the operator's input."""
     there: list[int] | None
     back: list[int] | None
 
 
 def view(plan: Plan, changes: Collection[Change]) -> View | None:
-    """None if the changes leave the shape alone."""
+    """The Reshapes that these changes need; None if they leave the shape alone."""
     if not changes:
         return None
     arranged = tuple(plan.norm.length(axis) for axis in plan.order)

@@ -17,7 +17,7 @@ from .step import OUTPUT, Step
 
 
 def _scaled(norm: Norm, match: Match) -> Norm | None:
-    """(n · scale + bias) · a = n · (scale · a) + bias · a, and likewise for a division."""
+    """Fold a Mul or a Div: (n · scale + bias) · a = n · (scale · a) + bias · a."""
     operator = match.nodes[0].op
     operand = _operand(norm, match["operand"])
     if operand is None:
@@ -35,19 +35,19 @@ def _scaled(norm: Norm, match: Match) -> Norm | None:
 
 
 def _shifted(norm: Norm, match: Match) -> Norm | None:
-    """(n · scale + bias) + a = n · scale + (bias + a), and likewise for a subtraction."""
+    """Fold an Add or a Sub: (n · scale + bias) + a = n · scale + (bias + a)."""
     return _with_addend(norm, "Sub" if match.nodes[0].op == "Sub" else "Add", match["operand"])
 
 
 def _negated(norm: Norm, match: Match) -> Norm | None:
-    """−(n · scale + bias) = n · −scale − bias"""
+    """Fold a Neg: −(n · scale + bias) = n · −scale − bias."""
     minus_one = Operand.of(-1.0)
     scale, bias = combine("Mul", norm.scale, minus_one), combine("Mul", norm.bias, minus_one)
     return _with_affine(norm, scale, bias, minus_one)
 
 
 def _subtracted_from(norm: Norm, match: Match) -> Norm | None:
-    """a − y = −y + a"""
+    """Fold a Sub of the norm from a tensor: a − y = −y + a."""
     negated = _negated(norm, match)
     return None if negated is None else _with_addend(negated, "Add", match["operand"])
 

@@ -13,7 +13,7 @@ SQUARING_REDUCTIONS = NORMALISERS | frozenset({"ReduceSumSquare", "ReduceL2", "E
 
 
 def candidates(anchor: Node) -> list[str]:
-    """Best first: those that another mean is taken of, as in a LayerNorm, then the nearest."""
+    """The tensors that may be x: first those that another mean is taken of, then the nearest."""
     tensors, nodes = upstream(anchor.graph, anchor.input(0))
     if anchor.op not in SQUARING_REDUCTIONS and not any(map(_may_square, nodes)):
         return []

@@ -19,13 +19,13 @@ def _unchanged(norm: Norm, match: Match) -> Norm:
 
 
 def _cast_before(norm: Norm, match: Match) -> Norm | None:
-    """A Cast of the source may go if it loses nothing."""
+    """Absorb a Cast of the source, if it loses nothing."""
     old, new = norm.graph.fact(match[SOURCE]).dtype, norm.types[0]
     return norm if _holds(new, old) else None
 
 
 def _cast_after(norm: Norm, match: Match) -> Norm | None:
-    """A Cast of the output may go, unless it ends a round trip, which rounds on purpose."""
+    """Absorb a Cast of the output, unless it ends a round trip, which rounds on purpose."""
     source, old = norm.types
     new = norm.graph.fact(match.nodes[0].outputs[0]).dtype
     if new == DOUBLE:  # never worth moving the norm to

@@ -28,7 +28,7 @@ REDUCTION = op(sorted(REDUCTIONS | ops.NORMALISERS | ops.PRODUCTS | {"Einsum"}),
 """The anchor of every norm: a node that takes a sum or a mean."""
 
 _LONGEST_PATH = 64
-"""In nodes from the anchor. A division that lies further is left to `unexplained`."""
+"""The most nodes from the anchor to a division. One that lies further is left to `unexplained`."""
 _FURTHEST_SCALE = 4
 _FURTHEST_MEAN = 6
 _NEAR_LAYER_NORM = frozenset(
@@ -54,7 +54,7 @@ class Finding(NamedTuple):
 
 
 def find_norms(anchor: Node) -> Finding:
-    """Try each candidate as x. A LayerNorm wins over the RMSNorm of x − mean inside it."""
+    """The norms at an anchor, with each candidate as x. A LayerNorm wins over the RMSNorm in it."""
     rms_norms: list[Norm] = []
     of_x_alone: list[LookAlike] = []
     with_parameters: list[LookAlike] = []

@@ -15,7 +15,7 @@ from ....base.dtypes import FLOAT, LEAST_NORMAL
 from ....graph.site import Refusal
 
 _LEAST_EPSILON = LEAST_NORMAL[FLOAT]
-"""A runtime may take anything smaller for 0."""
+"""The least epsilon to emit. A runtime may take anything smaller for 0."""
 _REMEDY = "Run with --approximate to fuse it; it then differs only on nearly zero or constant rows"
 
 # For each kind of flaw and of guard: the reason code, what was found, and what is needed.
@@ -101,7 +101,7 @@ def misplaced_guard(guards: Sequence[Guard], axes: frozenset[int], centred: bool
 def approximated(
     guards: Sequence[Guard], epsilon: float, centred: bool
 ) -> tuple[float, Approximation]:
-    """The epsilon that stands in for the guards, so that no row is divided by 0."""
+    """The epsilon that stands in for the guards, and how the operator then differs."""
     added = sum(guard.size for guard in guards) ** 2
     new = max(epsilon + added, _LEAST_EPSILON)
     # Below this deviation the two differ by more than 0.1%.

@@ -15,7 +15,7 @@ from .operand import ONE, ZERO, Operand
 
 @dataclass(frozen=True, eq=False)
 class Norm:
-    """output = reshape(transpose(scale · normalise(source) + bias, perm), view)"""
+    """A norm: output = reshape(transpose(scale · normalise(source) + bias, perm), view)."""
 
     graph: Graph
     source: str
@@ -30,7 +30,7 @@ class Norm:
     scale: Operand = ONE
     bias: Operand = ZERO
     view: Shape | None = None
-    """Set while a Reshape has no partner; such a norm is not emitted."""
+    """The output's shape while a Reshape has no partner. Such a norm is not emitted."""
     split: tuple[int, int] | None = None
     """An axis and a number of groups, where the norm also runs over each group of that axis."""
     unranked: bool = False
@@ -40,13 +40,13 @@ class Norm:
     fused: Node | None = None
     """The operator that it already is, unless it is decomposed."""
     absorbed: int = 0
-    """The nodes around its core that it has taken in."""
+    """How many nodes around its core it has absorbed."""
     addends: tuple[str, ...] = ()
     """What a Skip operator adds to the source before it normalises."""
     sum_output: str = ""
     """The name of that sum, where something reads it."""
     approximation: Approximation | None = None
-    """Set if it is the operator only on rows that are not nearly zero or constant."""
+    """How it differs from the operator on nearly zero or constant rows, if it does."""
 
     @property
     def rank(self) -> int:

@@ -15,7 +15,7 @@ from ....graph.sizes import Shape, common_factors, long_axes, product, static
 from ....infer.shapes import broadcast
 
 MAX_ELEMENTS = 1 << 16
-"""A constant may grow to this many elements when it is folded or broadcast."""
+"""The most elements that a constant may grow to when it is folded or broadcast."""
 
 
 @dataclass(frozen=True, eq=False)

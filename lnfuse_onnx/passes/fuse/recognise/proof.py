@@ -37,7 +37,7 @@ class Proof(NamedTuple):
 
 
 def classify(algebra: Algebra, value: Value, nodes: list[Node]) -> Proof | Refusal | None:
-    """None, unless the value is x divided by something made from its own second moment.
+    """The proof or the refusal, if the value is x divided by something made from its own moment.
 
     `nodes` lead from the moment to the value, and are there for a refusal to point at.
     """
@@ -161,7 +161,7 @@ def _weights(base: Polynomial) -> list[str]:
 
 
 class _Prover:
-    """The parts of the formula, one after another. The first that fails is the reason."""
+    """Checks the parts of the formula in turn. The first that fails gives the refusal."""
 
     def __init__(self, algebra: Algebra, nodes: list[Node]) -> None:
         self.algebra = algebra
@@ -200,7 +200,7 @@ class _Prover:
         return Proof(axes, epsilon, centred, scale, bias)
 
     def powers(self, base: Polynomial, moments: list[Mean], exponent: float) -> Refusal | None:
-        """The data must be squared, and the base raised to −1/2 with no root inside it."""
+        """Refuse unless the data is squared, and the base is raised to −1/2 with no root in it."""
         highest = max(poly.degree(moment.of) for moment in moments)
         if highest != 2:
             found = f"its statistic is the mean of power {highest:g} of the data"
@@ -219,7 +219,7 @@ class _Prover:
         return None
 
     def parameters(self, base: Polynomial) -> Refusal | None:
-        """No tensor but x may go into the base. The refusal says what part another one plays."""
+        """Refuse if a tensor other than x goes into the base, and say what part it plays."""
         graph = self.algebra.graph
         names = sorted({item.name for item in poly.atoms(base) if isinstance(item, Parameter)})
         if not names:
@@ -260,7 +260,7 @@ class _Prover:
         return Refusal("epsilon-not-constant", found, "a constant", consumer)
 
     def axes(self, polynomial: Polynomial) -> Refusal | None:
-        """Every mean must be over the axes of the moment."""
+        """Refuse unless every mean is over the axes of the moment."""
         outer = poly.moments(polynomial)[0].axes
         others = {item.axes for item in poly.atoms(polynomial) if isinstance(item, Mean)} - {outer}
         if not others:

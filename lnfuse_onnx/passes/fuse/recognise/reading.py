@@ -11,7 +11,7 @@ from .operand import MAX_ELEMENTS, Operand
 
 
 def read_operand(graph: Graph, name: str, against: Shape) -> Operand:
-    """The tensor `name`, which is broadcast against a tensor of shape `against`."""
+    """Read the tensor `name`, which is broadcast against a tensor of shape `against`."""
     node = graph.original_producer(name)
     if node and node.op == "Expand" and _adds_nothing(graph.fact(name).shape, against):
         return read_operand(graph, node.inputs[0], against)

@@ -88,7 +88,7 @@ def _laid_out(norm: Norm, value: Value, rank: int) -> Norm | None:
 
 
 def _with_rank(norm: Norm, rank: int) -> Norm:
-    """Where a constant of a higher rank has added axes in front, the scale now adds them."""
+    """The norm with a scale that adds the leading axes which a constant of a higher rank added."""
     if rank <= max(norm.rank, len(norm.scale.shape or ())):
         return norm
     return replace(norm, scale=combine("Mul", norm.scale, Operand.of(np.ones([1] * rank))))

@@ -10,11 +10,11 @@ from ....match.pattern import Pattern, Predicate, either, only, op
 from .norm import Norm
 
 SOURCE = "source"
-"""In a step before a norm, the tensor that becomes its source. The node that reads it is not
+"""The pattern's name for the new source, in a step before a norm. Its consumer is not
 removed while others need its result, so no edge there has to be exclusive."""
 
 OUTPUT = only("value")
-"""In a step after a norm, its output so far. That tensor will be gone, so no other may read it."""
+"""The norm's output so far, in a step after it. It will be gone, so it must have one consumer."""
 
 
 class Step(NamedTuple):

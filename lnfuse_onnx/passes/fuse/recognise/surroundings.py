@@ -18,7 +18,7 @@ from .step import SOURCE
 _STEPS_BEFORE = (*casts.BEFORE, *rearranging.BEFORE)
 _STEPS_AFTER = (*affine.AFTER, *casts.AFTER, *rearranging.AFTER)
 _MOST_EXTENTS = 10
-"""In each direction."""
+"""The most extents in each direction."""
 
 
 def extents(core: Norm) -> list[Norm]:
@@ -44,7 +44,7 @@ def _growing(start: Norm, grow: Callable[[Norm], Norm | None]) -> list[Norm]:
 
 
 def _grow_backward(norm: Norm) -> Norm | None:
-    """The norm with the node that makes its source."""
+    """The norm with the producer of its source absorbed."""
     for step in _STEPS_BEFORE:
         match = Matcher(step.pattern).producing(norm.graph, norm.source)
         if match is None:
@@ -58,7 +58,7 @@ def _grow_backward(norm: Norm) -> Norm | None:
 
 
 def _grow_forward(norm: Norm) -> Norm | None:
-    """The norm with the one node that reads its output."""
+    """The norm with the one consumer of its output absorbed."""
     for step in _STEPS_AFTER:
         match = Matcher(step.pattern).consuming(norm.graph, norm.output)
         if match is None:

@@ -1,4 +1,4 @@
-"""The last resort: data that is divided by the root of its mean square, where the algebra is lost.
+"""Report data that is divided by the root of its mean square, where the algebra finds nothing.
 
 This goes by the wiring alone, so it can only report. Its walks to and from the anchor have no cap.
 """
@@ -23,7 +23,7 @@ _LAYERS = ops.PRODUCTS | ops.MEASUREMENTS | {"ConvTranspose", "Einsum"}
 
 
 class _Path(NamedTuple):
-    """The way from the anchor to a node that makes something of its statistic."""
+    """The path from the anchor to a node that computes on its statistic."""
 
     node: Node
     averaged: bool

@@ -19,7 +19,7 @@ class Suggestions:
 
     def __init__(self, options: Options, matcher_for: Callable[[Pattern], Matcher]) -> None:
         self.untried: dict[Proposer, Matcher] = {}
-        """A rule that has been seen to fit is tried no further."""
+        """The rules that have not been seen to fit yet, each with its matcher."""
         self._fitting: list[str] = []
         for rule in RULES:
             is_chosen = options.expand or rule.name in (*options.enable, *options.disable)

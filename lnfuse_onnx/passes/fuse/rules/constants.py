@@ -1,4 +1,4 @@
-"""Norms of constants, such as standardised weights. They cost nothing at run time."""
+"""Find the nodes that compute on constants alone. A norm of those costs nothing at run time."""
 
 from __future__ import annotations
 

@@ -23,7 +23,7 @@ class Rule:
     replace: Callable[[Sketch, Match], str]
     """Adds the new nodes, and gives the tensor that stands for the pattern's last node."""
     check: Callable[[Match], bool] | None = None
-    """Rejects a match by giving False."""
+    """A test of each match, which rejects it by giving False."""
     opset: int | None = None
     """The opset that the new nodes are written for; by default, the model's own."""
 

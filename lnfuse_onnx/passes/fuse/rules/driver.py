@@ -52,16 +52,16 @@ class Driver:
         self._constant: set[Node] = set()
         """The nodes that compute on constants alone. No built-in rule raises the opset for them."""
         self._matcher = cache(Matcher)
-        """One for all the built-in rules that have the same anchor."""
+        """Gives one matcher to all the built-in rules that have the same anchor."""
         self._suggestions = Suggestions(options, self._matcher)
         self.excluded: set[str] = set()
         """The locations that --exclude has matched. Not each of them becomes a site's."""
         self._claimed: set[Node] = set()
         self._remedies: dict[Node, str] = {}
-        """For norm operators that stay although the target objects to them."""
+        """The remedy for each norm operator that stays although the target objects to it."""
 
     def run(self) -> list[Site]:
-        """Edit the model, and give every site. Each of the user's rules has a pass of its own."""
+        """Edit the model, and give every site. The user's rules go first, one at a time."""
         sites = [site for rule in self._custom for site in self._apply_custom(rule)]
         if not self.options.expand:
             self._constant = constants.constant_nodes(self._graphs)
@@ -71,7 +71,7 @@ class Driver:
         return sites
 
     def warnings(self) -> Iterator[str]:
-        """What does not suit the target: rules that were asked for, and nodes of the output."""
+        """Warnings on what does not suit the target: rules that were asked for, and nodes."""
         yield from useless_rules(self.options)
         yield from compatibility.warnings(self.target, self._nodes(), self._remedies)
 
@@ -86,12 +86,12 @@ class Driver:
         return [node for graph in self._graphs for node in graph.nodes]
 
     def _is_searched(self, graph: Graph) -> bool:
-        """A function that nothing calls never runs."""
+        """Whether rules look at a graph: it may be edited, and is no uncalled function."""
         runs = graph.root is self.model.main or bool(graph.root.calls)
         return runs and graph.is_editable
 
     def _apply_custom(self, rule: Proposer) -> list[Site]:
-        """A user's rule is blamed for what it raises, and is told why it matches nowhere."""
+        """Apply a user's rule. It is blamed for what it raises, and told why it matches nowhere."""
         matcher = Matcher(rule.anchor)
         try:
             sites = self._apply([(rule, matcher)])
@@ -108,7 +108,7 @@ class Driver:
         return [Site(locate(nodes) if nodes else "", nodes, rule.name, refusal=refusal)]
 
     def _apply(self, search: Search) -> list[Site]:
-        """Go through each graph backwards, so that of two nested matches the longer one wins."""
+        """Apply rules to each graph backwards, so that the longer of two nested matches wins."""
         found: dict[Graph, list[Site]] = {graph: [] for graph in self._graphs}
         anchors = [node for graph in self._graphs for node in reversed(graph.nodes)]
         matchers = {matcher for _, matcher in search} | set(self._suggestions.untried.values())

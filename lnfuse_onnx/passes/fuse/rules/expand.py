@@ -87,7 +87,7 @@ ANCHOR = either(op(sorted(_DEFINITIONS)), norms.DECOMPOSED)
 
 OPERATORS = ()
 _PRIMITIVES = Operator("primitive operators", 7)
-"""What stands in the frame in the place of an operator. Every target has them."""
+"""What stands in the frame in the place of an operator. Every target has primitive ones."""
 
 
 def propose(match: Match, memo: Memo) -> Iterator[Proposal]:
@@ -140,7 +140,7 @@ def _leading_axes(node: Node) -> int:
 
 
 def _boundary(node: Node, outputs: list[str]) -> Boundary:
-    """The check's inputs must have the lengths of the scale."""
+    """The boundary of a norm operator, whose inputs the site check gives the scale's lengths."""
     graph, is_skip = node.graph, node.op in ops.SKIP_NORMS
     data = node.inputs[: 2 if is_skip else 1]
     inputs = {name: graph.fact(name) for name in data} | free_inputs([node])

@@ -35,7 +35,7 @@ def _by_tanh(x: Term) -> Term:
 
 
 _FORMULAS = {"none": _exact, "tanh": _by_tanh}
-"""By the value of the operator's attribute `approximate`."""
+"""The formulas, by the value of the operator's attribute `approximate`."""
 
 
 def propose(match: Match, memo: Memo) -> Iterator[Proposal]:

@@ -22,7 +22,7 @@ ANCHOR = norms.DECOMPOSED
 OPERATORS = (INSTANCE_NORM,)
 
 _MOST_ONES = 4096
-"""A LayerNormalization with no affine may be given this many ones and zeros."""
+"""The most ones and zeros that a LayerNormalization with no affine may be given."""
 
 
 def propose(match: Match, memo: Memo) -> Iterator[Proposal]:

@@ -1,4 +1,4 @@
-"""Norms that are one node already, written again where the output must not have them as they are.
+"""Rewrite the norms that are one node already, where the output must not have them as they are.
 
 This is no rule that users switch. Each site belongs to the rule for its kind of norm.
 """

@@ -28,7 +28,7 @@ DECOMPOSED = core.REDUCTION
 
 _MERGEABLE = (ops.LAYER_NORM, ops.INSTANCE_NORM, ops.RMS_NORM, ops.SIMPLIFIED_NORM)
 ANY_NORM = either(DECOMPOSED, op(_MERGEABLE))
-"""For the rules that also merge a norm operator with its neighbours."""
+"""The anchor for the rules that also merge a norm operator with its neighbours."""
 
 
 class Candidate(NamedTuple):
@@ -36,7 +36,7 @@ class Candidate(NamedTuple):
 
     core: Norm
     nodes: list[Node]
-    """Those of the core."""
+    """The nodes of the core."""
     extents: list[Norm]
     """The core with more and more of its surroundings. A rule picks one."""
 
@@ -91,7 +91,7 @@ def proposal(
     optional: bool = False,
     dtype: int = 0,
 ) -> Proposal:
-    """`emit` adds the one of `operators` that the target has.
+    """The proposal to replace a norm by the one of `operators` that the target has. `emit` adds it.
 
     `data` and `outputs` are for an operator that takes in more than a norm.
     """

@@ -37,7 +37,7 @@ class Proposal:
 
 
 class Mismatch(NamedTuple):
-    """Nodes that look like a rule's and are not. They are reported unless a site is fused there."""
+    """Nodes that look like a rule's and do not fit it. They are reported unless a site is fused."""
 
     nodes: Sequence[Node]
     refusal: Refusal
@@ -72,7 +72,7 @@ def module_of(rule: BuiltIn) -> Any:
 def proposals_at(
     rule: Proposer, matcher: Matcher, node: Node, memo: Memo
 ) -> list[Proposal | Mismatch]:
-    """What a rule says to the first match at this node that it has anything to say to."""
+    """A rule's proposals and mismatches, for the first match at this node that has any."""
     if not matcher.may_end_in(node):
         return []
     # Rules that share a matcher share its matches, each of which is found when it is first needed.

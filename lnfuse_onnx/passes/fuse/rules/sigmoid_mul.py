@@ -46,7 +46,7 @@ def propose(match: Match, memo: Memo) -> Iterator[Proposal]:
 
 
 def _gated(norm: Norm) -> tuple[Plan, str] | None:
-    """A plan, and the product that its operator gives."""
+    """The plan and the gated output, if the norm's source is multiplied by its sigmoid."""
     if not norm.centred or not in_order(norm.perm):
         return None
     gate = Matcher(_GATE).consuming(norm.graph, norm.source, normalised=norm.output)
