@@ -40,7 +40,7 @@ def narrowest(*dtypes: int) -> int:
     return max((dtype for dtype in dtypes if dtype in FLOATS), key=ULP.__getitem__, default=DOUBLE)
 
 
-def holding(*dtypes: int) -> int:
+def promoted(*dtypes: int) -> int:
     """The narrowest float type that holds every value of all of these."""
     kinds = set(dtypes)
     if len(kinds) == 1:

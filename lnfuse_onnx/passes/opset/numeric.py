@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 from onnx import TensorProto
 
-from ...base.dtypes import DOUBLE, FLOAT, FLOAT16, FLOATS, INT64, holding, numpy_type, rounded
+from ...base.dtypes import DOUBLE, FLOAT, FLOAT16, FLOATS, INT64, numpy_type, promoted, rounded
 from ...graph.node import axis_index
 from ...graph.sizes import static
 from .edit import ConvertError, NodeEdit
@@ -58,7 +58,7 @@ def power(edit: NodeEdit) -> None:
     if base in FLOATS and value is not None and np.array_equal(rounded(value, base), value):
         _compute_in(edit, base)
     elif base in FLOATS and exponent in FLOATS:
-        _compute_in(edit, holding(base, exponent))
+        _compute_in(edit, promoted(base, exponent))
     elif base != INT64:
         _compute_in(edit, DOUBLE)
     elif value is not None and value.shape == () and value.item() in range(1, 9):
@@ -76,7 +76,7 @@ def batch_norm(edit: NodeEdit) -> None:
         return
     dtypes = {edit.fact(index).dtype for index in range(len(edit.node.inputs))}
     if len(dtypes) > 1 and dtypes <= FLOATS and not any(edit.proto.output[1:]):
-        _compute_in(edit, holding(*dtypes))
+        _compute_in(edit, promoted(*dtypes))
 
 
 def mod(edit: NodeEdit) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from ...base.dtypes import BOOL, DOUBLE, FLOAT, Array, holding, numpy_type
+from ...base.dtypes import BOOL, DOUBLE, FLOAT, Array, numpy_type, promoted
 from ...graph import ops
 from ...graph.errors import Malformed
 from ...graph.sizes import static
@@ -189,7 +189,7 @@ def _layer_norm(edit: NodeEdit) -> None:
     data, scale = (edit.node.graph.fact(name).dtype for name in edit.node.inputs[:2])
     if not data or not scale or data == scale:
         return
-    wide = holding(data, scale, FLOAT)
+    wide = promoted(data, scale, FLOAT)
     edit.cast_inputs(wide)
     if wide != scale:  # the result had the scale's type
         edit.follow_with("Cast", to=scale)

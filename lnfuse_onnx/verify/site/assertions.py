@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import dropwhile
 
-from ...base.dtypes import DOUBLE, FLOAT, FLOATS, holding, narrowest, type_name
+from ...base.dtypes import DOUBLE, FLOAT, FLOATS, narrowest, promoted, type_name
 from ...execute.definitions import is_norm
 from ...graph import ops
 from ...graph.node import Node
@@ -33,7 +33,7 @@ def narrowing(before: Cut, after: Cut) -> str | None:
     if not old:
         return None
     for dtype in sorted(rounding_types(after) - old):
-        if all(holding(dtype, other) != dtype for other in old):
+        if all(promoted(dtype, other) != dtype for other in old):
             own = type_name(narrowest(*old))
             return f"the replacement rounds to {type_name(dtype)}, and the original only to {own}"
     return None

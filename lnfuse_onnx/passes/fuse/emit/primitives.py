@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ....base.dtypes import FLOAT, holding, numpy_type
+from ....base.dtypes import FLOAT, numpy_type, promoted
 from ....graph import folding
 from .sketch import Sketch
 
@@ -22,7 +22,7 @@ class Primitives:
 
     def __init__(self, sketch: Sketch, *dtypes: int) -> None:
         self.sketch, self.graph = sketch, sketch.graph
-        self.dtype = holding(FLOAT, *dtypes)
+        self.dtype = promoted(FLOAT, *dtypes)
         sketch.written_for = min(sketch.asked_opset or self.graph.opset, self.graph.opset)
         sketch.title = "primitive operators"
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from ....algebra import precision
-from ....base.dtypes import FLOAT, Array, holding, rounded
+from ....base.dtypes import FLOAT, Array, promoted, rounded
 from ....match.matcher import Match
 from ....match.pattern import op
 from .norm import Norm
@@ -97,7 +97,7 @@ def _is_computed(norm: Norm, name: str, operand: Operand) -> bool:
 def _with_affine(norm: Norm, scale: Operand, bias: Operand, operand: Operand) -> Norm | None:
     """The norm with `operand` folded in, unless that takes arithmetic at run time or overflows."""
     joint_shape(scale, bias)  # they must fit each other, even where the data's shape is unknown
-    widest = holding(*norm.types, FLOAT)
+    widest = promoted(*norm.types, FLOAT)
     for new, old in ((scale, norm.scale), (bias, norm.bias)):
         if new is old or new is ZERO:
             continue

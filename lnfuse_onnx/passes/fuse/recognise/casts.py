@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ....base.dtypes import DOUBLE, holding
+from ....base.dtypes import DOUBLE, promoted
 from ....graph.graph import Node
 from ....graph.ops import CASTS
 from ....match.matcher import Match
@@ -41,7 +41,7 @@ def _cast_after(norm: Norm, match: Match) -> Norm | None:
 
 def _holds(wide: int, narrow: int) -> bool:
     """Whether one float type has every value of another."""
-    return holding(wide, narrow) == wide
+    return promoted(wide, narrow) == wide
 
 
 BEFORE = (

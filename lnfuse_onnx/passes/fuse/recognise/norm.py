@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from ....base.dtypes import FLOAT, holding
+from ....base.dtypes import FLOAT, promoted
 from ....graph.graph import Graph, Node
 from ....graph.sizes import Dim, Shape, substitute
 from .flaws import Approximation
@@ -69,10 +69,10 @@ class Norm:
     @cached_property
     def dtype(self) -> int:
         """The type to compute in: that of its ends, unless the affine needs a wider one."""
-        ends = holding(*self.types)
+        ends = promoted(*self.types)
         if self.scale.fits_type(ends) and self.bias.fits_type(ends):
             return ends
-        return holding(ends, FLOAT, *filter(None, (self.scale.dtype, self.bias.dtype)))
+        return promoted(ends, FLOAT, *filter(None, (self.scale.dtype, self.bias.dtype)))
 
     def lengths_with(self, operand: Operand) -> Mapping[str, Dim]:
         """The lengths, with those that this scale or bias gives to normalised axes."""

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ....base.dtypes import ULP, Array, holding, rounded
+from ....base.dtypes import ULP, Array, promoted, rounded
 from ....graph.elements import UFUNCS
 from ....graph.errors import Malformed
 from ....graph.sizes import Shape, common_factors, long_axes, product, static
@@ -55,7 +55,7 @@ class Operand:
         """Whether storing it as `dtype` loses no more than the original's own rounding."""
         if self.parts:
             return all(part.fits_type(dtype) for part in self.parts)
-        narrowed = bool(self.dtype) and holding(self.dtype, dtype) != dtype
+        narrowed = bool(self.dtype) and promoted(self.dtype, dtype) != dtype
         if self.array is None or (self.name and not narrowed):
             return not narrowed
         if self.array.size == 1 and self.array.item() in (0, 1):  # every type holds these
@@ -154,7 +154,7 @@ def combine(op: str, left: Operand, right: Operand) -> Operand:
         return right
     shape = joint_shape(left, right)
     stored_types = {left.dtype, right.dtype} - {0}
-    dtype = holding(*stored_types) if stored_types else 0
+    dtype = promoted(*stored_types) if stored_types else 0
     if left.array is not None and right.array is not None:
         if product(shape or ()) <= max(MAX_ELEMENTS, left.array.size, right.array.size):
             with np.errstate(all="ignore"):

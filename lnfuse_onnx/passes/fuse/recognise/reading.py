@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ....base.dtypes import DOUBLE, FLOATS, Array, holding
+from ....base.dtypes import DOUBLE, FLOATS, Array, promoted
 from ....graph import folding, ops
 from ....graph.graph import Graph
 from ....graph.sizes import Shape, product, static
@@ -59,7 +59,7 @@ def _run_time(graph: Graph, name: str) -> Operand:
         if node.op in ops.RESHAPES:
             harmless = static(fact.shape) is not None and static(source.shape) is not None
         elif node.op in ops.CASTS:
-            harmless = source.dtype in FLOATS and holding(source.dtype, dtype) == dtype
+            harmless = source.dtype in FLOATS and promoted(source.dtype, dtype) == dtype
         else:
             harmless = False
         if not harmless:

@@ -11,7 +11,7 @@ from functools import partial
 
 import numpy as np
 
-from ....base.dtypes import holding, numpy_type
+from ....base.dtypes import numpy_type, promoted
 from ....graph.site import Boundary
 from ....match.matcher import Match
 from ....match.pattern import op
@@ -50,7 +50,7 @@ def propose(match: Match, memo: Memo) -> Iterator[Proposal]:
 
 def _emit(gelu: Pointwise, sketch: Sketch, target: Target) -> str:
     source_type, output_type = (sketch.graph.fact(end).dtype for end in (gelu.source, gelu.output))
-    dtype = holding(source_type, output_type)
+    dtype = promoted(source_type, output_type)
     operator = target.choose(OPERATORS, dtype)
     x = sketch.cast(gelu.source, source_type, dtype)
     result = sketch.fused(operator, x, approximate=gelu.name)
