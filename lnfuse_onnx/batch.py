@@ -87,7 +87,7 @@ class Batch:
     def _configure(self, configuration: Configuration, models: list[Path]) -> None:
         """Settle the options of every model, so that a wrong one stops the run before any work."""
         if configuration.path:
-            reports.keep_off(self.options.report, [configuration.path], "the settings file")
+            reports.refuse_clash(self.options.report, [configuration.path], "the settings file")
         for model in models:
             with naming(model if configuration.overrides else None), configuration.citing(model):
                 options = Options(**configuration.keywords(model))
@@ -141,8 +141,8 @@ class Batch:
     def _commit(self, report: Report, staging: Staging, announce: Callable[[Report], None]) -> None:
         with naming(None):
             if self._export:
-                self._export.carry_rest(staging)
-            reports.keep_off(self.options.report, staging.written, "a file of the output")
+                self._export.copy_rest(staging)
+            reports.refuse_clash(self.options.report, staging.written, "a file of the output")
             stage_reports(report, self.options, staging)
             staging.check()
         announce(report)
@@ -159,11 +159,11 @@ class Batch:
                 yield source, destination
                 continue
             models, others = folder.contents(source)
-            reports.keep_off_models(self.options.report, models)
+            reports.refuse_model_clash(self.options.report, models)
             if destination:
                 folder.check_destination(source, destination)
                 self._export = folder.Export(source, destination, models, others)
-                if self._export.carries:
+                if self._export.copies:
                     self._check_copies(destination, models, others)
             for model in models:
                 yield model, destination / model.relative_to(source) if destination else None
@@ -171,9 +171,11 @@ class Batch:
     def _check_copies(self, destination: Path, models: list[Path], others: list[Path]) -> None:
         source, files = self.sources[0], [*models, *others]
         copies = [destination / file.relative_to(source) for file in files]
-        reports.keep_off(self.options.report, others, "a file of the input")
-        reports.keep_off(self.options.report, copies, "a file of the output")
-        reports.keep_off_models(self.options.report, list(filter(is_model, destination.rglob("*"))))
+        reports.refuse_clash(self.options.report, others, "a file of the input")
+        reports.refuse_clash(self.options.report, copies, "a file of the output")
+        reports.refuse_model_clash(
+            self.options.report, list(filter(is_model, destination.rglob("*")))
+        )
         folder.check_overwrites(files, source, destination)
 
     def _hash(self, file: LoadedFile | None) -> str | None:
@@ -187,11 +189,11 @@ class Batch:
                 self.progress(f"reading {path}")
                 source = load(path)
                 with contextlib.closing(source.weights), contextlib.ExitStack() as cleanup:
-                    cleanup.callback(source.weights.discard_retyped)
+                    cleanup.callback(source.weights.discard_scratch)
                     done = self._process(source, options, report)
                     if destination and not self.errors:
                         report["output"] = self._save(source, done.model, destination, staging)
-                    if not (destination or self.many):  # `model` will need the retyped weights
+                    if not (destination or self.many):  # `model` will need the cast weights
                         cleanup.pop_all()
                 self._result = Source(done.model, source.weights)
         except LnfuseError as error:
@@ -220,12 +222,12 @@ class Batch:
         export, weights = self._export, source.weights
         assert weights.path
         reserved: set[Path] = set()
-        if export and weights.outdates_data_files(model):
-            reserved = export.leave_data(weights.path)
+        if export and weights.has_cast_external_data(model):
+            reserved = export.skip_data(weights.path)
         elif export:
-            export.carry_data(weights, staging)
-        carried = export is not None and export.carries
-        staged = save(source, model, path, staging, carried=carried, reserved=reserved)
+            export.copy_data(weights, staging)
+        copied = export is not None and export.copies
+        staged = save(source, model, path, staging, copied=copied, reserved=reserved)
         for file in source.weights.loaded():
             file.check(by_path=False)
         with contextlib.closing(LoadedFile(staged)) as file:

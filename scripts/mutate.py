@@ -37,8 +37,8 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 CHECK_OR_CLEAN_UP = re.compile(
-    "assert|check|ensure|expect|keep_off|need|refuse|require|validate|verify"
-    "|chmod|clean|close|discard|flush|fsync|kill|lock|release|remove|retire|rmdir|stop|undo|unlink"
+    "assert|check|ensure|expect|need|refuse|require|validate|verify"
+    "|chmod|clean|close|discard|flush|fsync|kill|lock|release|remove|rmdir|stop|undo|unlink"
 )
 MEMORY = 6 << 30
 """The cap on a test process, since a mutant may allocate without end."""

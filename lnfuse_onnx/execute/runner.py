@@ -154,7 +154,7 @@ class Runner:
         nodes, tensors = list(protos.nodes(copy)), list(protos.tensors(copy))
         is_random = _seed(nodes, self.context.options.seed)
         on_disk = sum(span.length for span in map(weights.span, tensors) if span)
-        folder = weights.refer(tensors)
+        folder = weights.make_external(tensors)
         if not folder and any(each.data_location == each.EXTERNAL for each in tensors):
             raise Unrunnable("its external data is not loaded; use fuse_file")
         try:

@@ -43,7 +43,7 @@ def stage_packed(
     weights: Weights,
     path: Path,
     staging: Staging,
-    carried: bool,
+    copied: bool,
     reserved: Collection[Path],
 ) -> dict[str, str]:
     """Write new data files with just the model's tensors, and give the locations that changed."""
@@ -55,11 +55,11 @@ def stage_packed(
     if in_place:
         for location, real in weights.files.items():
             staging.expect(path.parent / location, real.stamp)
-    elif carried:  # their copies would have taken these places
+    elif copied:  # their copies would have taken these places
         replaceable |= set(contents)
     else:
         replaceable -= _in_use(weights, path)
-    keep_names = in_place or carried
+    keep_names = in_place or copied
     return _stage_data(contents, source, path, staging, replaceable, reserved, keep_names)
 
 
@@ -101,7 +101,7 @@ def _stage_data(
             if free and inside and not taken:
                 break
         if os.path.lexists(file):
-            staging.retire(path)
+            staging.remove_first(path)
         staging.expect(file, occupant)
         staging.write(file, chunks)
         if name != location:

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ..base.errors import LnfuseError
-from .load import data_files, is_model, may_be_model, named_data
+from .load import data_files, declared_data_files, is_model, may_be_model
 from .loaded import LoadedFile, Stamp, changed
 from .staging import Staging
 from .weights import Weights
@@ -66,7 +66,7 @@ def check_overwrites(files: list[Path], source: Path, destination: Path) -> None
 class Export:
     """A folder whose models are written to `destination`, which may be the folder itself.
 
-    If it is another, the other files are *carried* there: each data file ahead of its model, and
+    If it is another, the other files are *copied* there: each data file ahead of its model, and
     the rest at the end. Data that only converted models used is left behind.
     """
 
@@ -75,22 +75,22 @@ class Export:
     ) -> None:
         self._source, self._destination = source, destination
         self._models, self._others = models, others
-        self.carries = destination.resolve() != source.resolve()
+        self.copies = destination.resolve() != source.resolve()
         self._stamps = {file: Stamp.at(file) for file in others}
         self._copied: set[Path] = set()
         self._converted: set[Path] = set()
         """The models that get new data files."""
         for file in others:
-            if self.carries and not file.is_file():
+            if self.copies and not file.is_file():
                 raise LnfuseError(f"{file}: it is a broken link or no regular file. Remove it")
 
     def target(self, file: Path) -> Path:
         return self._destination / file.relative_to(self._source)
 
-    def carry_data(self, weights: Weights, staging: Staging) -> None:
+    def copy_data(self, weights: Weights, staging: Staging) -> None:
         """Stage the data files of a model that uses them as they are."""
         assert weights.path
-        if not self.carries:
+        if not self.copies:
             return
         for location, loaded in weights.files.items():
             file = weights.path.parent / location
@@ -101,35 +101,35 @@ class Export:
                 )
             if self._stamps[file] != loaded.stamp:
                 raise changed(file)
-            self._carry(file, staging)
+            self._copy(file, staging)
 
-    def leave_data(self, model: Path) -> set[Path]:
+    def skip_data(self, model: Path) -> set[Path]:
         """Note that a model gets new data files, and give the real paths that are not for those."""
         self._converted.add(model)
         alone = {file for file, users in self._users.items() if users == {model}}
         files = {*self._models, *self._others} - alone
         return {Path(os.path.realpath(self.target(file))) for file in files}
 
-    def carry_rest(self, staging: Staging) -> None:
-        if not self.carries:
+    def copy_rest(self, staging: Staging) -> None:
+        if not self.copies:
             return
         outdated = set()
         if self._converted:
             outdated = {file for file, users in self._users.items() if users <= self._converted}
         for file in self._others:
             if file not in outdated:
-                self._carry(file, staging)
+                self._copy(file, staging)
 
     @cached_property
     def _users(self) -> dict[Path, set[Path]]:
         """The models that name each data file."""
         users: dict[Path, set[Path]] = {}
         for model in filter(may_be_model, [*self._models, *self._others]):
-            for file in named_data(model):
+            for file in declared_data_files(model):
                 users.setdefault(file, set()).add(model)
         return users
 
-    def _carry(self, file: Path, staging: Staging) -> None:
+    def _copy(self, file: Path, staging: Staging) -> None:
         if file in self._copied:
             return
         with contextlib.closing(LoadedFile(file)) as loaded:

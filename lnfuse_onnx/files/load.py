@@ -62,7 +62,7 @@ def _parse(weights: Weights) -> onnx.ModelProto:
     try:
         if format_name and not head.startswith(BINARY_START):
             return parse_text(file.read(0, file.size), format_name)
-        return onnx.ModelProto.FromString(wire.lift(Window(file), weights.key))
+        return onnx.ModelProto.FromString(wire.strip(Window(file), weights.key))
     except (DecodeError, ValueError) as error:
         raise LnfuseError(identify(head) or unreadable(head, error)) from None
 
@@ -105,7 +105,7 @@ def data_files(path: Path) -> dict[str, Path]:
     return {location: file.path for location, file in weights.files.items()}
 
 
-def named_data(path: Path) -> set[Path]:
+def declared_data_files(path: Path) -> set[Path]:
     """The paths that a model names as its data, even if some are missing or would be refused."""
     try:
         with contextlib.closing(_open(path)) as weights:

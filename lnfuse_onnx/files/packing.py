@@ -8,7 +8,7 @@ import onnx
 
 from ..base.protos import tensors
 from .loaded import Span
-from .weights import Weights, point_at
+from .weights import Weights, set_external_data
 
 _PAGE = 4096
 _MAPPED = 1 << 20
@@ -53,5 +53,5 @@ def pack(model: onnx.ModelProto, weights: Weights) -> dict[str, Packing]:
             continue
         location = {entry.key: entry.value for entry in tensor.external_data}["location"]
         offset = files.setdefault(location, Packing()).place(span)
-        point_at(tensor, location, offset, span.length)
+        set_external_data(tensor, location, offset, span.length)
     return files

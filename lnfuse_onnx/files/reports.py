@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ..base.errors import LnfuseError
-from .load import named_data
+from .load import declared_data_files
 from .loaded import Stamp
 
 
@@ -15,7 +15,7 @@ class ReportClash(LnfuseError):
     """A report is aimed at a file that matters, so even this failure gets no report."""
 
 
-def keep_off(reports: Sequence[Path], files: Iterable[Path], role: str) -> None:
+def refuse_clash(reports: Sequence[Path], files: Iterable[Path], role: str) -> None:
     """Refuse a report that is one of the files, under any name. `role` says what they are."""
     for file in files:
         for report in reports:
@@ -23,11 +23,11 @@ def keep_off(reports: Sequence[Path], files: Iterable[Path], role: str) -> None:
                 raise ReportClash(f"{report} is both {role} and a report. Name another report")
 
 
-def keep_off_models(reports: Sequence[Path], models: Sequence[Path]) -> None:
-    keep_off(reports, models, "a model")
+def refuse_model_clash(reports: Sequence[Path], models: Sequence[Path]) -> None:
+    refuse_clash(reports, models, "a model")
     if existing := [report for report in reports if os.path.lexists(report)]:
         for model in models:
-            keep_off(existing, named_data(model), f"a data file of {model}")
+            refuse_clash(existing, declared_data_files(model), f"a data file of {model}")
 
 
 def same_file(one: Path, other: Path) -> bool:

@@ -25,12 +25,12 @@ def save(
     path: Path,
     staging: Staging,
     *,
-    carried: bool = False,
+    copied: bool = False,
     reserved: Collection[Path] = (),
 ) -> Path:
     """Stage `model`, which is the source's own or an edited copy, and give the staged file.
 
-    `carried` says that the model's folder is copied to that of `path`, and that the caller brings
+    `copied` says that the model's folder is copied to that of `path`, and that the caller brings
     the data files along under the names that they have, unless retyping has outdated them.
     `reserved` holds the real paths that new data files must leave to others.
     """
@@ -39,12 +39,12 @@ def save(
     _check_not_data(path, weights)
     if path.resolve() == weights.file.path or same_entry(weights.path, path):
         staging.expect(path, weights.file.stamp)
-    if carried and weights.files:
-        staging.retire(path)
-    if weights.outdates_data_files(model):
+    if copied and weights.files:
+        staging.remove_first(path)
+    if weights.has_cast_external_data(model):
         model = clone(model)
-        moved = stage_packed(model, weights, path, staging, carried, reserved)
-    elif carried:
+        moved = stage_packed(model, weights, path, staging, copied, reserved)
+    elif copied:
         moved = {}
     else:
         moved = stage_copies(model, weights, path, staging)

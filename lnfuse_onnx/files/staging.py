@@ -24,7 +24,7 @@ class Staging:
 
     def __init__(self) -> None:
         self._files: list[tuple[Path, Path]] = []
-        self._retired: list[Path] = []
+        self._removed_first: list[Path] = []
         self._folders: list[Path] = []
         self._expected: list[tuple[Path, Stamp | None]] = []
         self._needed: list[tuple[Path, Stamp | None]] = []
@@ -62,9 +62,9 @@ class Staging:
         self.written[path] = Stamp.at(temporary)
         return temporary
 
-    def retire(self, path: Path) -> None:
+    def remove_first(self, path: Path) -> None:
         """Remove a model first, so that it is never found beside its successor's data."""
-        self._retired.append(path)
+        self._removed_first.append(path)
 
     def expect(self, path: Path, stamp: Stamp | None) -> None:
         """Commit only if `path` still has this stamp: a newer file there would be lost."""
@@ -90,14 +90,14 @@ class Staging:
         files = sorted(self._files, key=lambda file: file[1] not in first)
         with signals.handled(signal.SIG_IGN), locked(lock), Renames() as renames:
             self.check()
-            for path in self._retired:
+            for path in self._removed_first:
                 with _writing(path):
                     renames.remove(path)
             for temporary, path in files:
                 with _writing(path):
                     renames.replace(path, temporary)
             _check_stamps(self._needed)  # another program takes no lock
-        self._files, self._retired, self._folders = [], [], []
+        self._files, self._removed_first, self._folders = [], [], []
 
 
 def _write_to_disk(file: BinaryIO, chunks: Iterable[bytes]) -> None:

@@ -33,14 +33,14 @@ class Weights:
 
     def __init__(self, path: Path | None = None) -> None:
         self.path = path
-        self.key = secrets.token_bytes(16)  # no file can forge a token
+        self.key = secrets.token_bytes(16)  # no file can forge a placeholder
         self.file = LoadedFile(path) if path else None
         """The model's own file."""
         self.files: dict[str, LoadedFile] = {}
         """Each external location that the model names, and the real file behind it."""
-        self._referred: set[LoadedFile] = set()
+        self._made_external: set[LoadedFile] = set()
         self._scratch: ScratchFile | None = None
-        self._retyped: dict[tuple[Span, int, int, float | None], Span] = {}
+        self._casts: dict[tuple[Span, int, int, float | None], Span] = {}
         """The result of each conversion, so that none is written twice."""
 
     def loaded(self) -> list[LoadedFile]:
@@ -51,22 +51,22 @@ class Weights:
         for file in self.loaded():
             file.close()
 
-    def discard_retyped(self) -> None:
+    def discard_scratch(self) -> None:
         """Remove the scratch file now, and not only when these weights are dropped."""
         if self._scratch:
             self._scratch.remove()
 
     def check(self) -> None:
-        """Raise if a file was rewritten, or if a path that `refer` gave out led to another."""
+        """Raise if a file was rewritten, or if one that a runtime maps has left its path."""
         for file in self.loaded():
-            file.check(by_path=file in self._referred)
+            file.check(by_path=file in self._made_external)
 
     def span(self, tensor: TensorProto) -> Span | None:
         """Where the tensor's bytes lie; None if they are in the tensor itself, or out of reach."""
         if self.file is None:
             return None
         if tensor.data_location != TensorProto.EXTERNAL:
-            payload = wire.read_token(tensor.raw_data, self.key)
+            payload = wire.read_placeholder(tensor.raw_data, self.key)
             return self.span_of(payload) if payload else None
         entries = _entries(tensor)
         if self._scratch and entries.get(_SCRATCH_MARK) == self.key.hex():
@@ -78,8 +78,8 @@ class Weights:
         assert file
         return Span(file, payload.offset, payload.length)
 
-    def outdates_data_files(self, model: onnx.ModelProto) -> bool:
-        """Whether one of the model's external tensors was retyped."""
+    def has_cast_external_data(self, model: onnx.ModelProto) -> bool:
+        """Whether one of the model's external tensors was cast."""
         mark = self.key.hex()
         return any(_entries(tensor).get(_SCRATCH_MARK) == mark for tensor in tensors(model))
 
@@ -115,7 +115,7 @@ class Weights:
                 return None
             return numpy_helper.to_array(tensor)
         except (ValueError, TypeError, KeyError, NotImplementedError):
-            raise _misfit(tensor) from None
+            raise _wrong_size(tensor) from None
 
     def values(self, tensor: TensorProto) -> Iterator[Array]:
         """A float tensor's elements, flat, a few MB at a time; none where `read` gives None."""
@@ -129,11 +129,11 @@ class Weights:
             return
         dtype = numpy_type(tensor.data_type)
         if span.length != math.prod(tensor.dims) * dtype.itemsize:
-            raise _misfit(tensor)
+            raise _wrong_size(tensor)
         for chunk in span.chunks():
             yield np.frombuffer(chunk, dtype)
 
-    def retype(self, tensor: TensorProto, dtype: int, limit: float | None = None) -> None:
+    def cast(self, tensor: TensorProto, dtype: int, limit: float | None = None) -> None:
         """Change a float32 or float16 tensor to `dtype` in place, after clipping it to ±`limit`.
 
         The bytes of a large or external tensor go to a scratch file, and it becomes a placeholder
@@ -148,17 +148,17 @@ class Weights:
         size = math.prod(tensor.dims) * numpy_type(dtype).itemsize
         stays_in_memory = self.file is None or (size < wire.LARGE and not external)
         if stays_in_memory:
-            _set_raw_data(tensor, b"".join(self._converted(tensor, dtype, limit)))
+            _set_raw_data(tensor, b"".join(self._cast_chunks(tensor, dtype, limit)))
         elif external:
-            span = self._convert_to_scratch(tensor, dtype, limit)
-            point_at(tensor, _entries(tensor)["location"], span.offset, span.length)
+            span = self._cast_to_scratch(tensor, dtype, limit)
+            set_external_data(tensor, _entries(tensor)["location"], span.offset, span.length)
             tensor.external_data.add(key=_SCRATCH_MARK, value=self.key.hex())
         else:
-            span = self._convert_to_scratch(tensor, dtype, limit)
-            _set_raw_data(tensor, wire.scratch_token(span.offset, span.length, self.key))
+            span = self._cast_to_scratch(tensor, dtype, limit)
+            _set_raw_data(tensor, wire.scratch_placeholder(span.offset, span.length, self.key))
         tensor.data_type = dtype
 
-    def _converted(self, tensor: TensorProto, dtype: int, limit: float | None) -> Iterator[bytes]:
+    def _cast_chunks(self, tensor: TensorProto, dtype: int, limit: float | None) -> Iterator[bytes]:
         for chunk in self.values(tensor):
             with np.errstate(all="ignore"):
                 if limit is not None:
@@ -166,17 +166,17 @@ class Weights:
                 data = chunk.astype(numpy_type(dtype)).tobytes()
             yield data
 
-    def _convert_to_scratch(self, tensor: TensorProto, dtype: int, limit: float | None) -> Span:
+    def _cast_to_scratch(self, tensor: TensorProto, dtype: int, limit: float | None) -> Span:
         assert self.file
         self._scratch = self._scratch or ScratchFile(self.file.path)
-        chunks = self._converted(tensor, dtype, limit)
+        chunks = self._cast_chunks(tensor, dtype, limit)
         source = self.span(tensor)
         if source is None:
             return self._scratch.append(chunks)
         conversion = (source, tensor.data_type, dtype, limit)
-        if conversion not in self._retyped:
-            self._retyped[conversion] = self._scratch.append(chunks)
-        return self._retyped[conversion]
+        if conversion not in self._casts:
+            self._casts[conversion] = self._scratch.append(chunks)
+        return self._casts[conversion]
 
     def embed(self, model: onnx.ModelProto) -> None:
         """Read every tensor's bytes into the model."""
@@ -186,7 +186,7 @@ class Weights:
                 tensor.ClearField("external_data")
                 tensor.ClearField("data_location")
 
-    def refer(self, of_a_copy: Iterable[TensorProto]) -> Path | None:
+    def make_external(self, of_a_copy: Iterable[TensorProto]) -> Path | None:
         """Make those tensors that are on disk external, relative to the folder that is returned.
 
         onnxruntime then maps the weights from where they lie, and no copy is written for it.
@@ -202,9 +202,9 @@ class Weights:
                 tensor.raw_data = b"".join(span.chunks())
                 tensor.ClearField("data_location")
                 continue
-            self._referred.add(span.file)
+            self._made_external.add(span.file)
             location = span.file.path.relative_to(folder).as_posix()
-            point_at(tensor, location, span.offset, span.length)
+            set_external_data(tensor, location, span.offset, span.length)
         return folder
 
     def _locate(self, location: str) -> LoadedFile:
@@ -232,7 +232,7 @@ class Weights:
         return loaded
 
 
-def point_at(tensor: TensorProto, location: str, offset: int, length: int) -> None:
+def set_external_data(tensor: TensorProto, location: str, offset: int, length: int) -> None:
     """Make the tensor an external one whose bytes lie there."""
     tensor.ClearField("raw_data")
     tensor.ClearField("external_data")
@@ -252,7 +252,7 @@ def _entries(tensor: TensorProto) -> dict[str, str]:
     return {entry.key: entry.value for entry in tensor.external_data}
 
 
-def _misfit(tensor: TensorProto) -> LnfuseError:
+def _wrong_size(tensor: TensorProto) -> LnfuseError:
     return damaged(f"the data of tensor '{tensor.name}' does not fit its type")
 
 

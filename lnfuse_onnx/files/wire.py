@@ -1,7 +1,7 @@
-"""Lift large tensor payloads out of a serialised model, and put them back.
+"""Strip the large tensor payloads from a serialised model, and restore them.
 
-Protobuf's parser copies every byte, so embedded weights are swapped for short tokens before it
-sees the model, and the tokens for the weights as the result is written.
+Protobuf's parser copies every byte, so embedded weights are swapped for short placeholders before
+it sees the model, and swapped back as the result is written.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _RAW_DATA = 9
 _PAYLOADS = (4, _RAW_DATA, 10)
 _DELIMITED = 2
 _DEEPEST = 100  # protobuf's own limit
-_TOKEN = struct.Struct("<16sBQQ?")
+_PLACEHOLDER = struct.Struct("<16sBQQ?")
 
 Buffer = bytes | Window
 
@@ -35,7 +35,7 @@ class Payload(NamedTuple):
     offset: int
     length: int
     in_scratch: bool = False
-    """Whether they lie in the scratch file of retyped weights instead."""
+    """Whether they lie in the scratch file of cast weights instead."""
 
 
 Piece = bytes | Payload
@@ -49,15 +49,15 @@ class _Field(NamedTuple):
     end: int
 
 
-def lift(buffer: Buffer, key: bytes) -> bytes:
-    """The model with a token, which starts with `key`, in place of each large payload."""
+def strip(buffer: Buffer, key: bytes) -> bytes:
+    """The model with a placeholder, which starts with `key`, in place of each large payload."""
 
     def swap(fields: list[_Field]) -> tuple[_Field, list[Piece]] | None:
         if len(fields) != 1 or not fields[0].delimited or fields[0].end - fields[0].start < LARGE:
             return None
         field = fields[0]
-        token = _TOKEN.pack(key, *Payload(field.number, field.start, field.end - field.start))
-        return field, _framed(_RAW_DATA, [token])
+        payload = Payload(field.number, field.start, field.end - field.start)
+        return field, _framed(_RAW_DATA, [_PLACEHOLDER.pack(key, *payload)])
 
     pieces = _rewrite(buffer, lambda start, end: end - start >= LARGE, swap)
     return b"".join(piece for piece in pieces if isinstance(piece, bytes))
@@ -68,20 +68,20 @@ def restore(buffer: bytes, key: bytes) -> list[Piece]:
 
     def swap(fields: list[_Field]) -> tuple[_Field, list[Piece]] | None:
         for field in fields:
-            if payload := read_token(buffer[field.start : field.end], key):
+            if payload := read_placeholder(buffer[field.start : field.end], key):
                 return field, _framed(payload.field, [payload])
         return None
 
     return _rewrite(buffer, lambda start, end: buffer.find(key, start, end) >= 0, swap)
 
 
-def scratch_token(offset: int, length: int, key: bytes) -> bytes:
-    return _TOKEN.pack(key, *Payload(_RAW_DATA, offset, length, in_scratch=True))
+def scratch_placeholder(offset: int, length: int, key: bytes) -> bytes:
+    return _PLACEHOLDER.pack(key, *Payload(_RAW_DATA, offset, length, in_scratch=True))
 
 
-def read_token(raw_data: bytes, key: bytes) -> Payload | None:
-    if len(raw_data) == _TOKEN.size and raw_data.startswith(key):
-        return Payload(*_TOKEN.unpack(raw_data)[1:])
+def read_placeholder(raw_data: bytes, key: bytes) -> Payload | None:
+    if len(raw_data) == _PLACEHOLDER.size and raw_data.startswith(key):
+        return Payload(*_PLACEHOLDER.unpack(raw_data)[1:])
     return None
 
 

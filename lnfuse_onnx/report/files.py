@@ -35,13 +35,13 @@ def new_record(path: str | None) -> Report:
 def check_report_paths(options: Options, models: Sequence[Path]) -> None:
     """Refuse a report that cannot be written, or that would replace a file of the run."""
     paths = options.report
-    reports.keep_off_models(paths, models)
+    reports.refuse_model_clash(paths, models)
     if paths:
-        reports.keep_off(paths, sample_files(options.inputs), "a file of --inputs")
+        reports.refuse_clash(paths, sample_files(options.inputs), "a file of --inputs")
     for index, path in enumerate(paths):
         formats.renderer(path)
         check_replaceable(path)
-        reports.keep_off([path], paths[:index], "an earlier report")
+        reports.refuse_clash([path], paths[:index], "an earlier report")
 
 
 def stage_reports(report: Report, options: Options, staging: Staging) -> None:

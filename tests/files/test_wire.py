@@ -15,7 +15,7 @@ KEY = bytes(range(16, 32))
 
 
 def round_trip(data):
-    skeleton = onnx.ModelProto.FromString(wire.lift(data, KEY))
+    skeleton = onnx.ModelProto.FromString(wire.strip(data, KEY))
     pieces = wire.restore(skeleton.SerializeToString(), KEY)
     whole = (p if isinstance(p, bytes) else data[p.offset : p.offset + p.length] for p in pieces)
     return onnx.ModelProto.FromString(b"".join(whole))
@@ -31,7 +31,7 @@ def nested():
 
 def test_large_payloads_are_lifted_wherever_they_are():
     made = nested()
-    skeleton = onnx.ModelProto.FromString(wire.lift(made.SerializeToString(), KEY))
+    skeleton = onnx.ModelProto.FromString(wire.strip(made.SerializeToString(), KEY))
     large = [tensor.name for tensor in tensors(skeleton) if tensor.ByteSize() > wire.LARGE]
     assert large == ["words"]
     assert round_trip(made.SerializeToString()) == made

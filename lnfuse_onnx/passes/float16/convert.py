@@ -85,7 +85,7 @@ class _Conversion:
         if stored is None or self._weights is None or self._agreed(graph, name) == old:
             return old
         is_clipped = old == FLOAT and Tensor(graph.key, name) in self._ranges.masked_from
-        self._weights.retype(stored, _OTHER[old], masks.CLIPPED if is_clipped else None)
+        self._weights.cast(stored, _OTHER[old], masks.CLIPPED if is_clipped else None)
         return _OTHER[old]
 
     def _agreed(self, graph: Graph, name: str) -> int:

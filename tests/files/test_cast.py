@@ -62,7 +62,7 @@ def convert(monkeypatch, scratch):
     def process(source, *_):
         made = clone(source.model)
         if source.weights.path.stem != "kept":
-            source.weights.retype(tensor(made), T.FLOAT16)
+            source.weights.cast(tensor(made), T.FLOAT16)
         return Processed(made, {}, None, {})
 
     monkeypatch.setattr(batch, "process", process)
@@ -70,7 +70,7 @@ def convert(monkeypatch, scratch):
 
 
 @pytest.mark.parametrize("store", ["memory", "embedded", "listed", "external"])
-def test_a_retyped_tensor_is_read_embedded_and_mapped(store, tmp_path):
+def test_a_cast_tensor_is_read_embedded_and_mapped(store, tmp_path):
     made, found = linear(), Weights()
     if store == "listed":
         tensor(made).CopyFrom(helper.make_tensor("w", T.FLOAT, W.shape, W.ravel()))
@@ -81,14 +81,14 @@ def test_a_retyped_tensor_is_read_embedded_and_mapped(store, tmp_path):
         made, found = clone(source.model), source.weights
     np.testing.assert_array_equal(np.concatenate(list(found.values(tensor(made)))), W.ravel())
 
-    found.retype(tensor(made), T.FLOAT16, limit=1.0)
+    found.cast(tensor(made), T.FLOAT16, limit=1.0)
     found.close()
     expected = np.float16(W.clip(-1, 1))
     assert (expected != np.float16(W)).any() and tensor(made).doc_string == "told"
     twin = tensor(clone(made))
     twin.name = "other"
     np.testing.assert_array_equal(found.read(twin), expected, strict=True)
-    found.retype(twin, T.FLOAT)
+    found.cast(twin, T.FLOAT)
     np.testing.assert_array_equal(found.read(twin), np.float32(expected), strict=True)
 
     whole = clone(made)
@@ -97,7 +97,7 @@ def test_a_retyped_tensor_is_read_embedded_and_mapped(store, tmp_path):
     np.testing.assert_array_equal(numpy_helper.to_array(tensor(whole)), expected)
 
     options = onnxruntime.SessionOptions()
-    if folder := found.refer(tensors(made)):
+    if folder := found.make_external(tensors(made)):
         key = "session.model_external_initializers_file_folder_path"
         options.add_session_config_entry(key, str(folder))
     (y,) = onnxruntime.InferenceSession(made.SerializeToString(), options).run(None, {"x": X})
@@ -110,17 +110,17 @@ def test_a_large_weight_is_never_whole_in_memory(tmp_path):
     tensor(made).CopyFrom(numpy_helper.from_array(np.ones(1 << 22, np.float32), "w"))
     source = load(saved(made, tmp_path / "in.onnx"))
     tracemalloc.start()
-    source.weights.retype(tensor(clone(source.model)), T.FLOAT16, limit=2.0)
+    source.weights.cast(tensor(clone(source.model)), T.FLOAT16, limit=2.0)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 6 << 20  # it has 16 MB, and 8 MB afterwards
 
 
-def test_data_that_is_not_loaded_has_no_values_and_is_not_retyped(tmp_path):
+def test_data_that_is_not_loaded_has_no_values_and_is_not_cast(tmp_path):
     made = onnx.load(external(tmp_path / "in.onnx", linear()), load_external_data=False)
     assert not list(Weights().values(tensor(made)))
     with pytest.raises(LnfuseError, match="'w' is external and not loaded"):
-        Weights().retype(tensor(made), T.FLOAT16)
+        Weights().cast(tensor(made), T.FLOAT16)
 
 
 STYLES = [{}, {"location": "sub/weights"}, {"all_tensors_to_one_file": False}, None]
