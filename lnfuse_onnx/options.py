@@ -1,7 +1,5 @@
 """The options of a run. Each field declares a keyword, and with a section, a flag and a key too."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -16,7 +16,6 @@ import click
 from .. import __version__
 from ..base import signals
 from ..base.errors import LnfuseError
-from ..execute import worker
 from ..options import FLAGS, Options
 from ..report import record
 from ..report.record import Report
@@ -127,6 +126,7 @@ def _run(
     stop: signals.StopHandler,
 ) -> tuple[int, Report | None, list[str]]:
     """Run the batch, and give its exit status, its report and its errors."""
+    from ..execute import worker
 
     def announce(report: Report) -> None:
         progress("")
