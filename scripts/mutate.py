@@ -142,7 +142,10 @@ class Switcher(ast.NodeTransformer):
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
         self.generic_visit(node)
         neutral = isinstance(node.op, ast.And)
-        node.values = [self.switched(value, "operand", neutral) for value in node.values]
+        node.values = [
+            value if is_literal(value) else self.switched(value, "operand", neutral)
+            for value in node.values
+        ]
         return node
 
     def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
@@ -158,6 +161,11 @@ class Switcher(ast.NodeTransformer):
         index = self.register(node.value, "call")
         text = f"if _switches.is_on({index}):\n with _switches.call({index}): {ast.unparse(node)}"
         return ast.parse(text).body[0]
+
+
+def is_literal(node: ast.expr) -> bool:
+    """Whether an operand is a default, like that of `x or 0`, and so no condition."""
+    return isinstance(node, ast.Constant | ast.Tuple | ast.List | ast.Dict)
 
 
 class Runner:

@@ -59,8 +59,7 @@ def stage_packed(
         replaceable |= set(contents)
     else:
         replaceable -= _in_use(weights, path)
-    keep_names = in_place or copied
-    return _stage_data(contents, source, path, staging, replaceable, reserved, keep_names)
+    return _stage_data(contents, source, path, staging, replaceable, reserved, keep_names=in_place)
 
 
 def locations(model: onnx.ModelProto) -> Iterator[onnx.StringStringEntryProto]:

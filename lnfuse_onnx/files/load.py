@@ -13,7 +13,7 @@ from ..base.errors import LnfuseError, damaged
 from ..base.protos import clone, tensors
 from . import wire
 from .identify import BINARY_START, identify, unreadable
-from .loaded import LoadedFile, Window, changed
+from .loaded import Window, changed
 from .text import parse_text, text_format
 from .weights import Weights
 
@@ -58,7 +58,7 @@ def _open(path: Path) -> Weights:
 def _parse(weights: Weights) -> onnx.ModelProto:
     path, file = weights.path, weights.file
     assert path and file
-    head, format_name = _head(file), text_format(path)
+    head, format_name = file.read(0, min(256, file.size)), text_format(path)
     try:
         if format_name and not head.startswith(BINARY_START):
             return parse_text(file.read(0, file.size), format_name)
@@ -67,16 +67,12 @@ def _parse(weights: Weights) -> onnx.ModelProto:
         raise LnfuseError(identify(head) or unreadable(head, error)) from None
 
 
-def _head(file: LoadedFile) -> bytes:
-    return file.read(0, min(256, file.size))
-
-
 def _find_data(model: onnx.ModelProto, weights: Weights) -> None:
     file = weights.file
     assert file
     if not (model.ir_version and model.HasField("graph") and model.opset_import):
         cause = "it is truncated or no ONNX model: it lacks an IR version, a graph or an opset"
-        raise LnfuseError(identify(_head(file)) or f"{cause}. Download or copy it again")
+        raise LnfuseError(f"{cause}. Download or copy it again")
     for tensor in tensors(model):
         if any(dim < 0 for dim in tensor.dims):
             raise damaged(f"tensor '{tensor.name}' has a negative dimension")
@@ -101,7 +97,6 @@ def data_files(path: Path) -> dict[str, Path]:
         weights = load(path).weights
     except (LnfuseError, OSError):
         return {}
-    weights.close()
     return {location: file.path for location, file in weights.files.items()}
 
 

@@ -43,7 +43,6 @@ Piece = bytes | Payload
 
 class _Field(NamedTuple):
     number: int
-    delimited: bool
     tag: int
     start: int
     end: int
@@ -53,7 +52,7 @@ def strip(buffer: Buffer, key: bytes) -> bytes:
     """The model with a placeholder, which starts with `key`, in place of each large payload."""
 
     def swap(fields: list[_Field]) -> tuple[_Field, list[Piece]] | None:
-        if len(fields) != 1 or not fields[0].delimited or fields[0].end - fields[0].start < LARGE:
+        if len(fields) != 1 or fields[0].end - fields[0].start < LARGE:
             return None
         field = fields[0]
         payload = Payload(field.number, field.start, field.end - field.start)
@@ -80,7 +79,7 @@ def scratch_placeholder(offset: int, length: int, key: bytes) -> bytes:
 
 
 def read_placeholder(raw_data: bytes, key: bytes) -> Payload | None:
-    if len(raw_data) == _PLACEHOLDER.size and raw_data.startswith(key):
+    if raw_data.startswith(key):
         return Payload(*_PLACEHOLDER.unpack(raw_data)[1:])
     return None
 
@@ -103,7 +102,7 @@ def _rewrite(
                 yield change
             return
         for field in fields:
-            if field.delimited and worth_entering(field.start, field.end):
+            if worth_entering(field.start, field.end):
                 known = kind.fields_by_number.get(field.number)
                 if known and known.message_type:
                     inner = message(known.message_type, field.start, field.end, depth + 1)
@@ -142,7 +141,7 @@ def _fields(buffer: Buffer, at: int, end: int) -> Iterator[_Field]:
         if key < 8 or key >> 32:
             raise DecodeError("a field has no valid number")
         if not groups:
-            yield _Field(key >> 3, wire_type == _DELIMITED, tag, start, at)
+            yield _Field(key >> 3, tag, start, at)
 
 
 def _varint(buffer: Buffer, at: int, end: int) -> tuple[int, int]:
