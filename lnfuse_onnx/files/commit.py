@@ -20,7 +20,7 @@ def temporary_beside(path: Path) -> Path:
 
 
 class Renames:
-    """A context that keeps each file that it displaces, and puts all of them back on an error."""
+    """A context that renames files, and on an error puts back every one that it replaced."""
 
     def __init__(self) -> None:
         self._steps: list[tuple[Path, Path | None]] = []
@@ -42,7 +42,7 @@ class Renames:
             self._steps.append((path, path.rename(temporary_beside(path))))
 
     def replace(self, path: Path, new: Path) -> None:
-        kept = self._keep(path)
+        kept = self._back_up(path)
         try:
             new.replace(path)
         except OSError:
@@ -51,8 +51,8 @@ class Renames:
             raise
         self._steps.append((path, kept))
 
-    def _keep(self, path: Path) -> Path | None:
-        """A second name for the file, so that its path is never empty; or else it is removed."""
+    def _back_up(self, path: Path) -> Path | None:
+        """Hard-link the file as a backup, and give the link. Without links, move it aside."""
         kept = temporary_beside(path)
         try:
             os.link(path, kept, follow_symlinks=False)
@@ -62,7 +62,7 @@ class Renames:
         return kept
 
     def _undo(self, cause: BaseException) -> None:
-        """It ends at the first failure, as a model must not come back without its data."""
+        """Put the old files back. It stops at a failure, so no model returns without its data."""
         while self._steps:
             path, kept = self._steps[-1]
             try:
@@ -81,7 +81,7 @@ class Renames:
 
 @contextlib.contextmanager
 def locked(folder: Path | None) -> Iterator[None]:
-    """Wait for other runs that are renaming files in the folder, where the system has locks.
+    """Lock the folder against other runs that rename files in it, where the system has locks.
 
     Renaming takes an instant. A lock that is held for long is another program's, and is ignored.
     """

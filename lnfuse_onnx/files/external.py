@@ -1,4 +1,4 @@
-"""Give a model that is being written its data files, under names that harm no other model."""
+"""Write a model's external data files, under names that overwrite no other model's data."""
 
 from __future__ import annotations
 
@@ -35,7 +35,8 @@ def stage_copies(
             staging.need(path.parent / location, real.stamp)
         return {}
     contents = {location: real.whole().chunks() for location, real in needed.items()}
-    return _stage_data(contents, source, path, staging, _data_of(path) - _in_use(weights, path))
+    replaceable = _unshared_data(path) - _in_use(weights, path)
+    return _stage_data(contents, source, path, staging, replaceable)
 
 
 def stage_packed(
@@ -50,7 +51,7 @@ def stage_packed(
     source = weights.path
     assert source
     contents = {location: file.chunks() for location, file in pack(model, weights).items()}
-    replaceable = _data_of(path)
+    replaceable = _unshared_data(path)
     in_place = same_entry(source, path)
     if in_place:
         for location, real in weights.files.items():
@@ -85,7 +86,7 @@ def _stage_data(
     reserved: Collection[Path] = (),
     keep_names: bool = False,
 ) -> dict[str, str]:
-    """Write each location's bytes under a name that is free, or that is `replaceable`."""
+    """Stage each location's bytes under a free or `replaceable` name, and give the new names."""
     moved: dict[str, str] = {}
     for location, chunks in contents.items():
         own_name = [location] if keep_names else []
@@ -122,7 +123,7 @@ def _names(location: str, source: Path, path: Path) -> Iterator[str]:
     yield from (f"{path.name}.{number}.{flat}" for number in itertools.count(1))
 
 
-def _data_of(path: Path) -> set[str]:
+def _unshared_data(path: Path) -> set[str]:
     """The data files that belong to the model at `path` alone. No other file is overwritten."""
     own = data_files(path)
     if not own:

@@ -1,4 +1,4 @@
-"""Export folders: which files are models, and carrying the others along."""
+"""Find the models in a folder, and copy its other files to the destination."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def check_overwrites(files: list[Path], source: Path, destination: Path) -> None
 class Export:
     """A folder whose models are written to `destination`, which may be the folder itself.
 
-    If it is another, the other files are *copied* there: each data file ahead of its model, and
+    If it is another, the other files are copied there: each data file ahead of its model, and
     the rest at the end. Data that only converted models used is left behind.
     """
 
@@ -88,7 +88,7 @@ class Export:
         return self._destination / file.relative_to(self._source)
 
     def copy_data(self, weights: Weights, staging: Staging) -> None:
-        """Stage the data files of a model that uses them as they are."""
+        """Stage copies of the data files of a model whose weights are unchanged."""
         assert weights.path
         if not self.copies:
             return
@@ -104,13 +104,14 @@ class Export:
             self._copy(file, staging)
 
     def skip_data(self, model: Path) -> set[Path]:
-        """Note that a model gets new data files, and give the real paths that are not for those."""
+        """Skip the data of a model that gets new data files, and give the paths they must avoid."""
         self._converted.add(model)
         alone = {file for file, users in self._users.items() if users == {model}}
         files = {*self._models, *self._others} - alone
         return {Path(os.path.realpath(self.target(file))) for file in files}
 
     def copy_rest(self, staging: Staging) -> None:
+        """Stage copies of the other files, but for data that only converted models used."""
         if not self.copies:
             return
         outdated = set()

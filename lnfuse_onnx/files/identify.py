@@ -34,6 +34,7 @@ def identify(head: bytes) -> str | None:
 
 
 def unreadable(head: bytes, error: Exception) -> str:
+    """The message for a file of no known kind that does not parse."""
     if isinstance(error, ValueError):
         return f"it is not a model in the text format of its ending: {first_line(error)}. Mend it"
     if head.startswith(BINARY_START):

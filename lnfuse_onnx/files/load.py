@@ -33,7 +33,7 @@ class Source:
 
 
 def load(path: Path) -> Source:
-    """The model. Its files stay open until its weights are closed or dropped."""
+    """Read a model without its weights. Its files stay open until those are closed or dropped."""
     weights = _open(path)
     try:
         model = _parse(weights)
@@ -68,6 +68,7 @@ def _parse(weights: Weights) -> onnx.ModelProto:
 
 
 def _find_data(model: onnx.ModelProto, weights: Weights) -> None:
+    """Open the model's data files, and raise if it or they are incomplete."""
     file = weights.file
     assert file
     if not (model.ir_version and model.HasField("graph") and model.opset_import):
@@ -87,7 +88,7 @@ def is_model(path: Path) -> bool:
 
 
 def may_be_model(path: Path) -> bool:
-    """Whether a file in a folder may be a model, in any format, whose data must be spared."""
+    """Whether a file in a folder may be a model, in any format, whose data must be kept."""
     return is_model(path) or text_format(path) is not None
 
 

@@ -16,7 +16,7 @@ _CHUNK = 1 << 20
 
 
 class Stamp(NamedTuple):
-    """What tells one file from another, and from itself once it is rewritten. A rename keeps it."""
+    """A file's identity and version. Rewriting the file changes it, and renaming does not."""
 
     device: int
     inode: int
@@ -44,7 +44,7 @@ def changed(path: Path) -> LnfuseError:
 
 
 class LoadedFile:
-    """While it is held open, it can be read even if its path is given to another file.
+    """An open file, which can be read even after its path is given to another file.
 
     After `close`, each read opens the path anew, and fails if that leads to another file.
     """
@@ -102,6 +102,8 @@ class LoadedFile:
 
 
 class Span(NamedTuple):
+    """A range of bytes in a file."""
+
     file: LoadedFile
     offset: int
     length: int

@@ -1,4 +1,4 @@
-"""Keep reports off the files that a run reads and writes."""
+"""Refuse a report that would overwrite a file that the run reads or writes."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .loaded import Stamp
 
 
 class ReportClash(LnfuseError):
-    """A report is aimed at a file that matters, so even this failure gets no report."""
+    """The error for a report that would overwrite such a file. No report is written of it."""
 
 
 def refuse_clash(reports: Sequence[Path], files: Iterable[Path], role: str) -> None:

@@ -31,7 +31,7 @@ def save(
     """Stage `model`, which is the source's own or an edited copy, and give the staged file.
 
     `copied` says that the model's folder is copied to that of `path`, and that the caller brings
-    the data files along under the names that they have, unless retyping has outdated them.
+    the data files along under the names that they have, unless a tensor in them was cast.
     `reserved` holds the real paths that new data files must leave to others.
     """
     weights = source.weights

@@ -16,7 +16,7 @@ _ALIGNMENT = 64
 
 
 class ScratchFile(LoadedFile):
-    """It only grows, and is removed by `remove`, when it is dropped, or when the process ends.
+    """An append-only file, removed by `remove`, when it is dropped, or when the process ends.
 
     It has a path, and is on the drive of `model`, as onnxruntime maps both from one folder.
     """

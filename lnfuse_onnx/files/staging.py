@@ -49,7 +49,7 @@ class Staging:
                 self._folders.append(step)
 
     def write(self, path: Path, chunks: Iterable[bytes], like: Path | None = None) -> Path:
-        """Stage a file, with the mode of `like` or its predecessor. Gives its path for now."""
+        """Stage a file with the mode of `like` or of the old one, and give its temporary path."""
         with _writing(path):
             check_replaceable(path)
             self.make_folder(path.parent)
@@ -63,7 +63,7 @@ class Staging:
         return temporary
 
     def remove_first(self, path: Path) -> None:
-        """Remove a model first, so that it is never found beside its successor's data."""
+        """Have the commit remove this model first, so that it never lies beside new data."""
         self._removed_first.append(path)
 
     def expect(self, path: Path, stamp: Stamp | None) -> None:
@@ -101,7 +101,7 @@ class Staging:
 
 
 def _write_to_disk(file: BinaryIO, chunks: Iterable[bytes]) -> None:
-    """Where the system takes the hint, the disk works on one part while the next is copied."""
+    """Write and sync the bytes. On Linux the disk is told to start while more is being copied."""
     hinted = 0
     for chunk in chunks:
         file.write(chunk)

@@ -38,7 +38,7 @@ def parse_text(data: bytes, format_name: str) -> onnx.ModelProto:
 
 
 def _check_nesting(text: str) -> None:
-    """The parser of .onnxtxt has no limit of its own."""
+    """Refuse deeply nested brackets, as the parser of .onnxtxt has no limit of its own."""
     depth = 0
     for character in text:
         if character in "{(":

@@ -41,13 +41,13 @@ class Weights:
         self._made_external: set[LoadedFile] = set()
         self._scratch: ScratchFile | None = None
         self._casts: dict[tuple[Span, int, int, float | None], Span] = {}
-        """The result of each conversion, so that none is written twice."""
+        """The result of each cast, so that none is written twice."""
 
     def loaded(self) -> list[LoadedFile]:
         return [self.file, *self.files.values()] if self.file else []
 
     def close(self) -> None:
-        """Let go of the files. They can still be read for as long as they stay at their paths."""
+        """Close the files. They can still be read for as long as they stay at their paths."""
         for file in self.loaded():
             file.close()
 
@@ -134,7 +134,7 @@ class Weights:
             yield np.frombuffer(chunk, dtype)
 
     def cast(self, tensor: TensorProto, dtype: int, limit: float | None = None) -> None:
-        """Change a float32 or float16 tensor to `dtype` in place, after clipping it to ±`limit`.
+        """Cast a float32 or float16 tensor to `dtype` in place, after clipping it to ±`limit`.
 
         The bytes of a large or external tensor go to a scratch file, and it becomes a placeholder
         for them. It must belong to a copy: `save` takes the loaded model itself for unchanged.
@@ -186,13 +186,13 @@ class Weights:
                 tensor.ClearField("external_data")
                 tensor.ClearField("data_location")
 
-    def make_external(self, of_a_copy: Iterable[TensorProto]) -> Path | None:
-        """Make those tensors that are on disk external, relative to the folder that is returned.
+    def make_external(self, copies: Iterable[TensorProto]) -> Path | None:
+        """Make the tensors that are on disk external, and give the folder of their locations.
 
         onnxruntime then maps the weights from where they lie, and no copy is written for it.
         What it computes counts only if `check` passes afterwards.
         """
-        found = [(tensor, span) for tensor in of_a_copy if (span := self.span(tensor))]
+        found = [(tensor, span) for tensor in copies if (span := self.span(tensor))]
         if not found:
             return None
         folder = Path(os.path.commonpath({span.file.path.parent for _, span in found}))
@@ -233,7 +233,7 @@ class Weights:
 
 
 def set_external_data(tensor: TensorProto, location: str, offset: int, length: int) -> None:
-    """Make the tensor an external one whose bytes lie there."""
+    """Make the tensor an external one, whose bytes lie at this offset of `location`."""
     tensor.ClearField("raw_data")
     tensor.ClearField("external_data")
     tensor.data_location = TensorProto.EXTERNAL
