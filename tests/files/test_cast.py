@@ -16,6 +16,7 @@ from lnfuse_onnx.files.load import load
 from lnfuse_onnx.files.weights import Weights
 from lnfuse_onnx.pipeline import Processed
 from tests.files.models import external
+from tests.files.test_changes import replace
 from tests.support import model, saved, weights
 
 W = np.float32(weights(128, 128))
@@ -212,3 +213,32 @@ def test_the_scratch_file_lasts_only_while_it_is_needed(tmp_path, convert, scrat
     del result
     gc.collect()
     assert not list(scratch.iterdir())
+
+
+def test_embedded_and_empty_tensors_get_no_place_in_a_new_data_file(tmp_path, convert, out):
+    source = external(tmp_path / "m.onnx", linear())
+    made = onnx.load(source, load_external_data=False)
+    tensor(made, "b").CopyFrom(numpy_helper.from_array(B, "b"))
+    empty = made.graph.initializer.add(name="e", data_type=1, dims=[0], data_location=T.EXTERNAL)
+    empty.external_data.add(key="location", value="m.onnx.data")
+    convert(saved(made, source), out)
+    assert_halved(out)
+    after = onnx.load(out, load_external_data=False)
+    assert [each.name for each in after.graph.initializer if each.external_data] == ["w"]
+
+
+def test_in_place_newer_data_is_not_overwritten(tmp_path, convert, monkeypatch):
+    source, data, honest = (
+        external(tmp_path / "m.onnx", linear()),
+        tmp_path / "m.onnx.data",
+        batch.save,
+    )
+
+    def save(*arguments, **options):
+        replace(data)
+        return honest(*arguments, **options)
+
+    monkeypatch.setattr(batch, "save", save)
+    with pytest.raises(LnfuseError, match="was changed"):
+        convert(source, source)
+    assert not any(data.read_bytes())

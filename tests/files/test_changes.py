@@ -238,3 +238,19 @@ def test_a_file_that_is_not_held_is_still_the_loaded_one(monkeypatch, before, tm
     source, data = stored("external", tmp_path / "in.onnx")
     before(batch, "save", lambda: replace(data))
     assert (run(source, out, "--verify", "none").exit_code, out.exists()) == (2, False)
+
+
+def test_a_model_without_data_files_may_be_replaced_as_it_is_loaded(before, tmp_path, out):
+    source = saved(heavy(), tmp_path / "in.onnx")
+    before(load, "_find_data", lambda: replace(source))
+    assert run(source, out, "--verify", "none").exit_code == 0
+    assert works(out) == ["MatMul", "LayerNormalization"]
+
+
+@pytest.mark.parametrize("name", ["link.onnx", "real.onnx"])
+def test_in_place_through_a_link_a_newer_file_is_not_lost(name, before, tmp_path):
+    link, out = tmp_path / "link.onnx", tmp_path / name
+    link.symlink_to(saved(model(), tmp_path / "real.onnx"))
+    before(batch, "save", lambda: replace(out))
+    assert run(link, out, "--verify", "none").exit_code == 2
+    assert not any(out.read_bytes())

@@ -1,4 +1,5 @@
 import io
+import os
 import pickle
 import zipfile
 
@@ -53,7 +54,9 @@ BAD = {
     "pickle or PyTorch": pickle.dumps({}, 2),
     ".ort file": b"\x14\0\0\0ORTM\0\0\0\0",
     "safetensors": b'\x10\0\0\0\0\0\0\0{"a": {}}       ',
+    "TensorFlow Lite": b"\x1c\0\0\0TFL3\0\0\0\0",
     "not an ONNX model": b"hello, world",
+    "needs the ending": b'        {"graph": {}}',
     "cycle": model("p = Neg (y)\n y = Add (x, p)").SerializeToString(),
     "undefined input 'nothing'": model("y = Add (x, nothing)").SerializeToString(),
     "defined twice": model("y = Neg (x)\n y = Abs (x)").SerializeToString(),
@@ -147,3 +150,25 @@ def test_huge_declared_shapes_are_not_allocated(tmp_path, out):
     wide = model(CORE, "float[2,100000000000] x", "float[2,100000000000] n")
     result = run(saved(wide, tmp_path / "in.onnx"), out)
     assert (result.exit_code, out.exists()) == (2, False) and "cannot be verified" in result.stderr
+
+
+@pytest.mark.parametrize("field", ["ir_version", "graph"])
+def test_a_model_that_lacks_a_part(field, source):
+    source.write_bytes(edited(model(), **{field: None}))
+    assert "truncated or no ONNX" in run(source).stderr
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_pipe(tmp_path):
+    os.mkfifo(tmp_path / "pipe.onnx")
+    assert "not a regular file" in run(tmp_path / "pipe.onnx").stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [("{ not a model", "text format of its ending: [ParseError"), ("(" * 300, "nested too deeply")],
+    ids=["syntax", "nesting"],
+)
+def test_bad_text_is_named(text, said, tmp_path):
+    (tmp_path / "in.onnxtxt").write_text(text)
+    assert said in run(tmp_path / "in.onnxtxt").stderr

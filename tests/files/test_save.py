@@ -10,6 +10,7 @@ import onnx
 import pytest
 
 import lnfuse_onnx
+from lnfuse_onnx.files.load import data_files
 from lnfuse_onnx.files.loaded import Span
 from tests.files.models import WIDTH, external, heavy, laden
 from tests.support import assert_same, feeds, listing, model, ops, run, saved, session
@@ -255,3 +256,78 @@ def test_an_external_tensor_of_no_elements(entries, location, tmp_path, out):
     made.graph.node.insert(0, onnx.helper.make_node("Concat", ["u", "empty"], ["joined"], axis=0))
     whole = lnfuse_onnx.fuse_file(saved(made, source), out, verify="model").model
     assert works(saved(whole, tmp_path / "whole.onnx"))[-1] == "LayerNormalization"
+
+
+def data_names(source, out):
+    assert run(source, out, "--verify", "none").exit_code == 0
+    assert works(out) == ["MatMul", "LayerNormalization"]
+    return set(data_files(out))
+
+
+@pytest.mark.parametrize(
+    ("name", "location", "expected"),
+    [
+        ("m.onnx", "m.onnx.data", "out.onnx.data"),
+        ("m.onnx", "m.bin", "out.bin"),
+        ("m", "more.bin", "more.bin"),
+        ("m.onnx", "out.onnx", "out.onnx.out.onnx"),
+    ],
+)
+def test_the_name_of_copied_data(name, location, expected, tmp_path, out):
+    source = external(tmp_path / "in" / "m.onnx", location=location)
+    assert data_names(source.rename(source.with_name(name)), out) == {expected}
+
+
+def test_two_data_files_of_one_name_stay_two(tmp_path, out):
+    made = heavy()
+    for index, tensor in enumerate(made.graph.initializer):
+        (tmp_path / f"{index}").mkdir()
+        onnx.external_data_helper.set_external_data(tensor, f"{index}/w")
+    onnx.save(made, tmp_path / "in.onnx")
+    assert len(data_names(tmp_path / "in.onnx", out)) == 3
+
+
+def test_data_is_not_written_through_a_linked_folder(tmp_path):
+    source, out = external(tmp_path / "in" / "m.onnx", location="sub/w"), tmp_path / "a" / "m.onnx"
+    for name in ("a", "elsewhere"):
+        (tmp_path / name).mkdir()
+    out.with_name("sub").symlink_to(tmp_path / "elsewhere")
+    assert data_names(source, out) == {"m.onnx.w"}
+
+
+@pytest.mark.parametrize("name", ["link.bin", "real.bin"])
+def test_out_is_neither_a_link_to_the_data_nor_its_target(name, tmp_path):
+    source = external(tmp_path / "m.onnx", location="link.bin")
+    (tmp_path / "link.bin").rename(tmp_path / "real.bin")
+    (tmp_path / "link.bin").symlink_to("real.bin")
+    assert "data files" in run(source, tmp_path / name, "--verify", "none").stderr
+
+
+def test_with_nothing_to_fuse_the_data_and_the_format_still_follow_out(tmp_path, out):
+    made = model("y = Mul (x, g)")
+    assert run(external(tmp_path / "in.onnx", made), out, "--verify", "none").exit_code == 0
+    assert set(data_files(out)) == {"out.onnx.data"}
+    made, text = model("y = Neg (x)"), tmp_path / "out.json"
+    assert run(saved(made, tmp_path / "in.onnx"), text, "--verify", "none").exit_code == 0
+    assert ops(onnx.load(text)) == ["Neg"]
+
+
+def test_a_result_beyond_protobufs_limit(source, out, monkeypatch):
+    monkeypatch.setattr("lnfuse_onnx.files.save._PROTOBUF_LIMIT", 100)
+    result = run(source, out, "--verify", "none")
+    assert (result.exit_code, out.exists()) == (2, False) and "exceed 2 GiB" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("has_data", "destination", "stays"),
+    [(True, "out", False), (False, "out", True), (True, "in", True)],
+)
+def test_the_old_model_is_removed_first_only_if_its_data_is_replaced(
+    has_data, destination, stays, tmp_path, monkeypatch
+):
+    for path in (tmp_path / "in" / "m.onnx", tmp_path / "out" / "m.onnx"):
+        external(path) if has_data else saved(heavy(), path)
+    old, honest, seen = tmp_path / destination / "m.onnx", Path.replace, set()
+    monkeypatch.setattr(Path, "replace", lambda *both: seen.add(old.exists()) or honest(*both))
+    assert run(tmp_path / "in", old.parent, "--verify", "none").exit_code == 0
+    assert seen == {stays}

@@ -29,7 +29,7 @@ def nested():
     return made
 
 
-def test_large_payloads_are_lifted_wherever_they_are():
+def test_large_payloads_are_stripped_wherever_they_are():
     made = nested()
     skeleton = onnx.ModelProto.FromString(wire.strip(made.SerializeToString(), KEY))
     large = [tensor.name for tensor in tensors(skeleton) if tensor.ByteSize() > wire.LARGE]
@@ -58,3 +58,44 @@ def test_corrupt_bytes_are_read_as_protobuf_reads_them(seeds, share):
             parsed += 1
             assert round_trip(data).SerializeToString() == expected.SerializeToString(), seed
     assert parsed
+
+
+def framed(numbers, data):
+    """The data inside fields of these numbers, the innermost first."""
+    for number in numbers:
+        data = b"".join(wire._framed(number, [data]))
+    return data
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        onnx.ModelProto(
+            graph={"initializer": [{"raw_data": bytes(8), "doc_string": "long" * wire.LARGE}]}
+        ).SerializeToString(),
+        framed([2046], bytes(wire.LARGE)),
+    ],
+    ids=["a small payload of a large tensor", "a large unknown field"],
+)
+def test_what_is_no_large_payload_stays(data):
+    assert wire.strip(data, KEY) == data
+
+
+def test_a_small_message_is_not_scanned():
+    data = framed([7], b"\xff")
+    assert wire.strip(data, KEY) == data
+
+
+@pytest.mark.parametrize(
+    ("data", "said"),
+    [
+        (bytes(1000), "no valid number"),
+        (b"\x80\x80\x80\x80\x10\x00", "no valid number"),
+        (b"\x08" + b"\xff" * 1000 + b"\x01", "a number runs past"),
+        (framed([6, 5, 1] * 400 + [7], framed([2], bytes(wire.LARGE))), "nested too deeply"),
+    ],
+    ids=["field 0", "field 2^29", "a long number", "nesting"],
+)
+def test_the_scan_stops_at_once_at_what_protobuf_would_refuse(data, said):
+    with pytest.raises(DecodeError, match=said):
+        wire.strip(data, KEY)
