@@ -25,7 +25,7 @@ def sum_of(node: Node, value: Value, addends: Sequence[Polynomial]) -> Value:
 
 
 def guarded_sum(context: Context, node: Node, value: Value, addends: Sequence[Polynomial]) -> Value:
-    """As `sum_of`, but a tiny number that is added to a deviation becomes a guard."""
+    """A sum of polynomials, in which a tiny number that is added to a deviation is a guard."""
     total = sum_of(node, value, addends)
     epsilon = total.polynomial.get(poly.UNIT, 0)
     if epsilon <= 0 or len(total.polynomial) != 2:

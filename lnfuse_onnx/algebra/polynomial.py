@@ -328,9 +328,14 @@ def degree(monomial: Monomial) -> float:
     return next((times for item, times in monomial if isinstance(item, Input)), 0)
 
 
+def means(monomials: Iterable[Monomial]) -> list[Mean]:
+    """Every mean, at any depth."""
+    return [item for item in atoms(monomials) if isinstance(item, Mean)]
+
+
 def moments(monomials: Iterable[Monomial]) -> list[Mean]:
     """The means of x² or a higher power, at any depth."""
-    return [item for item in atoms(monomials) if isinstance(item, Mean) and degree(item.of) >= 2]
+    return [mean for mean in means(monomials) if degree(mean.of) >= 2]
 
 
 def leading_factor(polynomial: Polynomial) -> Polynomial | None:

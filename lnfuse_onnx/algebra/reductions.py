@@ -9,6 +9,7 @@ from ..base.dtypes import FLOAT
 from ..graph import ops
 from ..graph.errors import Unreadable, Unsupported, Varies
 from ..graph.graph import Node
+from ..graph.node import einsum_terms
 from ..graph.sizes import unrounded
 from ..infer import products
 from ..infer.shapes import reduced_axes
@@ -144,14 +145,12 @@ def _einsum_axes(einsum: Node) -> list[int]:
     There every operand has the same letters, none of them twice, and the result keeps their order.
     """
     try:
-        equation = einsum.attribute("equation", b"").decode(errors="replace")
+        (first, *others), result, is_named = einsum_terms(einsum)
     except Unreadable:
         return []
-    operands, arrow, result = equation.replace(" ", "").partition("->")
-    first, *others = operands.split(",")
-    if not arrow or any(other != first for other in others):
+    if not is_named or any(other != first for other in others):
         return []
-    letters = first.removeprefix("...")
+    letters = first.removeprefix(".")
     if "." in letters or len(set(letters)) != len(letters):
         return []
     if result != "".join(letter for letter in first if letter in result):

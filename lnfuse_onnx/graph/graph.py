@@ -281,7 +281,7 @@ class Graph:
 
     @property
     def is_editable(self) -> bool:
-        """False for a training graph, and for lnfuse's own function, which is one operator."""
+        """Whether it may be edited: it is no training graph, and not lnfuse's own function."""
         return self.key[:1] != ("training",) and self.root.key[:2] != ("function", OWN_DOMAIN)
 
     def scope_of(self, name: str) -> Graph | None:

@@ -1,4 +1,4 @@
-"""Check the axes and lists that a node names, and raise `Malformed` for impossible ones."""
+"""Read the axes, lists and equations that a node names. Impossible ones raise `Malformed`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Sized
 from .errors import Malformed
 from .graph import Node, data_inputs
 
-__all__ = ["Node", "axis_index", "data_inputs", "permutation", "same_length"]
+__all__ = ["Node", "axis_index", "data_inputs", "einsum_terms", "permutation", "same_length"]
 
 
 def axis_index(axis: int, rank: int) -> int:
@@ -32,3 +32,20 @@ def same_length(what: str, *lists: Sized) -> None:
     """Require lists that a node pairs up, such as a Slice's starts and ends, to be equally long."""
     if len(set(map(len, lists))) > 1:
         raise Malformed(f"the {what} differ in length")
+
+
+def einsum_terms(node: Node) -> tuple[list[str], str, bool]:
+    """The labels of each of an Einsum's inputs, those of its output, and whether it names those.
+
+    The ellipsis is one label, ".". An output that is not named has it first, and then the letters
+    that come once, sorted.
+    """
+    equation = node.attribute("equation", b"").decode(errors="replace").replace(" ", "")
+    left, arrow, output = equation.replace("...", ".").partition("->")
+    terms = left.split(",")
+    if len(terms) != len(node.inputs) or "." in equation.replace("...", ""):
+        raise Malformed("its equation does not fit its inputs")
+    if not arrow:
+        once = sorted(label for label in left if label.isalpha() and left.count(label) == 1)
+        output = ("." if "." in left else "") + "".join(once)
+    return terms, output, bool(arrow)

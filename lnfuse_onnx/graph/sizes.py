@@ -20,7 +20,7 @@ _serial = itertools.count()
 
 @dataclass(frozen=True, slots=True)
 class Size:
-    """factor · ∏ symbol^power. Arithmetic whose result has no such form gives None."""
+    """A run-time length, factor · ∏ symbol^power. Arithmetic with no such result gives None."""
 
     factor: int | Fraction
     powers: tuple[tuple[str, int], ...]
@@ -114,9 +114,7 @@ def symbols(dims: Iterable[Any]) -> list[str]:
 
 def substitute(dim: Any, lengths: Mapping[str, Any]) -> Any:
     """A length, with those of its symbols that are in `lengths` replaced."""
-    if not isinstance(dim, Size):
-        return dim
-    if not lengths:
+    if not isinstance(dim, Size) or not lengths:
         return dim
     if alone := dim.symbol:  # by far the commonest, and it needs no arithmetic
         length = lengths.get(alone, dim)

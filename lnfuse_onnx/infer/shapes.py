@@ -7,7 +7,6 @@ operators that norms are made of have functions here. Every other goes to `onnx_
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 
@@ -20,7 +19,7 @@ from ..graph.errors import Malformed, Unreadable
 from ..graph.facts import UNKNOWN, Fact
 from ..graph.folding import filler, integers, slices
 from ..graph.graph import Node
-from ..graph.node import axis_index, permutation, same_length
+from ..graph.node import axis_index, einsum_terms, permutation, same_length
 from ..graph.sizes import Dim, Shape, Size, product, quotient, static, unknown
 
 ShapeFunction = Callable[[Node, list[Fact]], Fact]
@@ -359,15 +358,9 @@ def _scaled_length(length: Dim, scale: float) -> Dim | None:
 def _einsum(node: Node, inputs: list[Fact]) -> Fact:
     """The fact of an Einsum's output. Each label, and `...`, has its inputs' broadcast length."""
     dtype = _any_type(inputs)
-    equation = node.attribute("equation").decode(errors="replace")
-    # From here on the ellipsis is one label, ".", which stands for any number of axes.
-    left, arrow, result = equation.replace(" ", "").replace("...", ".").partition("->")
-    if not arrow:
-        if left != left.lower():  # runtimes sort capitals differently
-            return Fact(dtype)
-        result = _implicit_result(left)
-    terms = left.split(",")
-    same_length("terms and the inputs", terms, inputs)
+    terms, result, is_named = einsum_terms(node)
+    if not is_named and any(term != term.lower() for term in terms):
+        return Fact(dtype)  # runtimes sort capitals differently
     spans: dict[str, list[Shape | None]] = {}
     for term, fact in zip(terms, inputs, strict=True):
         for label, span in _labelled(term, fact.shape):
@@ -380,12 +373,6 @@ def _einsum(node: Node, inputs: list[Fact]) -> Fact:
             return Fact(dtype)
         dims += span
     return Fact(dtype, tuple(dims))
-
-
-def _implicit_result(terms: str) -> str:
-    """The output's labels where there is no arrow: the ellipsis, then the lone letters, sorted."""
-    once = [label for label, count in Counter(terms).items() if count == 1 and label.isalpha()]
-    return ("." if "." in terms else "") + "".join(sorted(once))
 
 
 def _labelled(term: str, shape: Shape | None) -> list[tuple[str, Shape | None]]:

@@ -121,7 +121,7 @@ class Target:
         return operator
 
     def at_any_speed(self) -> Target:
-        """The target less its limits on speed, for float16, where a decomposed norm may overflow."""
+        """The target less its speed limits, for float16, where a decomposed norm may overflow."""
         limits = tuple(limit for limit in self.limits if limit.effect is not Effect.SLOWER)
         return replace(self, limits=limits)
 

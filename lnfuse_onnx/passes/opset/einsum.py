@@ -6,6 +6,7 @@ from functools import partial, reduce
 from typing import NamedTuple
 
 from ...graph.errors import Malformed
+from ...graph.node import einsum_terms
 from .edit import ConvertError, NodeEdit
 
 
@@ -28,26 +29,20 @@ def einsum(edit: NodeEdit) -> None:
 
 def _parsed(edit: NodeEdit) -> tuple[list[Term], str]:
     """The operands and the result's labels, with a label for each axis of an ellipsis."""
-    equation = edit.get("equation").decode(errors="replace").replace(" ", "")
-    left, arrow, wanted = equation.partition("->")
-    written, inputs = left.split(","), edit.node.inputs
-    if len(written) != len(inputs):
-        raise Malformed("its equation does not fit its inputs")
+    written, wanted, _ = einsum_terms(edit.node)
     terms, most = [], ""
     for index, labels in enumerate(written):
         rank = edit.fact(index).rank
-        if "..." in labels:
+        if "." in labels:
             if rank is None:
                 raise ConvertError("the rank of an input is unknown")
             # Counted from the end, as they broadcast, and in letters that no equation has.
-            extra = "".join(chr(0x100 + n) for n in reversed(range(rank - len(labels) + 3)))
-            labels, most = labels.replace("...", extra), max(most, extra, key=len)
+            extra = "".join(chr(0x100 + n) for n in reversed(range(rank - len(labels) + 1)))
+            labels, most = labels.replace(".", extra), max(most, extra, key=len)
         if rank not in (None, len(labels)):
             raise Malformed("its equation does not fit its inputs")
-        terms.append(Term(inputs[index], labels))
-    if not arrow:
-        wanted = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
-    wanted = wanted.replace("...", most)
+        terms.append(Term(edit.node.inputs[index], labels))
+    wanted = wanted.replace(".", most)
     if len(set(wanted)) < len(wanted) or set(wanted) - {c for term in terms for c in term.labels}:
         raise Malformed("its equation does not fit its inputs")
     return terms, wanted

@@ -13,8 +13,8 @@ the words of this package mean the following.
 - The *surroundings* are the affine, Casts, Transposes and Reshapes before and after a core.
 - An *extent* is a core with some of its surroundings *absorbed*, such as from input to y.
 - A *look-alike* divides x by something made from its moment, and yet is no norm.
-- A norm is *near* if a *guard*, such as a tiny floor, makes it differ on degenerate rows.
-- A norm is *open* if the rank of its input is unknown, so that only its last axes can be named.
+- A *guard*, such as a tiny floor, makes a norm differ from the operator on degenerate rows.
+- A norm is *unranked* if the rank of its input is unknown. Only its last axes can be named.
 
 `core.find_norms` goes from an anchor to cores: `candidates` proposes x, `proof` proves the formula,
 and `record` makes the `Norm`. `surroundings.extents` then grows it, by the steps of `affine`,

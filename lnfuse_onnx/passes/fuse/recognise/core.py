@@ -22,7 +22,7 @@ from .candidates import candidates, upstream
 from .norm import Norm
 from .proof import Proof, classify
 from .record import record
-from .unexplained import unexplained
+from .unexplained import LookAlike, unexplained
 
 REDUCTION = op(sorted(REDUCTIONS | ops.NORMALISERS | ops.PRODUCTS | {"Einsum"}), where=reduces)
 """The anchor of every norm: a node that takes a sum or a mean."""
@@ -36,14 +36,6 @@ _NEAR_LAYER_NORM = frozenset(
     | {"shape-unknown", "quantised-inside", "altered-inside", "axes-not-constant"}
 )
 """The refusals that tell why the RMSNorm of a difference is not the LayerNorm that it resembles."""
-
-
-class LookAlike(NamedTuple):
-    """Something that looks like a norm, between two tensors, and is none."""
-
-    source: str
-    output: str
-    refusal: Refusal
 
 
 class Finding(NamedTuple):
@@ -87,8 +79,8 @@ def _reported(
     """The look-alike to report at an anchor that has no centred norm."""
     if rms_norms:
         look_alikes = [item for item in look_alikes if _is_failed_layer_norm(item, rms_norms[0])]
-    elif not look_alikes and (last_resort := unexplained(anchor)):
-        return LookAlike(*last_resort)
+    elif not look_alikes:
+        return unexplained(anchor)
     return look_alikes[0] if look_alikes else None
 
 
@@ -106,10 +98,9 @@ def ends_norm(node: Node) -> bool:
 
 def _is_moment_of_x(value: Value) -> bool:
     """Whether this is a moment of x itself, and not of a norm further back."""
-    means = [item for item in poly.atoms(value.polynomial) if isinstance(item, poly.Mean)]
-    if poly.has_atom([mean.of for mean in means], poly.Power | poly.Function):
-        return False
-    return any(poly.degree(mean.of) >= 2 for mean in means)
+    averaged = [mean.of for mean in poly.means(value.polynomial)]
+    is_further_back = poly.has_atom(averaged, poly.Power | poly.Function)
+    return not is_further_back and bool(poly.moments(value.polynomial))
 
 
 def _follow(algebra: Algebra, anchor: Node) -> Finding:

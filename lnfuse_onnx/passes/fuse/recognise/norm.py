@@ -53,8 +53,7 @@ class Norm:
         return len(self.shape)
 
     def length(self, axis: int) -> Dim:
-        length = self.shape[axis]
-        return substitute(length, self.lengths) if self.lengths else length
+        return substitute(self.shape[axis], self.lengths)
 
     @property
     def transposed_shape(self) -> Shape:

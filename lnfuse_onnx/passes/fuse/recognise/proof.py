@@ -16,7 +16,15 @@ from typing import Any, NamedTuple
 
 from ....algebra import polynomial as poly
 from ....algebra.evaluate import Algebra
-from ....algebra.polynomial import Input, Length, Mean, Parameter, Polynomial, Power, has_atom
+from ....algebra.polynomial import (
+    Input,
+    Length,
+    Mean,
+    Parameter,
+    Polynomial,
+    Power,
+    has_atom,
+)
 from ....algebra.reductions import reduces
 from ....algebra.value import Value
 from ....base.dtypes import FLOAT, rounded
@@ -45,7 +53,7 @@ def classify(algebra: Algebra, value: Value, nodes: list[Node]) -> Proof | Refus
     if divisor is None:
         return _reversed(value, nodes[-1])
     root, exponent = divisor
-    if any(isinstance(item, Mean) and has_atom([item.of], Power) for item in poly.atoms(root.base)):
+    if has_atom((mean.of for mean in poly.means(root.base)), Power):
         return None  # a mean of roots, as in a global response norm, is no deviation
     if value.summed and _is_l2(value.polynomial, root):
         return None
@@ -105,8 +113,7 @@ def _is_l2(polynomial: Polynomial, root: Power) -> bool:
     That is another function, and no look-alike. As √Σx² is √N · √E[x²], its root has a factor
     of √N or 1/√N. In a norm the count makes up for that, and leaves a factor of 1.
     """
-    means = [item for item in poly.atoms(root.base) if isinstance(item, Mean)]
-    centred = any(poly.degree(mean.of) == 1 for mean in means)
+    centred = any(poly.degree(mean.of) == 1 for mean in poly.means(root.base))
     if centred and not has_atom(polynomial, Length):
         return False  # a LayerNorm with another scale
     for monomial, factor in (*polynomial.items(), *root.base.items()):
@@ -262,7 +269,7 @@ class _Prover:
     def axes(self, polynomial: Polynomial) -> Refusal | None:
         """Refuse unless every mean is over the axes of the moment."""
         outer = poly.moments(polynomial)[0].axes
-        others = {item.axes for item in poly.atoms(polynomial) if isinstance(item, Mean)} - {outer}
+        others = {mean.axes for mean in poly.means(polynomial)} - {outer}
         if not others:
             return None
         fewest = min(others, key=lambda axes: (len(axes), sorted(axes)))

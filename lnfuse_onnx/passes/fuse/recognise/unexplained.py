@@ -22,6 +22,14 @@ _LAYERS = ops.PRODUCTS | ops.MEASUREMENTS | {"ConvTranspose", "Einsum"}
 """The operators whose outputs are no longer a statistic."""
 
 
+class LookAlike(NamedTuple):
+    """Something that looks like a norm, between two tensors, and is none."""
+
+    source: str
+    output: str
+    refusal: Refusal
+
+
 class _Path(NamedTuple):
     """The path from the anchor to a node that computes on its statistic."""
 
@@ -34,8 +42,8 @@ class _Path(NamedTuple):
     """The first node on it that the algebra does not know."""
 
 
-def unexplained(anchor: Node) -> tuple[str, str, Refusal] | None:
-    """The source, the output and the refusal, if the root of the anchor's result divides data."""
+def unexplained(anchor: Node) -> LookAlike | None:
+    """The look-alike, if the root of the anchor's result divides data."""
     squared = _squared(anchor)
     if squared is None:
         return None
@@ -43,7 +51,7 @@ def unexplained(anchor: Node) -> tuple[str, str, Refusal] | None:
     for path, other in _divisions(anchor):
         shared = [name for name in _elementwise_sources(anchor.graph, other) if name in own]
         if shared:
-            return shared[0], path.node.outputs[0], _refusal(anchor, path)
+            return LookAlike(shared[0], path.node.outputs[0], _refusal(anchor, path))
     return None
 
 
