@@ -1,19 +1,21 @@
 """The searchable graph of one scope: the main graph, a subgraph or a function's body.
 
-A graph holds its nodes and a node holds its subgraphs, so the two classes are defined together.
+A graph holds its nodes and a node holds its subgraphs, and both refer to their model, so
+the three classes are defined together.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import onnx
 from onnx import helper
 
 from ..base.errors import damaged
-from ..base.protos import OWN_DOMAIN, STANDARD, FunctionKey, TensorReader, subgraphs
+from ..base.protos import OWN_DOMAIN, STANDARD, FunctionKey, TensorReader, functions_of, subgraphs
 from .errors import Malformed, Varies
 from .facts import UNKNOWN, Fact
 from .ops import MEASUREMENTS
@@ -24,22 +26,49 @@ from .sizes import Dim, Size, unknown
 _MALFORMED = "malformed::"
 
 
-class ModelIndex(Protocol):
-    """What the graphs of one model share. `Model` implements and documents these members."""
+class ModelIndex:
+    """What the graphs of one model share. Its subclass `Model` makes those graphs."""
 
-    proto: onnx.ModelProto
-    weights: TensorReader
-    functions: dict[FunctionKey, onnx.FunctionProto]
-    trained: set[str]
-    sometimes_one: set[str]
-    measured: set[str]
-    graphs: list[Graph]
     main: Graph
     bodies: dict[FunctionKey, Graph]
 
-    def new_name(self, wanted: str) -> str: ...
+    def __init__(self, proto: onnx.ModelProto, weights: TensorReader) -> None:
+        self.proto = proto
+        self.weights = weights
+        self.functions = functions_of(proto)
+        self.trained = {
+            binding.key
+            for info in proto.training_info
+            for binding in (*info.initialization_binding, *info.update_binding)
+        }
+        self.sometimes_one: set[str] = set()
+        """The symbols of the lengths that are 1 at some call, iteration or branch."""
+        self.measured: set[str] = set()
+        """The symbols of the dynamic lengths that new nodes read with a Shape."""
+        self.graphs: list[Graph] = []
 
-    def import_domain(self, domain: str, graph: Graph) -> None: ...
+    @cached_property
+    def _names(self) -> set[str]:
+        names: set[str] = set()
+        for graph in self.graphs:
+            names.update(graph.defined, (value.name for value in graph.proto.value_info))
+            names.update(node.proto.name for node in graph.nodes)
+        return names
+
+    def new_name(self, wanted: str) -> str:
+        """A name that no tensor or node in any scope has."""
+        name, number = wanted, len(self._names)
+        while name in self._names:
+            name, number = f"{wanted}_{number}", number + 1
+        self._names.add(name)
+        return name
+
+    def import_domain(self, domain: str, graph: Graph) -> None:
+        """Import version 1 of an operator domain, for the model and the function around `graph`."""
+        for holder in (self.proto, graph.root.proto):
+            if not isinstance(holder, onnx.GraphProto):
+                if all(entry.domain != domain for entry in holder.opset_import):
+                    holder.opset_import.add(domain=domain, version=1)
 
 
 class Node:

@@ -2,40 +2,26 @@
 
 from __future__ import annotations
 
-from functools import cached_property
-
 import onnx
 
 from ..base.errors import LnfuseError, damaged
 from ..base.limits import MAX_NESTING, MAX_NODES
-from ..base.protos import FunctionKey, TensorReader, functions_of, opset_of, subgraphs
-from .graph import Graph
+from ..base.protos import FunctionKey, TensorReader, opset_of, subgraphs
+from .graph import Graph, ModelIndex
 from .sizes import symbols
 
 
-class Model:
+class Model(ModelIndex):
     """An index over a ModelProto, which it edits in place."""
 
     def __init__(self, proto: onnx.ModelProto, weights: TensorReader) -> None:
-        self.proto = proto
-        self.weights = weights
-        self.functions = functions_of(proto)
+        super().__init__(proto, weights)
         self.opset = opset_of(proto.opset_import)
         _check_versions(proto, self.opset)
         self.size = count_nodes(proto.graph, self.functions)
         """The nodes that run: a function's body counts once for each call."""
-        self.trained = {
-            binding.key
-            for info in proto.training_info
-            for binding in (*info.initialization_binding, *info.update_binding)
-        }
-        self.sometimes_one: set[str] = set()
-        """The symbols of the lengths that are 1 at some call, iteration or branch."""
-        self.measured: set[str] = set()
-        """The symbols of the dynamic lengths that new nodes read with a Shape."""
-        self.graphs: list[Graph] = []
-        self.main: Graph = Graph(proto.graph, self, (), self.opset)
-        self.bodies: dict[FunctionKey, Graph] = {
+        self.main = Graph(proto.graph, self, (), self.opset)
+        self.bodies = {
             key: Graph(body, self, ("function", *key), opset_of(body.opset_import) or self.opset)
             for key, body in self.functions.items()
         }
@@ -54,29 +40,6 @@ class Model:
     def scopes(self) -> dict[tuple[str, ...], Graph]:
         """Each graph by its key, which is the same in every copy of the model."""
         return {graph.key: graph for graph in self.graphs}
-
-    @cached_property
-    def _names(self) -> set[str]:
-        names: set[str] = set()
-        for graph in self.graphs:
-            names.update(graph.defined, (value.name for value in graph.proto.value_info))
-            names.update(node.proto.name for node in graph.nodes)
-        return names
-
-    def new_name(self, wanted: str) -> str:
-        """A name that no tensor or node in any scope has."""
-        name, number = wanted, len(self._names)
-        while name in self._names:
-            name, number = f"{wanted}_{number}", number + 1
-        self._names.add(name)
-        return name
-
-    def import_domain(self, domain: str, graph: Graph) -> None:
-        """Import version 1 of an operator domain, for the model and the function around `graph`."""
-        for holder in (self.proto, graph.root.proto):
-            if not isinstance(holder, onnx.GraphProto):
-                if all(entry.domain != domain for entry in holder.opset_import):
-                    holder.opset_import.add(domain=domain, version=1)
 
     def drop_uncalled_functions(self, domain: str) -> None:
         called = [node.function for graph in self.graphs for node in graph.nodes]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from onnx import numpy_helper
@@ -21,7 +22,7 @@ _LEAST_FLOAT16 = 2.0**-24
 
 
 class Frame:
-    """Draws around a norm's operator, which a rule adds on `input`, `scale()` and `bias()`."""
+    """Draws what goes before and after a norm's operator, which a rule adds with `fused`."""
 
     def __init__(self, form: Form, sketch: Sketch, target: Target) -> None:
         self.plan, self.operator, self.dtype, self.changes = form
@@ -39,6 +40,12 @@ class Frame:
         if Change.CENTRED_FIRST in self.changes:
             sketch.written_for = max(sketch.graph.opset, self.operator.opset)
             self.input = sketch.op("Sub", self.input, sketch.mean(self.input, range(self.axis, 0)))
+
+    def fused(self, *data: str, **attributes: Any) -> str:
+        """Add the operator on `data`, or else on `input`, with its affine and its epsilon."""
+        affine = [self.scale(), self.bias()] if self.norm.centred else [self.scale()]
+        inputs = (*(data or [self.input]), *affine)
+        return self.sketch.fused(self.operator, *inputs, epsilon=self.epsilon, **attributes)
 
     def scale(self) -> str:
         return self._affine(self.plan.scale, "scale")

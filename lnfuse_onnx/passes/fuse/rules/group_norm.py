@@ -16,7 +16,7 @@ from ....targets.target import INSTANCE_NORM, Operator
 from ..emit.frame import Frame
 from ..emit.plan import Plan, best, per_channel
 from ..recognise.norm import Norm
-from . import instance_norm, norms
+from . import norms
 from .protocol import Memo, Proposal
 
 ANCHOR = norms.ANY_NORM
@@ -58,12 +58,8 @@ def _groupings(norm: Norm, core: Norm) -> Iterator[Plan | None]:
 
 
 def emit(frame: Frame) -> str:
-    operator = frame.operator
-    if operator is INSTANCE_NORM:
-        return instance_norm.emit(frame)
+    if frame.operator is INSTANCE_NORM:
+        return frame.fused()
     # Unlike the other operators, this one narrows float64 to float32 unless it is told not to.
     stash = DOUBLE if frame.dtype == DOUBLE else None
-    operands = (frame.input, frame.scale(), frame.bias())
-    return frame.sketch.fused(
-        operator, *operands, num_groups=frame.plan.groups, epsilon=frame.epsilon, stash_type=stash
-    )
+    return frame.fused(num_groups=frame.plan.groups, stash_type=stash)

@@ -75,5 +75,4 @@ def _scaled_by_channel(plan: Plan) -> bool:
 
 
 def emit(frame: Frame) -> str:
-    operands = (frame.input, frame.scale(), frame.bias())
-    return frame.sketch.fused(frame.operator, *operands, epsilon=frame.epsilon)
+    return frame.fused()

@@ -26,7 +26,5 @@ def propose(match: Match, memo: Memo) -> Iterator[Proposal | Mismatch]:
 
 
 def emit(frame: Frame) -> str:
-    special = {_MMDEPLOY: {"affine": 1}, INSTANCE_NORM: {}}
-    attributes = special.get(frame.operator, {"axis": frame.axis})
-    operands = (frame.input, frame.scale(), frame.bias())
-    return frame.sketch.fused(frame.operator, *operands, epsilon=frame.epsilon, **attributes)
+    special: dict[Operator, dict[str, int]] = {_MMDEPLOY: {"affine": 1}, INSTANCE_NORM: {}}
+    return frame.fused(**special.get(frame.operator, {"axis": frame.axis}))

@@ -28,10 +28,6 @@ def propose(match: Match, memo: Memo) -> Iterator[Proposal]:
 
 
 def emit(frame: Frame) -> str:
-    operator = frame.operator
     # Inside a function, onnxruntime's own operator crashes it unless stash_type is given.
-    stash = FLOAT if operator.op == ops.SIMPLIFIED_NORM else None
-    operands = (frame.input, frame.scale())
-    return frame.sketch.fused(
-        operator, *operands, axis=frame.axis, epsilon=frame.epsilon, stash_type=stash
-    )
+    stash = FLOAT if frame.operator.op == ops.SIMPLIFIED_NORM else None
+    return frame.fused(axis=frame.axis, stash_type=stash)

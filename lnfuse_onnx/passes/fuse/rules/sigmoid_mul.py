@@ -60,5 +60,4 @@ def _gated(norm: Norm) -> tuple[Plan, str] | None:
 
 def _emit(frame: Frame) -> str:
     frame.sketch.function(onnx.parser.parse_function(_BODY))
-    operands = (frame.input, frame.scale(), frame.bias())
-    return frame.sketch.fused(frame.operator, *operands, axis=frame.axis, epsilon=frame.epsilon)
+    return frame.fused(axis=frame.axis)

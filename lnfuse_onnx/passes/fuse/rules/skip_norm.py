@@ -85,11 +85,9 @@ def _is_sum_needed(norm: Norm) -> bool:
 
 
 def _emit(addends: Addends, keeps_sum: bool, frame: Frame) -> str:
-    centred, total = frame.norm.centred, frame.norm.source
-    affine = [frame.scale(), frame.bias()] if centred else [frame.scale()]
+    total, result = frame.norm.source, frame.fused(*addends)
     if frame.sketch.reads(total):  # to measure it, before the operator has made it
         raise Declined("target-unsupported", "its last axis is dynamic", "a known length")
-    result = frame.sketch.fused(frame.operator, *addends, *affine, epsilon=frame.epsilon)
     if keeps_sum:
         frame.sketch.add_outputs("", "", total)
     return result
