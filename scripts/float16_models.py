@@ -1,142 +1,167 @@
 #!/usr/bin/env python3
-"""Export published models with real inputs, and judge lnfuse's float16 on them.
+"""Export published models with real inputs, and judge their conversions to float16.
 
-An export is FOLDER/NAME/model.onnx, at opset 14, beside the folders samples/ and held-out/.
-It needs torch and transformers; images need scikit-image, and sound needs scipy and espeak-ng.
-float16_samples.py says what the inputs are.
+An export is FOLDER/NAME/model.onnx, beside the folders samples/ and held-out/. It needs torch and
+optimum-onnx. Images need scikit-image and timm, speech needs scipy and espeak-ng, and Piper needs
+piper-tts. float16_catalogue.py lists the models, and what each conversion must reach.
 
---judge needs only lnfuse[webgpu] and an adapter. It checks and converts each export on its samples,
-and runs the converted file on WebGPU, with the optimiser on, on the inputs that were held out.
+--judge needs only lnfuse[webgpu] and an adapter; AutoCast needs nvidia-modelopt[onnx] as well.
+It converts each export on its samples to FOLDER/NAME/CONVERTER.onnx, and takes the task's own
+metric on WebGPU, on the inputs that were held out. The time is the conversion's, as a multiple of
+one float32 run over the samples. It exits 1 if any row misses its aim.
 """
 
 import argparse
 import sys
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
 
-import exports
+import float16_measures as measures
 import numpy as np
 import onnx
-from float16_samples import images, speech, text
+from float16_catalogue import MODELS, Published
+from float16_converters import CONVERTERS, Conversion, Report
+from float16_metrics import Run, Score
 
-import lnfuse_onnx
-from lnfuse_onnx.execute.protocol import SessionSettings
-from lnfuse_onnx.execute.session import Session
+COLUMNS = ["model", "converter", "verdict", "on WebGPU", "weights in float16"]
+COLUMNS += ["MatMuls in float16", "size", "trials", "time", "aim"]
+MOST_TRIALS = 200
 
-LEAST_COSINE, LEAST_SHARE, LARGEST_SIZE = 0.999, 0.9, 0.6
-SECONDS = 1800  # a software driver is slow
-
-
-class Published(NamedTuple):
-    repository: str
-    shapes: dict[str, list[int]] = exports.TEXT
-    inputs: Callable[[str, str], list[Any]] = text
-    opset: int | None = None
-    """What the check needs to fuse the model's norms."""
-
-
-MODELS = {
-    "minilm": Published("sentence-transformers/all-MiniLM-L6-v2"),
-    "t5-small": Published("google-t5/t5-small", opset=23),
-    "flan-t5-small": Published("google/flan-t5-small", opset=23),
-    "distilgpt2": Published("distilbert/distilgpt2"),
-    "dinov2": Published("facebook/dinov2-small", exports.IMAGE, images),
-    "whisper": Published("openai/whisper-tiny", {"input_features": [1, 80, 3000]}, speech),
-}
+Row = dict[str, str]
 
 
 def export(model: Published, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    model.write(model.origin, folder / "model.onnx")
+    names = [value.name for value in onnx.load(folder / "model.onnx").graph.input]
     for part in ("samples", "held-out"):
-        (folder / part).mkdir(parents=True, exist_ok=True)
-        for number, sample in enumerate(model.inputs(model.repository, part)):
-            np.savez(folder / part / f"{number}.npz", **{key: sample[key] for key in model.shapes})
-    network = exports.load(model.repository)
-    if network.config.is_encoder_decoder:
-        network = network.encoder
-    exports.export(network, model.shapes, folder / "model.onnx")
+        (folder / part).mkdir(exist_ok=True)
+        for number, sample in enumerate(model.inputs(model.origin, part)):
+            np.savez(folder / part / f"{number}.npz", **{name: sample[name] for name in names})
 
 
-def float16_report(*paths: Path, **options: Any) -> dict[str, Any]:
-    try:
-        return lnfuse_onnx.fuse_file(*paths, **options).report["float16"]
-    except lnfuse_onnx.VerificationError as error:
-        if not (error.report or {}).get("float16"):  # another check failed
-            raise
-        return error.report["float16"]
-
-
-def cosines(original: Path, converted: Path, held_out: Path) -> Iterator[float]:
-    """One for each output of each sample. It is NaN where an output is not finite."""
-    settings = SessionSettings(folder=str(original.parent))
-    reference = Session(original.read_bytes(), "cpu", settings, SECONDS)
-    on_gpu = Session(converted.read_bytes(), "webgpu", settings._replace(optimise=True), SECONDS)
-    for path in sorted(held_out.glob("*.npz")):
-        feeds = dict(np.load(path))
-        for pair in zip(reference.run(feeds, SECONDS), on_gpu.run(feeds, SECONDS), strict=True):
-            wanted, got = (array.astype(np.float64).ravel() for array in pair)
-            yield wanted @ got / (np.linalg.norm(wanted) * np.linalg.norm(got))
-
-
-def float16_share(path: Path) -> float:
-    """The share of the MatMul and Gemm nodes whose result is float16, by ONNX's own inference."""
-    graph = onnx.shape_inference.infer_shapes(onnx.load(path)).graph
-    values = [*graph.value_info, *graph.output]
-    types = {value.name: value.type.tensor_type.elem_type for value in values}
-    products = [node.output[0] for node in graph.node if node.op_type in ("MatMul", "Gemm")]
-    return sum(types.get(name) == onnx.TensorProto.FLOAT16 for name in products) / len(products)
-
-
-def judge(model: Published, folder: Path) -> bool:
-    """Print the model's row, and say whether its conversion is good enough."""
-    original, converted, samples = folder / "model.onnx", folder / "half.onnx", folder / "samples"
-    check = float16_report(original, float16="check", inputs=samples, opset=model.opset)
+def judge(model: Published, folder: Path, converter: str) -> Row:
+    """Convert the export in the folder, and give the cells of its row."""
+    original, converted = folder / "model.onnx", folder / f"{converter}.onnx"
+    job = Conversion(original, converted, folder / "samples", model.options, model.opset)
+    one_run = measures.seconds_of_a_run(original, measures.read_feeds(job.samples))
     converted.unlink(missing_ok=True)
-    conversion = float16_report(original, converted, float16="convert", inputs=samples)
-    errors = [shown(check["error"][when]) for when in ("before", "after")]
-    verdicts = [folder.name, check["verdict"], *errors, conversion["verdict"]]
+    start = time.perf_counter()
+    try:
+        report = CONVERTERS[converter](job)
+    except Exception as error:  # a converter's failure is a result, and the table goes on
+        return {"verdict": f"fails: {one_line(error)}", "aim": "missed"}
+    seconds = time.perf_counter() - start
+    row = report_cells(report) | {"time": f"{seconds / one_run:.0f}× ({seconds:.0f} s)"}
     if not converted.exists():
-        print_row(*verdicts, "not written", "", "")
-        return False
-    cosine = np.min(list(cosines(original, converted, folder / "held-out")))
-    share, size = float16_share(converted), converted.stat().st_size / original.stat().st_size
-    print_row(*verdicts, f"{cosine:.6f}", f"{share:.0%}", f"{size:.2f}")
-    return bool(cosine >= LEAST_COSINE and share >= LEAST_SHARE and size <= LARGEST_SIZE)
+        return row | {"on WebGPU": "not written", "aim": "missed"}
+
+    score = score_on_webgpu(model, job, folder / "held-out")
+    written = onnx.load(converted)
+    weights, matmuls = measures.weights_in_float16(written), measures.matmuls_in_float16(written)
+    size = converted.stat().st_size / original.stat().st_size
+    reached = {
+        "metric": score.passed,
+        "weights": weights >= model.aim.weights,
+        "MatMuls": (matmuls or 0) >= model.aim.matmuls,
+        "size": size <= model.aim.size,
+        "trials": (report.get("trials") or 0) <= MOST_TRIALS,
+    }
+    missed = [aim for aim, holds in reached.items() if not holds]
+    return row | {
+        "on WebGPU": score.text,
+        "weights in float16": f"{weights:.1%}",
+        "MatMuls in float16": "" if matmuls is None else f"{matmuls:.0%}",
+        "size": f"{size:.2f}",
+        "aim": f"missed: {', '.join(missed)}" if missed else "reached",
+    }
 
 
-def shown(error: float | None) -> str:
-    return "not finite" if error is None else f"{error:.1e}"
+def score_on_webgpu(model: Published, job: Conversion, held_out: Path) -> Score:
+    """The task's metric of the converted file, if that runs and stays finite."""
+    samples = measures.read_feeds(held_out)
+    expected = measures.run_on_cpu(job.original, samples)
+    try:
+        got = measures.run_on_webgpu(job.converted, samples)
+    except Exception as error:  # onnxruntime's errors have no common base
+        return Score(f"does not run: {one_line(error)}", False)
+    runs = [Run(*each) for each in zip(samples, expected, got, strict=True)]
+    if not_finite := sum(not run.is_finite() for run in runs):
+        return Score(f"not finite on {not_finite} of {len(runs)} inputs", False)
+    return model.metric(runs)
 
 
-def print_row(*cells: str) -> None:
+def report_cells(report: Report) -> Row:
+    """lnfuse's verdict with its errors before and after, and the trials of its search."""
+    if not report:
+        return {}
+    errors = [report["error"][when] for when in ("before", "after")]
+    before, after = ("not finite" if error is None else f"{error:.1e}" for error in errors)
+    verdict = f"{report['verdict']}: {before} → {after}"
+    return {"verdict": verdict, "trials": str(report.get("trials", ""))}
+
+
+def one_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split()):.200}".replace("|", "\\|")
+
+
+def print_row(cells: Iterable[str]) -> None:
     print(f"| {' | '.join(cells)} |", flush=True)
 
 
-def main() -> int:
+def print_table(arguments: argparse.Namespace) -> bool:
+    """Print a row for each model and converter, and say whether all reach their aims."""
+    print_row(COLUMNS)
+    print_row("---" for _ in COLUMNS)
+    reached = True
+    for name in arguments.names:
+        model = MODELS[name]
+        if arguments.tolerance is not None:
+            model = model._replace(options=model.options | {"tolerance": arguments.tolerance})
+        for converter in arguments.converter or ["lnfuse"]:
+            row = {"model": name, "converter": converter}
+            row |= judge(model, arguments.folder / name, converter)
+            print_row(row.get(column, "") for column in COLUMNS)
+            reached &= row["aim"] == "reached"
+    return reached
+
+
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--judge", action="store_true", help="judge the exports in FOLDER")
+    parser.add_argument(
+        "--converter",
+        action="append",
+        choices=CONVERTERS,
+        help="one to judge, repeatable; lnfuse by default. block-list is onnxruntime's converter "
+        "with the keep_float32 of lnfuse's check",
+    )
+    parser.add_argument("--tolerance", metavar="T", type=float, help="is passed on to lnfuse")
     parser.add_argument("folder", metavar="FOLDER", type=Path)
     parser.add_argument("names", metavar="NAME", nargs="*", help=f"of {', '.join(MODELS)}")
-    arguments = parser.parse_args()
-    folder, names = arguments.folder, arguments.names or list(MODELS)
-    for name in names:
+    arguments = parser.parse_intermixed_args()
+    arguments.names = arguments.names or list(MODELS)
+    for name in arguments.names:
         if name not in MODELS:
             parser.error(f"there is no model '{name}'; choose from {', '.join(MODELS)}")
-        if arguments.judge and not (folder / name / "model.onnx").exists():
-            parser.error(f"{folder} has no export of {name}; run without --judge first")
-    if not arguments.judge:
-        for name in names:
-            export(MODELS[name], folder / name)
-            print(f"exported {folder / name}", flush=True)
-        return 0
-    columns = ["model", "check", "error before", "error after", "conversion"]
-    columns += ["lowest cosine", "MatMuls in float16", "size"]
-    print_row(*columns)
-    print_row(*["---"] * len(columns))
-    good = [judge(MODELS[name], folder / name) for name in names]
-    return 0 if all(good) else 1
+        if arguments.judge and not (arguments.folder / name / "model.onnx").exists():
+            parser.error(f"{arguments.folder} has no export of {name}; run without --judge first")
+    if arguments.judge and measures.webgpu_device() is None:
+        parser.error("there is no WebGPU adapter; software_gpu.sh sets one up")
+    return arguments
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    if arguments.judge:
+        return 0 if print_table(arguments) else 1
+    for name in arguments.names:
+        export(MODELS[name], arguments.folder / name)
+        print(f"exported {arguments.folder / name}", flush=True)
+    return 0
 
 
 if __name__ == "__main__":
