@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx
-from lnfuse_onnx.verify.site.elsewhere import WORKING
 from onnx import helper
 from synthetic import Net
 
@@ -19,6 +18,7 @@ from lnfuse_onnx.base import protos
 from lnfuse_onnx.base.dtypes import FLOAT, FLOAT16
 from lnfuse_onnx.base.providers import PROVIDERS
 from lnfuse_onnx.compare.distance import overall_error
+from lnfuse_onnx.compare.tolerances import WORKING
 from lnfuse_onnx.execute import placement, support
 from lnfuse_onnx.execute.protocol import Feeds, SessionSettings, Unrunnable
 from lnfuse_onnx.execute.session import Session
@@ -50,7 +50,7 @@ class Run(NamedTuple):
         if before.fault:
             return None
         if before.off_device < self.off_device:
-            return placement.moved_off(self.off_device - before.off_device, "the device")
+            return f"{', '.join(sorted(self.off_device - before.off_device))} ran on the CPU"
         return self.fault
 
 

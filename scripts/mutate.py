@@ -175,6 +175,7 @@ class Runner:
         import _switches
 
         self.switches, self.mutants, self.arguments = _switches, mutants, arguments
+        self.sound: set[pytest.Item] = set()
         known = arguments.results.exists()
         self.outcomes: dict[str, str] = json.loads(arguments.results.read_text()) if known else {}
 
@@ -222,11 +223,22 @@ class Runner:
             if start < self.arguments.seconds
         }
         results = self.run(chosen, index)
-        if results and not results[-1].passed:
-            return f"killed by {tests[len(results) - 1].nodeid}"
-        if len(results) < len(chosen):
-            return f"killed by a hang or a crash in {tests[len(results)].nodeid}"
-        return f"survived: {len(chosen)} of {len(tests)} tests ran"
+        passed = sum(result.passed for result in results)
+        if passed == len(chosen):
+            return f"survived: {len(chosen)} of {len(tests)} tests ran"
+        killer = tests[passed]
+        if not self.passes_alone(killer):
+            print(f"left out, as it fails by itself with no mutant: {killer.nodeid}")
+            del baseline[killer]
+            return self.judge(index, baseline)
+        how = "" if len(results) > passed else "a hang or a crash in "
+        return f"killed by {how}{killer.nodeid}"
+
+    def passes_alone(self, item: pytest.Item) -> bool:
+        """Whether a test passes with no mutant, and with no other test before it."""
+        if item not in self.sound and any(result.passed for result in self.run({item: 0}, None)):
+            self.sound.add(item)
+        return item in self.sound
 
     def run(self, timeouts: dict[pytest.Item, float], mutant: int | None) -> list[Result]:
         """Run the tests in a fork, and give the results of those that ended."""

@@ -7,7 +7,9 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import onnx
 import pytest
@@ -152,7 +154,8 @@ def test_two_runs_that_chose_one_name_for_their_data(name, before, tmp_path, out
 
 def test_a_commit_waits_for_the_one_in_progress(monkeypatch, source, out):
     waiting = threading.Event()
-    monkeypatch.setattr(commit.time, "sleep", lambda seconds: waiting.set())
+    clock = SimpleNamespace(monotonic=time.monotonic, sleep=lambda seconds: waiting.set())
+    monkeypatch.setattr(commit, "time", clock)  # the worker's deadline needs the real one
     other = threading.Thread(target=lambda: lnfuse_onnx.fuse_file(source, out, verify="none"))
     with commit.locked(out.parent):
         other.start()

@@ -94,6 +94,11 @@ def test_a_small_external_tensor_stays_external_when_cast(weights):
     np.testing.assert_array_equal(weights.read(made), np.float16(DATA[:4]), strict=True)
 
 
+def test_a_small_embedded_tensor_stays_in_the_model_when_cast(weights):
+    weights.cast(made := numpy_helper.from_array(DATA), T.FLOAT16)
+    np.testing.assert_array_equal(numpy_helper.to_array(made), np.float16(DATA), strict=True)
+
+
 def test_large_tensors_in_memory_are_cast_one_by_one(weights):
     made = [numpy_helper.from_array(np.full(1000, value, np.float32)) for value in (1, 2)]
     for each in made:
