@@ -10,7 +10,7 @@ from onnx import helper
 from ..base.dtypes import DOUBLE, FLOAT
 from ..graph import ops
 from ..graph.build import Builder
-from ..graph.node import Node
+from ..graph.graph import Node
 
 
 def is_norm(node: Node) -> bool:

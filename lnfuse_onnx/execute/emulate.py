@@ -16,9 +16,8 @@ from onnx import inliner, numpy_helper
 from ..base import protos
 from ..base.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, FLOATS, numpy_type
 from ..graph.build import Builder
-from ..graph.graph import Graph
+from ..graph.graph import Graph, Node
 from ..graph.model import Model
-from ..graph.node import Node
 from ..infer.inference import infer
 from . import definitions
 

@@ -9,8 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from .graph import Graph
-from .node import Node
+from .graph import Graph, Node
 
 
 class Builder:

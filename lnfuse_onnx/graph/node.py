@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Sized
 
 from .errors import Malformed
-from .graph import Node, data_inputs
-
-__all__ = ["Node", "axis_index", "data_inputs", "einsum_terms", "permutation", "same_length"]
+from .graph import Node
 
 
 def axis_index(axis: int, rank: int) -> int:

@@ -11,9 +11,8 @@ import numpy as np
 from ..base.dtypes import Array
 from ..base.protos import function_key
 from ..execute.protocol import Feeds
-from ..graph.graph import Graph
+from ..graph.graph import Graph, Node
 from ..graph.model import Model
-from ..graph.node import Node
 from .made_up import InputMaker
 
 _MOST_LANDMARKS = 4

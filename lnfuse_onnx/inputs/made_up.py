@@ -14,8 +14,8 @@ from onnx import TensorProto
 from ..base.dtypes import BOOL, FLOATS, Array, numpy_type
 from ..base.limits import MAX_GENERATED, MAX_RANK
 from ..execute.protocol import Feeds, Unrunnable
+from ..graph.graph import Node
 from ..graph.model import Model
-from ..graph.node import Node
 from ..graph.ops import CASTS, RESHAPES
 from ..graph.site import Boundary
 from ..graph.sizes import substitute

@@ -14,8 +14,8 @@ from typing import Any
 
 import onnx
 
+from ..graph.graph import Node
 from ..graph.model import Model
-from ..graph.node import Node
 from ..graph.site import Site
 from ..reference.samples import Reference
 from ..targets.target import Target

@@ -11,8 +11,8 @@ import onnx
 from ..base.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, FLOATS, ULP
 from ..base.protos import clone
 from ..graph.build import Builder
+from ..graph.graph import Node
 from ..graph.model import Model
-from ..graph.node import Node
 from ..graph.site import Boundary
 from ..infer.splice import splice
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from ..base.codes import REMEDIES
 from ..base.protos import functions_of
 from ..base.words import first_of
+from ..graph.graph import Node
 from ..graph.model import count_nodes
-from ..graph.node import Node
 from ..graph.site import Refusal, Site
 from ..passes.rewrite import Float16Models, Rewrite
 from ..verify.outcome import Outcome

@@ -15,9 +15,8 @@ from ...execute.protocol import Unrunnable
 from ...execute.runner import Runner
 from ...files.weights import Weights
 from ...graph import folding
-from ...graph.graph import Graph, Tensor
+from ...graph.graph import Graph, Node, Tensor
 from ...graph.model import Model
-from ...graph.node import Node
 from ...reference.samples import Reference
 from . import masks
 from .peak_probes import with_peak_probes

@@ -17,9 +17,8 @@ from ...base.protos import OWN_DOMAIN, function_key
 from ...files.weights import Weights
 from ...graph import folding
 from ...graph.build import Builder
-from ...graph.graph import Graph, Tensor
+from ...graph.graph import Graph, Node, Tensor
 from ...graph.model import Model
-from ...graph.node import Node
 from . import masks
 from .calibrate import Ranges
 from .operands import takes_any_type, tied

@@ -13,9 +13,8 @@ from ...base.dtypes import FLOAT, FLOAT16, Array
 from ...base.limits import LARGEST_FLOAT16
 from ...base.protos import function_key
 from ...graph import ops
-from ...graph.graph import Tensor
+from ...graph.graph import Node, Tensor
 from ...graph.model import Model
-from ...graph.node import Node
 
 CLIPPED = LARGEST_FLOAT16 / 2
 """What a mask becomes. Two of them can be added, and a padded row stays finite."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ...base.dtypes import FLOAT, FLOAT16
 from ...base.protos import is_random
 from ...graph import ops
-from ...graph.node import Node
+from ...graph.graph import Node
 from ...graph.schemas import formal_at, schema_of
 
 _OF_ONE_TYPE = {ops.LAYER_NORM, ops.SIMPLIFIED_NORM, ops.GATED_NORM}

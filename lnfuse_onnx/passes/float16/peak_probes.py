@@ -16,9 +16,8 @@ from onnx import helper
 from ...base.dtypes import FLOAT, FLOAT16
 from ...base.protos import clone, function_key
 from ...graph.build import Builder
-from ...graph.graph import Graph, Tensor
+from ...graph.graph import Graph, Node, Tensor
 from ...graph.model import Model
-from ...graph.node import Node
 
 
 class _Vector(NamedTuple):

@@ -8,8 +8,8 @@ from typing import Any
 import onnx
 
 from ...base.limits import LARGEST_FLOAT16
+from ...graph.graph import Node
 from ...graph.model import Model
-from ...graph.node import Node
 from . import choice
 from .calibrate import Ranges
 

@@ -12,7 +12,7 @@ from itertools import dropwhile
 from ...base.dtypes import DOUBLE, FLOAT, FLOATS, narrowest, promoted, type_name
 from ...execute.definitions import is_norm
 from ...graph import ops
-from ...graph.node import Node
+from ...graph.graph import Node
 from ...inputs.site_values import Case
 from .cut import Cut
 from .runner import CutRunner

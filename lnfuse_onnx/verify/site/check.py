@@ -16,9 +16,8 @@ from ...base.words import first_of
 from ...execute.context import Context
 from ...execute.protocol import Unrunnable
 from ...graph import folding
-from ...graph.graph import Tensor
+from ...graph.graph import Node, Tensor
 from ...graph.model import Model
-from ...graph.node import Node
 from ...graph.site import Boundary, Site, free_inputs
 from ...inputs.site_shapes import Sizing, Trial, trials
 from ..outcome import FAILED, INCONCLUSIVE, PASSED, SKIPPED, Outcome, worst

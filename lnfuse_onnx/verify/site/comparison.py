@@ -18,7 +18,7 @@ from ...execute.definitions import is_norm
 from ...execute.emulate import ALL_FLOAT32, ALL_FLOAT64, EXACT_NORMS, OWN, Precision
 from ...execute.placement import off_device
 from ...execute.protocol import Unrunnable
-from ...graph.node import Node
+from ...graph.graph import Node
 from ...graph.site import Boundary
 from ...inputs import site_values
 from ...inputs.site_shapes import Sizing

@@ -11,8 +11,8 @@ from ...base.dtypes import FLOATS
 from ...base.protos import STANDARD, FunctionKey, runnable_ir
 from ...execute.emulate import Precision, emulate
 from ...execute.stand_ins import add_stand_ins
+from ...graph.graph import Node
 from ...graph.model import Model
-from ...graph.node import Node
 from .cut import Cut
 
 
