@@ -9,17 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..base.dtypes import (
-    FLOAT,
-    FLOAT16,
-    FLOATS,
-    LEAST_NORMAL,
-    Array,
-    numpy_type,
-)
+from ..base.dtypes import FLOAT, FLOAT16, FLOATS, LEAST_NORMAL, Array, numpy_type
 from ..execute.emulate import OWN, Precision
 from ..execute.protocol import Unrunnable
-from ..inputs.site_values import ORDINARY, Case
 from .distance import are_alike, mismatch, plain_errors, pooled_error
 
 Results = list[list[Any]]
@@ -27,9 +19,10 @@ Results = list[list[Any]]
 
 
 class Run(NamedTuple):
-    case: Case
     reference: Results
     result: Results | Unrunnable
+    is_stress: bool
+    """Whether the inputs may lie outside the original's domain, as with 0/0."""
 
 
 class SiteMeasure:
@@ -49,8 +42,8 @@ class SiteMeasure:
         return pooled_error(*self._comparable(run, precision), self._floor)
 
     def errors(self, runs: Sequence[Run]) -> Iterator[float]:
-        """The error of each run. Those of one sizing are measured together where they can be."""
-        for _, group in itertools.groupby(runs, lambda run: run.case.sizing.shapes):
+        """The error of each run. Those of one shape are measured together where they can be."""
+        for _, group in itertools.groupby(runs, _shapes):
             alike = list(group)
             for run, found in zip(alike, self._plain_errors(alike).tolist(), strict=True):
                 yield self.error(run) if math.isnan(found) else found
@@ -89,13 +82,17 @@ class SiteMeasure:
         types = [precision.of(dtype) for dtype in self._output_types]
         results, references = [], []
         for got, wanted in zip(run.result, run.reference, strict=True):
-            pairs = [_in_one_type(*each, run.case) for each in zip(got, wanted, types, strict=True)]
+            pairs = [_in_one_type(*each, run) for each in zip(got, wanted, types, strict=True)]
             results.append([pair[0] for pair in pairs])
             references.append([pair[1] for pair in pairs])
         return results, references
 
 
-def _in_one_type(got: Any, wanted: Any, dtype: int, case: Case) -> tuple[Array, Array]:
+def _shapes(run: Run) -> list[object]:
+    return [getattr(output, "shape", None) for output in run.reference[0]]
+
+
+def _in_one_type(got: Any, wanted: Any, dtype: int, run: Run) -> tuple[Array, Array]:
     if dtype not in FLOATS or not isinstance(wanted, np.ndarray) or wanted.dtype.kind != "f":
         return got, wanted
     with np.errstate(over="ignore"):
@@ -105,6 +102,6 @@ def _in_one_type(got: Any, wanted: Any, dtype: int, case: Case) -> tuple[Array, 
     got = got.astype(wanted.dtype)
     if np.isfinite(stored).all():
         return got, wanted
-    if case.regime != ORDINARY:  # stress may leave the original's domain, as with 0/0
+    if run.is_stress:
         got = np.where(np.isfinite(wanted), got, wanted)
     return got, np.where(np.isinf(stored), stored, wanted)

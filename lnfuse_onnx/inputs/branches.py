@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from ..base.dtypes import Array
-from ..base.protos import function_key
 from ..execute.protocol import Feeds
 from ..graph.graph import Graph, Node
 from ..graph.model import Model
+from ..graph.ops import MEASUREMENTS
+from ..infer.calls import callee
 from .made_up import InputMaker
 
 _MOST_LANDMARKS = 4
@@ -35,8 +36,8 @@ class BranchSearch:
         self._owners: dict[Graph, Node] = {}
         pending = []
         for node in (node for graph in model.graphs for node in graph.nodes):
-            if function := node.function:
-                self._callers.setdefault(model.bodies[function_key(function)], []).append(node)
+            if body := callee(node):
+                self._callers.setdefault(body, []).append(node)
             self._owners |= dict.fromkeys(node.bodies.values(), node)
             if node.op in _CONDITIONS:
                 pending += [(node.graph, name) for name in node.inputs[_CONDITIONS[node.op]]]
@@ -77,7 +78,7 @@ class BranchSearch:
             if isinstance(fact.uniform, int | float) and math.isfinite(fact.uniform):
                 self._landmarks[float(fact.uniform)] = None
             return []
-        if node and node.op in ("Shape", "Size"):
+        if node and node.op in MEASUREMENTS:
             self.by_shape = True
             return []
         if node:

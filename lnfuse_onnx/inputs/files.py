@@ -21,8 +21,7 @@ from ..files.folder import walk
 from . import polygraphy
 from .arrays import is_archive, load_arrays
 
-Given = Mapping[str, Any] | str | os.PathLike[str]
-Inputs = Given | Sequence[Given] | None
+Inputs = Sequence[Path | Mapping[str, Any]]
 
 _ENDINGS = (".npz", ".npy", ".json")
 _TENSOR_FILE = re.compile(r"input_(\d+)\.pb", re.IGNORECASE)
@@ -48,47 +47,28 @@ class StoredSample:
 
 def find_samples(inputs: Inputs) -> list[StoredSample]:
     """The samples of each path or mapping in turn, and those of a folder in natural order."""
-    entries = _entries(inputs)
     samples = []
-    for index, entry in enumerate(entries):
+    for index, entry in enumerate(inputs):
         if isinstance(entry, Mapping):
-            name = f"inputs[{index}]" if len(entries) > 1 else "inputs"
+            name = f"inputs[{index}]" if len(inputs) > 1 else "inputs"
             samples.append(StoredSample(name, partial(_read_mapping, entry)))
         elif os.path.isdir(entry):  # noqa: PTH112 (it never raises)
-            samples += _in_folder(Path(entry))
+            samples += _in_folder(entry)
         else:
-            samples += _in_file(Path(entry))
+            samples += _in_file(entry)
     return samples
 
 
 def sample_files(inputs: Inputs) -> Iterator[Path]:
     """Every file that `find_samples` would read. None of them is opened."""
-    for entry in _entries(inputs):
-        if isinstance(entry, Mapping):
-            continue
-        if os.path.isdir(entry):  # noqa: PTH112 (it never raises)
-            yield from _files_under(Path(entry))
-        else:
-            yield Path(entry)
+    for path in inputs:
+        if isinstance(path, Path):
+            yield from _files_under(path) if os.path.isdir(path) else [path]  # noqa: PTH112
 
 
 def missing_paths(inputs: Inputs) -> list[Path]:
-    paths = [Path(entry) for entry in _entries(inputs) if not isinstance(entry, Mapping)]
+    paths = [entry for entry in inputs if isinstance(entry, Path)]
     return [path for path in paths if not os.path.exists(path)]  # noqa: PTH110 (it never raises)
-
-
-def _entries(inputs: Inputs) -> list[Given]:
-    if inputs is None:
-        return []
-    if isinstance(inputs, Mapping | str | os.PathLike):
-        return [inputs] if inputs else []
-    for entry in inputs:
-        if not isinstance(entry, Mapping | str | os.PathLike):
-            raise LnfuseError(
-                f"inputs holds a value of type {type(entry).__name__}. Give paths, or mappings "
-                "from an input's name to its array"
-            )
-    return list(inputs)
 
 
 def _files_under(folder: Path) -> list[Path]:

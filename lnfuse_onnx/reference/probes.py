@@ -24,14 +24,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from ..base.dtypes import INT64
 from ..base.limits import MAX_RANK
 from ..base.protos import clone
 from ..execute.protocol import ProfiledNode
+from ..graph.build import Builder
 from ..graph.graph import Graph
 from ..graph.model import Model
+from ..graph.ops import MEASUREMENTS
 from ..graph.site import Site
 from ..graph.sizes import Dim, Size, substitute
 
@@ -86,10 +88,13 @@ class ShapeProbes:
         if self._nested:
             scopes = Model(copy, self.original.weights).scopes
             for number, (_, graph, tensors) in reversed(list(enumerate(self._nested))):
-                scopes[graph.key].proto.node.extend(_nested_probe(f"{PROBE}{number}.", tensors))
+                build = Builder(graph, f"{PROBE}{number}")
+                _nested_probe(build, tensors)
+                scopes[graph.key].proto.node.extend(build.nodes)
         if self._main_tensors:
-            vector = f"{PROBE}main"
-            copy.graph.node.extend(_probe(vector, self._main_tensors))
+            build = Builder(self.original.main, f"{PROBE}main")
+            vector = _probe(build, self._main_tensors)
+            copy.graph.node.extend(build.nodes)
             copy.graph.output.append(helper.make_tensor_value_info(vector, INT64, None))
         return copy
 
@@ -104,7 +109,7 @@ class ShapeProbes:
         for site, graph, tensors in self._in_main:
             _note(observation, site, graph, {name: shapes[name] for name in tensors})
         for node in profile:
-            if found := re.search(rf"{PROBE}(\d+)\.", node.name):
+            if found := re.search(rf"{PROBE}(\d+)/Reshape", node.name):
                 site, graph, tensors = self._nested[int(found[1])]
                 vector = [length - _OFFSET for length in node.shape[1:]]
                 _note(observation, site, graph, _decoded(tensors, vector))
@@ -125,39 +130,27 @@ def _tensors_to_watch(graph: Graph, site: Site) -> list[str]:
             continue
         seen.add(name)
         if node := graph.original_producer(name):
-            if node.op in ("Shape", "Size"):
+            if node.op in MEASUREMENTS:
                 names[node.inputs[0]] = None
             else:
                 pending += node.inputs
     return [name for name in names if graph.fact(name).dtype and graph.scope_of(name)]
 
 
-def _probe(vector: str, tensors: Sequence[str], first: Sequence[int] = ()) -> list[onnx.NodeProto]:
-    """Nodes that make `vector`: the numbers in `first`, and then the shapes of these tensors."""
-    parts = [f"{vector}.first"]
-    nodes = [_constant(parts[0], first, np.int64), _constant(f"{vector}.start", [_START], np.int64)]
-    for index, tensor in enumerate(tensors):
-        shape = f"{vector}.shape{index}"
-        nodes.append(helper.make_node("Shape", [tensor], [shape]))
-        parts += [f"{vector}.start", shape]
-    return [*reversed(nodes), helper.make_node("Concat", parts, [vector], axis=0)]
+def _probe(build: Builder, tensors: Sequence[str], first: Sequence[int] = ()) -> str:
+    """Add nodes that make one vector: the numbers in `first`, then the shapes of the tensors."""
+    parts, start = [build.constant_node(first, np.int64)], build.constant_node([_START], np.int64)
+    for tensor in tensors:
+        parts += [start, build.op("Shape", tensor)]
+    build.nodes.reverse()
+    return build.op("Concat", *parts, axis=0)
 
 
-def _nested_probe(name: str, tensors: Sequence[str]) -> list[onnx.NodeProto]:
-    """For the shapes [3, 8] and [8], a node `name` whose result has shape [0, 1, 5, 10, 1, 10]."""
-    vector, offset, target, empty = (name + part for part in ("vector", "offset", "to", "empty"))
-    return [
-        *_probe(vector, tensors, first=[-_OFFSET]),
-        _constant(offset, [_OFFSET], np.int64),
-        _constant(empty, [], np.float32),
-        helper.make_node("Add", [vector, offset], [target]),
-        helper.make_node("Reshape", [empty, target], [name], name),
-    ]
-
-
-def _constant(name: str, values: Sequence[int], dtype: type) -> onnx.NodeProto:
-    tensor = numpy_helper.from_array(np.array(values, dtype))
-    return helper.make_node("Constant", [], [name], value=tensor)
+def _nested_probe(build: Builder, tensors: Sequence[str]) -> None:
+    """Add a Reshape whose result has the shape [0, 1, 5, 10, 1, 10], for shapes [3, 8] and [8]."""
+    vector = _probe(build, tensors, first=[-_OFFSET])
+    target = build.op("Add", vector, build.constant_node([_OFFSET], np.int64))
+    build.op("Reshape", build.constant_node([], np.float32), target)
 
 
 def _decoded(tensors: Sequence[str], vector: Sequence[int]) -> Shapes:

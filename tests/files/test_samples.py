@@ -16,8 +16,9 @@ import lnfuse_onnx
 from lnfuse_onnx import LnfuseError
 from lnfuse_onnx.files.weights import Weights
 from lnfuse_onnx.graph.model import Model
-from lnfuse_onnx.inputs.files import find_samples
+from lnfuse_onnx.inputs import files
 from lnfuse_onnx.inputs.made_up import InputMaker
+from lnfuse_onnx.options import Options
 from tests.support import model
 
 A, B = np.arange(6, dtype=np.float32).reshape(2, 3), np.array([7, 8])
@@ -55,6 +56,10 @@ def encoded(array, save=np.save):
 
 def as_json(value, indent=4):
     return json.dumps(value, indent=indent).encode()
+
+
+def find_samples(inputs):
+    return files.find_samples(Options(inputs=inputs).inputs)
 
 
 def read(inputs, names=("a", "b")):

@@ -6,6 +6,7 @@ The shapes are those of the feeds, so a model is compiled when it is first run.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any, NamedTuple
@@ -36,6 +37,11 @@ class Program(NamedTuple):
 
 Compiler = Callable[[onnx.ModelProto, SessionSettings], Program]
 """The settings have an empty scratch folder, and the model holds all its weights."""
+
+
+def compiles_when_run(compiler: Compiler) -> Callable[[bytes, SessionSettings], FixedModel]:
+    """Turn a function that compiles a model of fixed shapes into a provider's `load`."""
+    return partial(FixedModel, compiler=compiler)
 
 
 def not_installed(name: str, error: Exception, hint: str = "") -> LnfuseError:

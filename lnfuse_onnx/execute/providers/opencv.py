@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 
 from ..protocol import Feeds, SessionSettings
-from .fixed import FixedModel, Program, not_installed
+from .fixed import Program, compiles_when_run, not_installed
 
 try:
     import cv2
@@ -14,11 +14,8 @@ except ImportError as error:
     raise not_installed("opencv", error) from None
 
 
-def load(model: bytes, settings: SessionSettings) -> FixedModel:
-    return FixedModel(model, settings, _compile)
-
-
-def _compile(model: onnx.ModelProto, settings: SessionSettings) -> Program:
+@compiles_when_run
+def load(model: onnx.ModelProto, settings: SessionSettings) -> Program:
     net = cv2.dnn.readNetFromONNX(np.frombuffer(model.SerializeToString(), np.uint8))
     outputs = [output.name for output in model.graph.output]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx
 
 from ..protocol import Feeds, SessionSettings, Unrunnable
-from .fixed import FixedModel, Program, not_installed
+from .fixed import Program, compiles_when_run, not_installed
 
 try:
     import openvino
@@ -15,11 +15,8 @@ except ImportError as error:
 _CORE = openvino.Core()
 
 
-def load(model: bytes, settings: SessionSettings) -> FixedModel:
-    return FixedModel(model, settings, _compile)
-
-
-def _compile(model: onnx.ModelProto, settings: SessionSettings) -> Program:
+@compiles_when_run
+def load(model: onnx.ModelProto, settings: SessionSettings) -> Program:
     precision = {"INFERENCE_PRECISION_HINT": "f32"}  # the default is bfloat16 on some CPUs
     try:
         compiled = _CORE.compile_model(

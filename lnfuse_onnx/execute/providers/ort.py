@@ -55,6 +55,10 @@ def register_plugin(provider: str, library: str) -> None:
     _plugins.add(provider)
 
 
+def unavailable(provider: str, cause: str, remedy: str) -> LnfuseError:
+    return LnfuseError(f"{provider} is not available: {cause}. {remedy}")
+
+
 def devices(provider: str) -> list[Any]:
     return [device for device in onnxruntime.get_ep_devices() if device.ep_name == provider]
 

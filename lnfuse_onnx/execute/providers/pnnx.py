@@ -17,7 +17,7 @@ import onnx
 from ...base.dtypes import Array
 from ..protocol import Feeds, SessionSettings, Unrunnable
 from ..serve import end_with
-from .fixed import FixedModel, Program, not_installed
+from .fixed import Program, compiles_when_run, not_installed
 
 try:
     import ncnn
@@ -31,11 +31,8 @@ _PROGRAM = str(_PACKAGE.locate_file("pnnx/pnnx"))
 _BATCH_AXIS = re.compile(r"\b((?:in|out)\d+)\.numpy\(.*?batch_index=(\d+)")
 
 
-def load(model: bytes, settings: SessionSettings) -> FixedModel:
-    return FixedModel(model, settings, _compile)
-
-
-def _compile(model: onnx.ModelProto, settings: SessionSettings) -> Program:
+@compiles_when_run
+def load(model: onnx.ModelProto, settings: SessionSettings) -> Program:
     folder = Path(settings.scratch)
     _convert(model, folder)
     net = _net(folder)

@@ -11,7 +11,7 @@ import onnx
 
 from ...base.providers import QNN_IS_EMULATED
 from ..protocol import SessionSettings, Unrunnable
-from .fixed import FixedModel, Program, not_installed
+from .fixed import Program, compiles_when_run, not_installed
 from .ort import OrtModel, onnxruntime, register_plugin, session_options
 
 _NAME = "QNNExecutionProvider"
@@ -27,11 +27,8 @@ except Exception as error:  # the plugin itself objects to an onnxruntime that i
     raise not_installed("qnn", error) from None
 
 
-def load(model: bytes, settings: SessionSettings) -> FixedModel:
-    return FixedModel(model, settings, _compile)
-
-
-def _compile(model: onnx.ModelProto, settings: SessionSettings) -> Program:
+@compiles_when_run
+def load(model: onnx.ModelProto, settings: SessionSettings) -> Program:
     options = session_options(settings)
     if not settings.optimise:  # the NPU still needs the arithmetic on shapes to be folded
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC

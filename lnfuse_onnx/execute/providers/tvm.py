@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx
 
 from ..protocol import Feeds, SessionSettings
-from .fixed import FixedModel, Program, not_installed
+from .fixed import Program, compiles_when_run, not_installed
 
 try:
     import tvm
@@ -15,11 +15,8 @@ except ImportError as error:
     raise not_installed("tvm", error) from None
 
 
-def load(model: bytes, settings: SessionSettings) -> FixedModel:
-    return FixedModel(model, settings, _compile)
-
-
-def _compile(model: onnx.ModelProto, settings: SessionSettings) -> Program:
+@compiles_when_run
+def load(model: onnx.ModelProto, settings: SessionSettings) -> Program:
     module = relax.transform.DecomposeOpsForInference()(from_onnx(model))
     main = relax.VirtualMachine(tvm.compile(module, target="llvm"), tvm.cpu())["main"]
     has_one_output = len(model.graph.output) == 1

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from functools import cache
 
-from ...base.errors import LnfuseError, first_line
+from ...base.errors import first_line
 from ..protocol import SessionSettings, Unrunnable
-from .ort import VERSION, OrtModel, devices, register_plugin, session_options
+from .ort import VERSION, OrtModel, devices, register_plugin, session_options, unavailable
 
 _NAME = "WebGpuExecutionProvider"
 _INSTALL = 'In a clone of lnfuse, run `pip install ".[webgpu]"`'
@@ -19,15 +19,15 @@ _GET_ADAPTER = (
 def load(model: bytes, settings: SessionSettings) -> OrtModel:
     _register()
     if not devices(_NAME):
-        raise _missing("it finds no adapter", _GET_ADAPTER)
+        raise unavailable(_NAME, "it finds no adapter", _GET_ADAPTER)
     try:
         loaded = OrtModel(model, session_options(settings), _NAME)
     except Unrunnable as refusal:
         if "WebGPU adapter" in str(refusal.__cause__):  # a device with no driver
-            raise _missing("it finds no adapter", _GET_ADAPTER) from None
+            raise unavailable(_NAME, "it finds no adapter", _GET_ADAPTER) from None
         raise
     if _NAME not in loaded.session.get_providers():
-        raise _missing("onnxruntime fell back to the CPU", _GET_ADAPTER)
+        raise unavailable(_NAME, "onnxruntime fell back to the CPU", _GET_ADAPTER)
     return loaded
 
 
@@ -36,13 +36,9 @@ def _register() -> None:
     try:
         import onnxruntime_ep_webgpu as plugin
     except ImportError:
-        raise _missing("onnxruntime-ep-webgpu is not installed", _INSTALL) from None
+        raise unavailable(_NAME, "onnxruntime-ep-webgpu is not installed", _INSTALL) from None
     try:
         register_plugin(_NAME, plugin.get_library_path())
     except Exception as error:  # the plugin itself objects to an onnxruntime that is too old
         cause = f"onnxruntime {VERSION} does not load the plugin ({first_line(error)})"
-        raise _missing(cause, _INSTALL) from None
-
-
-def _missing(cause: str, remedy: str) -> LnfuseError:
-    return LnfuseError(f"{_NAME} is not available: {cause}. {remedy}")
+        raise unavailable(_NAME, cause, _INSTALL) from None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -33,14 +34,10 @@ def _scale(edit: NodeEdit) -> None:
     edit.become("Mul", edit.proto.input[0], _number(edit, edit.get("scale", 1.0)))
 
 
-def _scaled(function: str) -> Callable[[NodeEdit], None]:
-    """The adapter for alpha · function(beta · x)."""
-
-    def adapter(edit: NodeEdit) -> None:
-        inner = edit.before.op(function, _times(edit, "beta"))
-        edit.become("Mul", inner, _number(edit, edit.get("alpha", 1.0)))
-
-    return adapter
+def _scaled(function: str, edit: NodeEdit) -> None:
+    """Write out alpha · function(beta · x)."""
+    inner = edit.before.op(function, _times(edit, "beta"))
+    edit.become("Mul", inner, _number(edit, edit.get("alpha", 1.0)))
 
 
 def _crop(edit: NodeEdit) -> None:
@@ -62,7 +59,7 @@ EXPERIMENTAL: dict[str, Callable[[NodeEdit], None]] = {
     "Crop": _crop,
     "DynamicSlice": _dynamic_slice,
     "ImageScaler": _image_scaler,
-    "ParametricSoftplus": _scaled("Softplus"),
+    "ParametricSoftplus": partial(_scaled, "Softplus"),
     "Scale": _scale,
-    "ScaledTanh": _scaled("Tanh"),
+    "ScaledTanh": partial(_scaled, "Tanh"),
 }

@@ -7,6 +7,7 @@ attribute that was added with the old behaviour as its default needs none.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 from ...graph import ops
 from . import numeric, structural
@@ -14,14 +15,8 @@ from .edit import ConvertError, NodeEdit
 from .raising_adapters import LATE_REDUCTIONS
 
 
-def _dropping(*names: str) -> Callable[[NodeEdit], None]:
-    """An adapter that drops attributes which only concern types that came with them."""
-
-    def adapter(edit: NodeEdit) -> None:
-        for name in names:
-            edit.drop(name)
-
-    return adapter
+def _cast_19(edit: NodeEdit) -> None:
+    edit.drop("saturate")  # for float8 alone, which came with it
 
 
 def _roi_align(edit: NodeEdit) -> None:
@@ -86,7 +81,7 @@ LOWERING_ADAPTERS: dict[tuple[str, int], Callable[[NodeEdit], None]] = {
     ("Pad", 18): structural.pad_18,
     ("Resize", 18): structural.resize_18,
     ("Split", 18): structural.split_18,
-    **{(op, 19): _dropping("saturate") for op in ops.CASTS},
+    **{(op, 19): _cast_19 for op in ops.CASTS},
     ("AveragePool", 19): structural.undilated,
     ("DequantizeLinear", 19): numeric.dequantize_19,
     ("Pad", 19): structural.pad_19,
@@ -95,8 +90,8 @@ LOWERING_ADAPTERS: dict[tuple[str, int], Callable[[NodeEdit], None]] = {
     ("GridSample", 20): _grid_sample,
     ("QuantizeLinear", 21): numeric.quantize_21,
     **{(op, 22): structural.ceil_mode for op in ("AveragePool", "LpPool", "MaxPool")},
-    ("DequantizeLinear", 23): numeric.scale_type("output_dtype"),
-    ("QuantizeLinear", 23): numeric.scale_type("precision"),
+    ("DequantizeLinear", 23): partial(numeric.drop_scale_type, "output_dtype"),
+    ("QuantizeLinear", 23): partial(numeric.drop_scale_type, "precision"),
     **{(op, 24): numeric.cast_24 for op in ops.CASTS},
     ("Attention", 24): _attention_24,
     ("Attention", 25): _attention_scores,

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import numpy as np
 from onnx import TensorProto
 
@@ -104,14 +102,10 @@ def cast_24(edit: NodeEdit) -> None:
         raise ConvertError("an infinity saturates to NaN there, in this type")
 
 
-def scale_type(name: str) -> Callable[[NodeEdit], None]:
-    """An adapter that drops an attribute if it names the scale's type, which was taken before."""
-
-    def adapter(edit: NodeEdit) -> None:
-        if edit.get(name) == edit.fact(1).dtype:
-            edit.drop(name)
-
-    return adapter
+def drop_scale_type(name: str, edit: NodeEdit) -> None:
+    """Drop an attribute if it names the scale's type, which was taken before."""
+    if edit.get(name) == edit.fact(1).dtype:
+        edit.drop(name)
 
 
 def quantize_21(edit: NodeEdit) -> None:

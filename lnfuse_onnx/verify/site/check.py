@@ -76,18 +76,13 @@ class SiteCheck:
         return Boundary(key, inputs, outputs, fixed=())
 
     def _check_each(self, boundaries: Iterable[Boundary], *, stressed: bool) -> Iterator[Outcome]:
-        """Check each site. The worker runs one while the one before it is judged.
+        """Check each site. The next is begun first, so that the worker runs it in the meantime.
 
         `stressed` is for fusions. A node whose opset was changed must simply do as before.
         """
-        in_hand = None
-        for boundary in boundaries:
-            following = self._begin(boundary, stressed)
-            if in_hand:
-                yield self._finish(in_hand)
-            in_hand = following
-        if in_hand:
-            yield self._finish(in_hand)
+        begun = (self._begin(boundary, stressed) for boundary in boundaries)
+        for site, _ in itertools.pairwise(itertools.chain(begun, [Outcome(PASSED)])):
+            yield self._finish(site)
 
     def _begin(self, boundary: Boundary, stressed: bool) -> _Begun | Outcome:
         try:

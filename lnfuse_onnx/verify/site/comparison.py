@@ -72,13 +72,12 @@ class Comparison:
         self._started = sizings, batch
         self.before.start(batch, self.exact)
         self.after.start(batch, OWN)
-        if self._watches_rounding:
-            self.before.start([case for case in batch if case.regime == ORDINARY], OWN)
+        self.before.start(self._unwidened(batch), OWN)
 
-    @property
-    def _watches_rounding(self) -> bool:
-        """Whether `_lost_rounding` applies: not in float16, whose overflow the fusion cures."""
-        return self.stressed and self.options.tolerance is None and self.dtype != FLOAT16
+    def _unwidened(self, cases: list[Case]) -> list[Case]:
+        """Give the cases for `_lost_rounding`. None in float16, whose overflow the fusion cures."""
+        applies = self.stressed and self.options.tolerance is None and self.dtype != FLOAT16
+        return [case for case in cases if applies and case.regime == ORDINARY]
 
     def run(self, sizings: Sequence[Sizing], provider: str = "cpu") -> Outcome:
         """Judge the site on a provider. Raises Unrunnable if its original does not run."""
@@ -146,26 +145,20 @@ class Comparison:
         """Judge each case. A provider other than the CPU's runs the original nodes too."""
         cases = [case for case, _ in references]
         results = self.after.run_each(cases, OWN, provider)
-        runs = [Run(*pair, result) for pair, result in zip(references, results, strict=True)]
-        errors = self.measure.errors(runs)
+        runs = [_run(*pair, result) for pair, result in zip(references, results, strict=True)]
+        measured = zip(cases, runs, self.measure.errors(runs), strict=True)
         if provider != "cpu":
             originals = self.before.run_each(cases, OWN, provider)
-            for run, found, own in zip(runs, errors, originals, strict=True):
-                original = self._measure_original(run._replace(result=own), provider)
-                yield judge(self._measure(run, found, provider, original), original)
+            for (case, run, found), own in zip(measured, originals, strict=True):
+                original = self._measure_original(case, run._replace(result=own), provider)
+                yield judge(self._measure(case, run, found, provider, original), original)
             return
-        as_they_run = iter(self._unwidened([case for case in cases if case.regime == ORDINARY]))
-        for run, found in zip(runs, errors, strict=True):
-            yield judge(self._measure(run, found, provider))
-            if self.stressed and run.case.regime == ORDINARY:
-                if fault := self._fault(run.case, run.result, next(as_they_run)):
+        unwidened = iter(self.before.run_each(self._unwidened(cases), OWN))
+        for case, run, found in measured:
+            yield judge(self._measure(case, run, found, provider))
+            if self.stressed and case.regime == ORDINARY:
+                if fault := self._fault(case, run.result, next(unwidened, None)):
                     yield Outcome(FAILED, fault, math.inf, details={"provider": "cpu"})
-
-    def _unwidened(self, cases: list[Case]) -> Sequence[Results | Unrunnable | None]:
-        """Give the original's results in its own types, where `_lost_rounding` needs them."""
-        if not cases or not self._watches_rounding:
-            return [None] * len(cases)
-        return self.before.run_each(cases, OWN)
 
     def _fault(
         self, case: Case, result: Any, as_it_runs: Results | Unrunnable | None
@@ -194,18 +187,18 @@ class Comparison:
             f"does not round so: error {found:.1e}, limit {limit:.1e}"
         )
 
-    def _measure_original(self, run: Run, provider: str) -> Measurement:
+    def _measure_original(self, case: Case, run: Run, provider: str) -> Measurement:
         limit = max(self._working(provider), self.options.tolerance or 0)
         measured = Measurement("the original", "", provider, limit, self.measure.error(run))
         if not measured.fault:
-            measured.moved = self._moved(self.before, run.case, provider)
+            measured.moved = self._moved(self.before, case, provider)
         return measured
 
     def _measure(
-        self, run: Run, found: float, provider: str, original: Measurement | None = None
+        self, case: Case, run: Run, found: float, provider: str, original: Measurement | None = None
     ) -> Measurement:
         """Hold the replacement's error against its limit, which rounding may raise."""
-        case, reference, result = run
+        reference, result, _ = run
         limit, may_rise = self.limit(case), self.options.tolerance is None
         if may_rise and PROVIDERS[provider].computes_in:
             limit = self._working(provider)
@@ -237,7 +230,7 @@ class Comparison:
     def _moved(self, runner: CutRunner, case: Case, provider: str) -> set[str]:
         """Give the operators of a fusion that a provider leaves to the CPU."""
         if case.regime == ORDINARY and self.stressed and PROVIDERS[provider].shows_placement:
-            return off_device(runner.profile(case, OWN, provider))
+            return off_device(runner.profile(case, provider))
         return set()
 
     def limit(self, case: Case) -> float:
@@ -281,7 +274,7 @@ class Comparison:
         self, runner: CutRunner, case: Case, reference: Results, precision: Precision
     ) -> float:
         [result] = runner.run_each([case], precision)
-        return self.measure.error(Run(case, reference, result), precision)
+        return self.measure.error(_run(case, reference, result), precision)
 
     def _overflow(self, case: Case) -> dict[str, object]:
         node = first_overflow(self.before, case, self.exact)
@@ -290,6 +283,10 @@ class Comparison:
             "node": node,
             "fused_overflows": first_overflow(self.after, case, self.exact) is not None,
         }
+
+
+def _run(case: Case, reference: Results, result: Results | Unrunnable) -> Run:
+    return Run(reference, result, is_stress=case.regime != ORDINARY)
 
 
 def _divides_integers(node: Node) -> bool:

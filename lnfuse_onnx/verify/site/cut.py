@@ -60,7 +60,7 @@ class Cut:
             node, fact = scope.producers.get(name), scope.fact(name)
             if (value := self._constant(scope, name)) is not None:
                 self.constants[short] = Constant(value, fact.dtype)
-            elif node and node.op in ("Shape", "Size"):
+            elif node and node.op in ops.MEASUREMENTS:
                 measuring.append(node)
             elif _is_known(fact) and not (node and _has_known_operands(node)):
                 self.measures[short] = fact

@@ -26,8 +26,6 @@ from .cut_model import as_model, layout
 _FLOAT_TYPES = {numpy_type(dtype): dtype for dtype in FLOATS}
 
 _SMALL = SessionSettings(small=True)
-
-
 _MOST_REMEMBERED = 64
 _MOST_SHARED_FEEDS = 12
 """One kind of site needs three, and each may take a few MB in the worker."""
@@ -83,19 +81,17 @@ class CutRunner:
     def loads(self, precision: Precision) -> bool:
         return isinstance(self.shared.session(self._model(precision), "cpu", _SMALL), Session)
 
-    def run(
-        self, case: Case, precision: Precision, provider: str = "cpu", outputs: Sequence[str] = ()
-    ) -> Results:
-        """`outputs` are tensors of the cut, to be given in place of its own results."""
-        [results] = self.run_each([case], precision, provider, outputs)
+    def run(self, case: Case, precision: Precision, outputs: Sequence[str] = ()) -> Results:
+        """Run one case on the CPU. `outputs` are tensors of the cut, given in place of its own."""
+        [results] = self.run_each([case], precision, "cpu", outputs)
         if isinstance(results, Unrunnable):
             raise results
         return results
 
     def start(self, cases: Sequence[Case], precision: Precision) -> None:
         """Have the worker begin what `run_each` will be asked for these cases on the CPU."""
-        session = self.shared.session(self._model(precision), "cpu", _SMALL)
-        if isinstance(session, Unrunnable):
+        session = self.shared.session(self._model(precision), "cpu", _SMALL) if cases else None
+        if not isinstance(session, Session):
             return
         # Like sites share their lists of draws. The feeds hold those, so their identities last.
         draws = (precision, *(id(case.draws) for case in cases))
@@ -112,7 +108,9 @@ class CutRunner:
         provider: str = "cpu",
         outputs: Sequence[str] = (),
     ) -> list[Results | Unrunnable]:
-        """Several cases in one call. One that does not run gives its error."""
+        """Run several cases in one call. One that does not run gives its error."""
+        if not cases:
+            return []
         session = self.shared.session(
             self._model(precision, outputs), provider, self._settings(provider)
         )
@@ -141,16 +139,16 @@ class CutRunner:
             values |= zip(computed, results, strict=True)
         return [values[name].shape for name in names]
 
-    def profile(self, case: Case, precision: Precision, provider: str) -> list[ProfiledNode]:
+    def profile(self, case: Case, provider: str) -> list[ProfiledNode]:
         """The nodes that a back end runs for the cut, and where it runs them."""
-        model, settings = self._model(precision), self._settings(provider)
+        model, settings = self._model(OWN), self._settings(provider)
         if settings.traced:
             session = self.shared.session(model, provider, settings)
         else:
             session = Session(model, provider, settings._replace(traced=True), SITE_SECONDS)
         if isinstance(session, Unrunnable):
             raise session
-        session.run(self._feeds([case], precision)[0], SITE_SECONDS)
+        session.run(self._feeds([case], OWN)[0], SITE_SECONDS)
         return session.profile()
 
     def spelling(self) -> tuple[object, ...]:

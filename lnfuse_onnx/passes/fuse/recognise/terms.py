@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from ....algebra import polynomial as poly
 from ....algebra.polynomial import Polynomial
@@ -50,17 +51,8 @@ def _term(operand: Term | float) -> Term:
     return operand if isinstance(operand, Term) else Term(poly.number(operand))
 
 
-def erf(term: Term) -> Term:
-    return Term(poly.function("Erf", term.polynomial))
+def _function(op: str, term: Term) -> Term:
+    return Term(poly.function(op, term.polynomial))
 
 
-def tanh(term: Term) -> Term:
-    return Term(poly.function("Tanh", term.polynomial))
-
-
-def exp(term: Term) -> Term:
-    return Term(poly.function("Exp", term.polynomial))
-
-
-def log(term: Term) -> Term:
-    return Term(poly.function("Log", term.polynomial))
+erf, tanh, exp, log = (partial(_function, op) for op in ("Erf", "Tanh", "Exp", "Log"))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ....base.protos import STANDARD
+from ....base.protos import STANDARD, is_random
 from ....graph.graph import Graph, Node
 from ....graph.site import Refusal
 
@@ -13,9 +13,6 @@ REFUSAL = Refusal(
     "its input is a constant, such as a weight",
     "an input that varies, or an operator that fits it at the output's opset",
 )
-
-_RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
-"""How the names begin of the operators whose results may differ between runs."""
 
 
 def constant_nodes(graphs: Sequence[Graph]) -> set[Node]:
@@ -29,7 +26,7 @@ def constant_nodes(graphs: Sequence[Graph]) -> set[Node]:
 
     for graph in graphs:
         for node in graph.nodes:
-            if node.bodies or node.proto.domain not in STANDARD or node.op.startswith(_RANDOM):
+            if node.bodies or node.proto.domain not in STANDARD or is_random(node.proto):
                 continue
             if all(is_constant(graph, name) for name in filter(None, node.inputs)):
                 found.add(node)
