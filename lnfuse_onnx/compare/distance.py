@@ -67,7 +67,7 @@ def pooled_error(actual: Sequence[Any], expected: Sequence[Any], floor: float) -
     return worst
 
 
-def plain_errors(
+def batched_errors(
     got: Sequence[Array], wanted: Sequence[Array], runs: Sequence[int], floor: float
 ) -> Array:
     """What `pooled_error` gives for many cases of one float result, at far less cost.

@@ -12,7 +12,7 @@ import numpy as np
 from ..base.dtypes import FLOAT, FLOAT16, FLOATS, LEAST_NORMAL, Array, numpy_type
 from ..execute.emulate import OWN, Precision
 from ..execute.protocol import Unrunnable
-from .distance import are_alike, mismatch, plain_errors, pooled_error
+from .distance import are_alike, batched_errors, mismatch, pooled_error
 
 Results = list[list[Any]]
 """The outputs of each draw of a case."""
@@ -45,14 +45,14 @@ class SiteMeasure:
         """The error of each run. Those of one shape are measured together where they can be."""
         for _, group in itertools.groupby(runs, _shapes):
             alike = list(group)
-            for run, found in zip(alike, self._plain_errors(alike).tolist(), strict=True):
+            for run, found in zip(alike, self._batched_errors(alike).tolist(), strict=True):
                 yield self.error(run) if math.isnan(found) else found
 
     def mismatch(self, run: Run) -> str | None:
         """Give a difference that has no size, such as one of shape."""
         return mismatch(*self._comparable(run, OWN))
 
-    def _plain_errors(self, runs: list[Run]) -> Array:
+    def _batched_errors(self, runs: list[Run]) -> Array:
         """NaN for a run that is not plain: one with a mismatch, an overflow or a dead channel."""
         not_plain = np.full(len(runs), np.nan)
         results, references, counts = [], [], []
@@ -71,7 +71,7 @@ class SiteMeasure:
             own_type = numpy_type(OWN.of(dtype)) if self._is_widened else wanted[0].dtype
             if any(array.dtype != own_type for array in got):
                 return not_plain
-            errors = np.maximum(errors, plain_errors(got, wanted, counts, self._floor))
+            errors = np.maximum(errors, batched_errors(got, wanted, counts, self._floor))
         return errors
 
     def _comparable(self, run: Run, precision: Precision) -> tuple[Results, Results]:

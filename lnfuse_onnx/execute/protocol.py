@@ -1,4 +1,4 @@
-"""What the parent and the worker say to each other, and what a back end must offer."""
+"""What the parent and the worker say to each other, and what a provider must offer."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class SessionSettings(NamedTuple):
     traced: bool = False
     """Whether `profile` will be asked for."""
     stored: tuple[str, ...] = ()
-    """Inputs that are constants in truth. A back end that compiles stores what they are fed."""
+    """Inputs that are constants in truth. A provider that compiles stores what they are fed."""
     scratch: str = ""
     """A folder that exists while a traced or compiled model loads. The session sets it."""
 
@@ -39,14 +39,14 @@ class ProfiledNode(NamedTuple):
     name: str
     op: str
     on_device: bool
-    """False if the back end handed it to the CPU."""
+    """False if the provider handed it to the CPU."""
     dtype: str
     shape: tuple[int, ...]
     """The type and the shape of its first result."""
 
 
 class Loaded(Protocol):
-    """A model that a back end has loaded. Whatever it raises counts as a refusal."""
+    """A model that a provider has loaded. Whatever it raises counts as a refusal."""
 
     def run(self, feeds: Feeds) -> list[Any]: ...
 
@@ -55,7 +55,7 @@ class Loaded(Protocol):
 
 
 class Unrunnable(Exception):
-    """A back end does not load or run a model: it refuses, crashes or hangs."""
+    """A provider does not load or run a model: it refuses, crashes or hangs."""
 
     @property
     def for_memory(self) -> bool:

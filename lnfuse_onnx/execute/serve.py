@@ -38,8 +38,8 @@ class Server:
     def version(self) -> str:
         return str(import_module(PROVIDER_MODULES["cpu"]).VERSION)
 
-    def load(self, number: int, back_end: str, model: bytes, settings: SessionSettings) -> None:
-        self.models[number] = import_module(back_end).load(model, settings)
+    def load(self, number: int, module: str, model: bytes, settings: SessionSettings) -> None:
+        self.models[number] = import_module(module).load(model, settings)
 
     def run_each(self, number: int, batch: list[Feeds]) -> list[list[Any] | Unrunnable]:
         results: list[list[Any] | Unrunnable] = []
@@ -74,7 +74,7 @@ class Server:
             self.shared_feeds.pop(number, None)
         try:
             return pickle.dumps((getattr(self, name)(*arguments), None), pickle.HIGHEST_PROTOCOL)
-        except LnfuseError as error:  # the back end itself is missing
+        except LnfuseError as error:  # the provider itself is missing
             return pickle.dumps((None, error))
         except Exception as error:
             return pickle.dumps((None, Unrunnable(first_line(error))))

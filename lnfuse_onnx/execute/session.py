@@ -27,29 +27,29 @@ class SharedFeeds:
 
     def __init__(self, make: Callable[[], list[Feeds]]) -> None:
         self._number, self._make = next(_numbers), make
-        self._home: worker.Worker | None = None
+        self._child: worker.Worker | None = None
 
-    def number_in(self, home: worker.Worker) -> int:
+    def number_in(self, child: worker.Worker) -> int:
         """What the worker knows it by. One that does not have it yet is sent it now."""
-        if home is not self._home:
-            home.send(START_SECONDS, "keep", self._number, self._make())
-            self._home = home
-            weakref.finalize(self, home.released.append, self._number)
+        if child is not self._child:
+            child.send(START_SECONDS, "keep", self._number, self._make())
+            self._child = child
+            weakref.finalize(self, child.released.append, self._number)
         return self._number
 
 
 class Session:
-    """Every method raises Unrunnable if the back end refuses, crashes or takes over `seconds`."""
+    """Every method raises Unrunnable if the provider refuses, crashes or takes over `seconds`."""
 
     def __init__(
         self, model: bytes, provider: str, settings: SessionSettings, seconds: float
     ) -> None:
         self._number = next(_numbers)
-        self._model, self._back_end = model, PROVIDER_MODULES[provider]
+        self._model, self._module = model, PROVIDER_MODULES[provider]
         self._settings, self._seconds = settings, seconds
         self._compiles = PROVIDERS[provider].compiles
-        self._home: worker.Worker | None = None
-        with worker.turn:
+        self._child: worker.Worker | None = None
+        with worker.lock:
             self._loaded()
 
     def run(self, feeds: Feeds, seconds: float) -> list[Any]:
@@ -67,11 +67,11 @@ class Session:
 
         Each run gets one of the shared feeds, together with the one of `rest` at that index.
         """
-        with worker.turn:
-            home = worker.current()
-            if home is not self._home:
-                home = self._loaded()
-            return home.send(seconds, "run_shared", self._number, shared.number_in(home), rest)
+        with worker.lock:
+            child = worker.current()
+            if child is not self._child:
+                child = self._loaded()
+            return child.send(seconds, "run_shared", self._number, shared.number_in(child), rest)
 
     def time(self, feeds: Feeds, seconds: float) -> float:
         """The seconds that one run takes, without the way to the worker and back."""
@@ -84,38 +84,38 @@ class Session:
     def _call(self, seconds: float, name: str, *arguments: Any) -> Any:
         if self._compiles:
             seconds += _COMPILING_PATIENCE * self._seconds
-        with worker.turn:
+        with worker.lock:
             return self._loaded().call(seconds, name, self._number, *arguments)
 
     def _loaded(self) -> worker.Worker:
         """The worker, with this model in it. Another model's crash means loading it again."""
-        home = worker.idle()
-        if home is not self._home:
-            _version(home)  # the time that it takes to start does not count against the model
+        child = worker.idle()
+        if child is not self._child:
+            _version(child)  # the time that it takes to start does not count against the model
             with contextlib.ExitStack() as stack:
                 settings, seconds = self._settings, self._seconds
                 if settings.traced or self._compiles:  # a killed worker could not remove it
                     folder = TemporaryDirectory(prefix="lnfuse-", ignore_cleanup_errors=True)
                     settings = settings._replace(scratch=stack.enter_context(folder))
-                if self._compiles:  # for now, it only imports the back end
+                if self._compiles:  # for now, it only imports the provider
                     seconds = START_SECONDS
                     weakref.finalize(self, stack.pop_all().close)
-                home.call(seconds, "load", self._number, self._back_end, self._model, settings)
-            self._home = home
-            weakref.finalize(self, home.released.append, self._number)
-        return home
+                child.call(seconds, "load", self._number, self._module, self._model, settings)
+            self._child = child
+            weakref.finalize(self, child.released.append, self._number)
+        return child
 
 
 def version() -> str:
     """That of onnxruntime."""
-    with worker.turn:
+    with worker.lock:
         return _version(worker.idle())
 
 
 @lru_cache(maxsize=1)
-def _version(home: worker.Worker) -> str:
+def _version(child: worker.Worker) -> str:
     try:
-        return str(home.call(START_SECONDS, "version"))
+        return str(child.call(START_SECONDS, "version"))
     except Unrunnable as cause:
         raise LnfuseError(
             f"onnxruntime does not start: {cause}. Check that `python -c 'import onnxruntime'` "

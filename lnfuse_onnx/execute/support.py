@@ -34,7 +34,7 @@ def newest_opset() -> int:
 
 
 def require(provider: str) -> None:
-    """Make sure that a back end is installed, and has its device."""
+    """Make sure that a provider is installed, and has its device."""
     if provider == "cpu":
         return
     try:

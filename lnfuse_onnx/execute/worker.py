@@ -37,7 +37,7 @@ class Reply:
 
     def arrives(self) -> bool:
         """Wait for it. It is lost if the worker ends in an earlier call."""
-        with turn:
+        with lock:
             self.worker.receive(self)
         return self.answer is not None
 
@@ -168,14 +168,14 @@ class Worker:
 
 
 _current: Worker | None = None
-turn = threading.RLock()
+lock = threading.RLock()
 """Held by the thread that is talking to the worker."""
 
 
 def current() -> Worker:
     """The worker, which is started anew if it has ended. Starting does not wait for it."""
     global _current
-    with turn:
+    with lock:
         if _current and not _current.alive:
             _current.receive()  # what it answered before it ended still counts
         if _current is None or not _current.alive:
@@ -186,7 +186,7 @@ def current() -> Worker:
 
 def idle() -> Worker:
     """The worker, once it has answered all that was sent. If that ends it, a new one."""
-    with turn:
+    with lock:
         if _current:
             _current.receive()
         return current()
@@ -202,8 +202,8 @@ def stop() -> None:
 
 def _forget() -> None:
     """A forked process must leave its parent's worker alone."""
-    global _current, turn
-    _current, turn = None, threading.RLock()
+    global _current, lock
+    _current, lock = None, threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):

@@ -16,7 +16,7 @@ from ..graph.ops import MEASUREMENTS
 from ..infer.calls import callee
 from .made_up import InputMaker
 
-_MOST_LANDMARKS = 4
+_MOST_THRESHOLDS = 4
 _CONDITIONS = {"If": slice(0, 1), "Loop": slice(0, 2)}
 
 Change = Callable[[Array], Array]
@@ -28,7 +28,7 @@ class BranchSearch:
     def __init__(self, model: Model, maker: InputMaker) -> None:
         self._model, self._maker = model, maker
         self._inputs: dict[str, None] = {}
-        self._landmarks: dict[float, None] = {}
+        self._thresholds: dict[float, None] = {}
         """The constants on the way, such as what a length is compared with."""
         self.by_shape = False
         """Whether a condition reads a length."""
@@ -45,11 +45,11 @@ class BranchSearch:
 
     def variations(self, seed: int) -> Iterator[Iterator[Feeds]]:
         """For each way to change those inputs, the fewest first, the sizes to try it at."""
-        landmarks = list(self._landmarks)[:_MOST_LANDMARKS]
+        thresholds = list(self._thresholds)[:_MOST_THRESHOLDS]
         base = next(self._maker.attempts(seed), {}) | self._maker.defaults(self._inputs)
         names = [name for name in self._inputs if self._maker.may_vary(name, base)]
         names.sort(key=lambda name: base[name].size)
-        lengths = [int(mark) + step for mark in landmarks if 0 <= mark < 4096 for step in (0, 1)]
+        lengths = [int(mark) + step for mark in thresholds if 0 <= mark < 4096 for step in (0, 1)]
 
         def attempts(changes: dict[str, Change]) -> Iterator[Feeds]:
             for inputs in self._maker.attempts(seed, lengths if self.by_shape else []):
@@ -60,7 +60,7 @@ class BranchSearch:
 
         for count in range(0 if self.by_shape else 1, len(names) + 1):
             for chosen in itertools.combinations(names, count):
-                options = (_changes(base[name], landmarks) for name in chosen)
+                options = (_changes(base[name], thresholds) for name in chosen)
                 for changes in itertools.product(*options):
                     yield attempts(dict(zip(chosen, changes, strict=True)))
 
@@ -76,7 +76,7 @@ class BranchSearch:
         fact, node = scope.fact(name), scope.producers.get(name)
         if fact.constant is not None:
             if isinstance(fact.uniform, int | float) and math.isfinite(fact.uniform):
-                self._landmarks[float(fact.uniform)] = None
+                self._thresholds[float(fact.uniform)] = None
             return []
         if node and node.op in MEASUREMENTS:
             self.by_shape = True
@@ -93,11 +93,11 @@ class BranchSearch:
         return [(call.graph, call.input(index)) for call in self._callers.get(scope, [])]
 
 
-def _changes(values: Array, landmarks: list[float]) -> list[Change]:
-    """Values on each side of each landmark. Data keeps its spread, which its norms need."""
+def _changes(values: Array, thresholds: list[float]) -> list[Change]:
+    """Values on each side of each threshold. Data keeps its spread, which its norms need."""
     if values.dtype.kind == "b":
         return [np.logical_not]
-    marks = dict.fromkeys([*landmarks, 0.0])
+    marks = dict.fromkeys([*thresholds, 0.0])
     if values.dtype.kind in "iu" or values.size == 1:
         levels = dict.fromkeys(mark + step for mark in marks for step in (0, 1, -1, 2))
         return [_filled(level) for level in levels]

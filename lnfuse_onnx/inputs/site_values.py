@@ -39,17 +39,17 @@ class Case(NamedTuple):
     def first_draw(self) -> Case:
         return self._replace(draws=self.draws[:1])
 
-    def nudged(self, share: float) -> Case:
+    def perturbed(self, share: float) -> Case:
         """With each float up or down by this share of itself."""
         rng = np.random.default_rng(0)
 
-        def nudge(array: Array) -> Array:
+        def perturb(array: Array) -> Array:
             if not _is_float(array):
                 return array
             signs = rng.choice([-1, 1], array.shape)
             return np.asarray(array.astype(np.float64) * (1 + share * signs))
 
-        return self._replace(draws=[[*map(nudge, draw)] for draw in self.draws])
+        return self._replace(draws=[[*map(perturb, draw)] for draw in self.draws])
 
 
 def cases(

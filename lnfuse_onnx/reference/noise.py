@@ -15,11 +15,16 @@ from ..graph.graph import Node
 from ..graph.model import Model
 from ..graph.site import Boundary
 
-NUDGES = {DOUBLE: (1e7, 1e8, 1e9), FLOAT: (1, 4, 16, 64), FLOAT16: (1, 2, 4), BFLOAT16: (1, 2)}
+PERTURBATIONS = {
+    DOUBLE: (1e7, 1e8, 1e9),
+    FLOAT: (1, 4, 16, 64),
+    FLOAT16: (1, 2, 4),
+    BFLOAT16: (1, 2),
+}
 """In units of the last place, up to about what the site check allows."""
 
 
-def nudged_model(original: Model, sites: Sequence[Boundary], nudge: float) -> onnx.ModelProto:
+def perturbed_model(original: Model, sites: Sequence[Boundary], ulps: float) -> onnx.ModelProto:
     """A copy in which the tensors at both ends of each site are slightly off."""
     model = Model(clone(original.proto), original.weights)
     copies, originals = model.scopes, original.scopes  # only the originals know the types
@@ -27,28 +32,28 @@ def nudged_model(original: Model, sites: Sequence[Boundary], nudge: float) -> on
     for scope, name in dict.fromkeys(ends):
         producer, dtype = copies[scope].producers.get(name), originals[scope].fact(name).dtype
         if producer and not producer.bodies and dtype in FLOATS:
-            _nudge_output(producer, name, dtype, nudge)
+            _perturb_output(producer, name, dtype, ulps)
     model.commit()
     return model.proto
 
 
-def nudged_inputs(inputs: dict[str, Any], seed: int) -> dict[str, Any]:
+def perturbed_inputs(inputs: dict[str, Any], seed: int) -> dict[str, Any]:
     """Each float one step up or down. A mask of ones stays as it is."""
     rng = np.random.default_rng(seed)
-    nudged = dict(inputs)
+    moved = dict(inputs)
     for name, value in inputs.items():
         is_float = isinstance(value, np.ndarray) and value.dtype.kind == "f"
         if is_float and not (value == 1).all():
             towards = np.asarray(rng.choice([-np.inf, np.inf], value.shape), value.dtype)
-            nudged[name] = np.asarray(np.nextafter(value, towards))
-    return nudged
+            moved[name] = np.asarray(np.nextafter(value, towards))
+    return moved
 
 
-def _nudge_output(node: Node, name: str, dtype: int, nudge: float) -> None:
+def _perturb_output(node: Node, name: str, dtype: int, ulps: float) -> None:
     """Turn a node's output x into x + x · δ · sin(k · x): an error that each run repeats."""
     build = Builder(node.graph, "noise")
     exact = build.rename_output(node, name)
-    k, delta = (build.constant_node(n, np.float32) for n in (7919 + nudge, nudge * ULP[dtype]))
+    k, delta = (build.constant_node(n, np.float32) for n in (7919 + ulps, ulps * ULP[dtype]))
     phase = build.op("Mul", build.op("Cast", exact, to=FLOAT), k)
     share = build.op("Cast", build.op("Mul", build.op("Sin", phase), delta), to=dtype)
     build.op("Add", exact, build.op("Mul", exact, share), output=name)

@@ -21,7 +21,7 @@ from ..execute.placement import off_device
 from ..execute.protocol import Unrunnable
 from ..execute.runner import Result, Runner
 from ..graph.model import Model
-from ..reference.noise import NUDGES, nudged_inputs, nudged_model
+from ..reference.noise import PERTURBATIONS, perturbed_inputs, perturbed_model
 from ..reference.samples import Reference, Sample, shapes_of
 from .outcome import FAILED, Measurement, Outcome, judge, judge_placement, worst
 
@@ -100,10 +100,10 @@ class ModelCheck:
             return replace(run, refusal=result)
         errors = self._errors(result, sample)
         noise = np.zeros_like(errors)
-        for nudge in NUDGES[self.dtype] if self.tolerance is None else ():
+        for ulps in PERTURBATIONS[self.dtype] if self.tolerance is None else ():
             if (errors > np.maximum(self.limit, MARGIN * noise)).any():
-                runner.unload()  # the nudged model may need its memory
-                noise = np.maximum(noise, self._noise(sample, nudge))
+                runner.unload()  # the perturbed model may need its memory
+                noise = np.maximum(noise, self._noise(sample, ulps))
         names = self.reference.original.main.outputs
         outputs = zip(names, result, sample.expected, errors.tolist(), noise.tolist(), strict=True)
         measured = [self._measure_output(run, *output) for output in outputs]
@@ -134,12 +134,12 @@ class ModelCheck:
             )
         return output
 
-    def _noise(self, sample: Sample, nudge: float) -> Any:
+    def _noise(self, sample: Sample, ulps: float) -> Any:
         """Give how far each output moves when the ends of each site are rounded otherwise."""
         boundaries = [site.boundary for site in self.reference.sites if site.boundary]
-        nudged = nudged_model(self.reference.original, boundaries, nudge)
-        inputs = nudged_inputs(sample.inputs, int(nudge))
-        result = self.reference.runner(nudged, RESULT_PATIENCE).attempt(inputs)
+        perturbed = perturbed_model(self.reference.original, boundaries, ulps)
+        inputs = perturbed_inputs(sample.inputs, int(ulps))
+        result = self.reference.runner(perturbed, RESULT_PATIENCE).attempt(inputs)
         return 0 if isinstance(result, Unrunnable) else self._errors(result, sample)
 
     def _errors(self, result: list[Any], sample: Sample) -> Any:

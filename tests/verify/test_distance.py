@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from lnfuse_onnx.compare.distance import plain_errors, pooled_error
+from lnfuse_onnx.compare.distance import batched_errors, pooled_error
 
 
 @pytest.mark.parametrize("shape", [(13, 12), (3, 5, 16), (2, 3, 4, 5)])
@@ -11,7 +11,7 @@ def test_cases_that_are_measured_together_have_their_own_errors(shape):
     got = (wanted + 1e-7 * rng.standard_normal(wanted.shape)).astype(np.float32)
     wanted[4, ..., 0] = 0
     got[5].flat[3] = np.nan
-    *plain, dead, not_finite = plain_errors(got, wanted, [1, 2, 1, 1, 1], 0)
+    *plain, dead, not_finite = batched_errors(got, wanted, [1, 2, 1, 1, 1], 0)
     for found, runs in zip(plain, [[0], [1, 2], [3]], strict=True):
         results = [[got[run].astype(np.float64)] for run in runs]
         assert found == pooled_error(results, [[wanted[run]] for run in runs], 0)

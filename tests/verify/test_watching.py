@@ -142,7 +142,7 @@ def order_of_running(made):
     return [step.op for step in loaded.profile()]
 
 
-def test_a_tensor_is_watched_and_gauged_before_the_next_layer_runs():
+def test_a_tensor_is_probed_before_the_next_layer_runs():
     """Or the runtime would hold the tensors of every layer at once."""
     before = model(LAYERS, "float[2,5,8] x0", "float[2,5,8] x3")
     original, edited = (Model(clone(before), Weights()) for _ in range(2))

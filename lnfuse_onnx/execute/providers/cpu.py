@@ -1,4 +1,4 @@
-"""onnxruntime's CPU provider: the reference for every other back end."""
+"""onnxruntime's CPU provider: the reference for every other provider."""
 
 from __future__ import annotations
 

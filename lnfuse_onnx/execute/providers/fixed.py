@@ -1,4 +1,4 @@
-"""What the back ends that compile a model share: each is given fixed shapes and stored constants.
+"""What the providers that compile a model share: each is given fixed shapes and stored constants.
 
 The shapes are those of the feeds, so a model is compiled when it is first run.
 """
@@ -32,7 +32,7 @@ class Program(NamedTuple):
     run: Callable[[Feeds], Sequence[Any]]
     """Takes a value for each of the fixed model's inputs, in their order."""
     profile: Callable[[], list[ProfiledNode]] | None = None
-    """None if the back end does not show where its nodes ran."""
+    """None if the provider does not show where its nodes ran."""
 
 
 Compiler = Callable[[onnx.ModelProto, SessionSettings], Program]
@@ -69,7 +69,7 @@ class FixedModel:
             self._key = key
             try:
                 self._program = self._compile(feeds)
-            except Exception as error:  # the back ends' errors share no other base
+            except Exception as error:  # the providers' errors share no other base
                 self._program = Unrunnable(first_line(error))
         if isinstance(self._program, Unrunnable):
             raise self._program
@@ -100,7 +100,7 @@ class FixedModel:
 
 def _require_tensors(values: list[Any]) -> None:
     if not all(isinstance(value, np.ndarray) for value in values):
-        raise Unrunnable("the back end takes and gives only tensors")
+        raise Unrunnable("the provider takes and gives only tensors")
 
 
 def _read_weights(model: onnx.ModelProto, folder: str | None) -> None:
@@ -115,7 +115,7 @@ def _read_weights(model: onnx.ModelProto, folder: str | None) -> None:
 
 
 def _fix_inputs(model: onnx.ModelProto, feeds: Feeds, stored: Sequence[str]) -> None:
-    """Leave only the inputs that are fed and read, since back ends drop the others in silence."""
+    """Leave only the inputs that are fed and read, since providers drop the others in silence."""
     graph = model.graph
     read = {name for node in protos.nodes(model) for name in node.input}
     read |= {output.name for output in graph.output}
@@ -138,7 +138,7 @@ def _declaration(name: str, value: Array) -> onnx.ValueInfoProto:
 
 
 def _as_declared(result: Array, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
-    """Back ends have types of their own, and add or drop axes of length 1. Neither is an error."""
+    """Providers have types of their own, and add or drop axes of length 1. Neither is an error."""
     if result.squeeze().shape == tuple(length for length in shape if length != 1):
         result = result.reshape(shape)
     return result.astype(dtype)

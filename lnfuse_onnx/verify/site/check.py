@@ -22,11 +22,11 @@ from ...graph.site import Boundary, Site, free_inputs
 from ...inputs.site_shapes import Sizing, Trial, trials
 from ..outcome import FAILED, INCONCLUSIVE, PASSED, SKIPPED, Outcome, worst
 from .comparison import Comparison
-from .cut import Cut, Loose
+from .cut import Cut, OutsideTensor
 from .runner import Shared
 
 
-class _Begun(NamedTuple):
+class _Started(NamedTuple):
     comparison: Comparison
     trials: Iterator[Trial]
 
@@ -37,7 +37,7 @@ class SiteCheck:
         self.old, self.new = before.scopes, after.scopes
         self._shared = Shared()
         self._compiled: dict[tuple[object, ...], Outcome] = {}
-        """How each spelling and shape did on each back end that compiles."""
+        """How each spelling and shape did on each provider that compiles."""
 
     def run(
         self, sites: Sequence[Site], adapted: Sequence[Node]
@@ -76,19 +76,19 @@ class SiteCheck:
         return Boundary(key, inputs, outputs, fixed=())
 
     def _check_each(self, boundaries: Iterable[Boundary], *, stressed: bool) -> Iterator[Outcome]:
-        """Check each site. The next is begun first, so that the worker runs it in the meantime.
+        """Check each site. The next is started first, so that the worker runs it in the meantime.
 
         `stressed` is for fusions. A node whose opset was changed must simply do as before.
         """
-        begun = (self._begin(boundary, stressed) for boundary in boundaries)
-        for site, _ in itertools.pairwise(itertools.chain(begun, [Outcome(PASSED)])):
+        started = (self._start(boundary, stressed) for boundary in boundaries)
+        for site, _ in itertools.pairwise(itertools.chain(started, [Outcome(PASSED)])):
             yield self._finish(site)
 
-    def _begin(self, boundary: Boundary, stressed: bool) -> _Begun | Outcome:
+    def _start(self, boundary: Boundary, stressed: bool) -> _Started | Outcome:
         try:
             before = Cut(self.old[boundary.scope], boundary.inputs, boundary.outputs)
-        except Loose as loose:
-            return Outcome(SKIPPED, f"its nodes cannot be cut off from '{loose}'")
+        except OutsideTensor as outside:
+            return Outcome(SKIPPED, f"its nodes cannot be cut off from '{outside}'")
         try:
             after = Cut(
                 self.new[boundary.scope],
@@ -96,23 +96,23 @@ class SiteCheck:
                 boundary.outputs,
                 forbidden=lambda tensor: self._is_outside(before, tensor),
             )
-        except Loose as loose:
-            cause = f"the replacement reads '{loose}', which the original nodes did not"
+        except OutsideTensor as outside:
+            cause = f"the replacement reads '{outside}', which the original nodes did not"
             return Outcome(FAILED, f"{cause} (on any input; error inf)", math.inf)
         comparison = Comparison(boundary, before, after, self.options, self._shared, stressed)
         ways = trials(boundary, list(_demanded_lengths(before, after)))
         first = next(ways)
         comparison.start(first.sizings)
-        return _Begun(comparison, itertools.chain([first], ways))
+        return _Started(comparison, itertools.chain([first], ways))
 
-    def _finish(self, begun: _Begun | Outcome) -> Outcome:
-        if isinstance(begun, Outcome):
-            return begun
+    def _finish(self, started: _Started | Outcome) -> Outcome:
+        if isinstance(started, Outcome):
+            return started
         outcome = Outcome(SKIPPED, f"it needs inputs of more than {MAX_GENERATED:,} elements")
-        for trial in begun.trials:
+        for trial in started.trials:
             if any(sizing.elements > MAX_GENERATED for sizing in trial.sizings):
                 continue
-            found = self._attempt(begun.comparison, trial.sizings)
+            found = self._attempt(started.comparison, trial.sizings)
             if found.status in (PASSED, INCONCLUSIVE):
                 return found
             if found.status == FAILED and not trial.shortened:

@@ -245,8 +245,8 @@ class Comparison:
 
         It may if it agrees with the reference when nothing is rounded.
         """
-        nudged = case.nudged(ULP[DOUBLE if self.dtype == DOUBLE else FLOAT])
-        noise = self._distance(self.before, nudged, reference, self.exact)
+        perturbed = case.perturbed(ULP[DOUBLE if self.dtype == DOUBLE else FLOAT])
+        noise = self._distance(self.before, perturbed, reference, self.exact)
         limit = max(self.limit(case), MARGIN * _or_zero(noise))
         for width in dict.fromkeys([self.exact, ALL_FLOAT32]):
             if self.after.loads(width):

@@ -17,7 +17,7 @@ class Constant(NamedTuple):
     dtype: int
 
 
-class Loose(Exception):
+class OutsideTensor(Exception):
     """The nodes read a tensor that is neither one of the inputs nor a constant."""
 
 
@@ -35,7 +35,7 @@ class Cut:
         self.names = {Tensor.seen_from(graph, name): f"t{i}" for i, name in enumerate(inputs)}
         self.inputs = list(self.names.values())
         self.constants: dict[str, Constant] = {}
-        self.measures: dict[str, Fact] = {}
+        self.lengths: dict[str, Fact] = {}
         """Lengths of tensors outside the cut, which get numbers when its inputs get shapes."""
         self.nodes: list[Node] = []
         self._collect(outputs, forbidden)
@@ -55,7 +55,7 @@ class Cut:
             if not name or tensor in self.names:
                 continue
             if forbidden(tensor):
-                raise Loose(name)
+                raise OutsideTensor(name)
             short = self.names[tensor] = f"t{len(self.names)}"
             node, fact = scope.producers.get(name), scope.fact(name)
             if (value := self._constant(scope, name)) is not None:
@@ -63,13 +63,13 @@ class Cut:
             elif node and node.op in ops.MEASUREMENTS:
                 measuring.append(node)
             elif _is_known(fact) and not (node and _has_known_operands(node)):
-                self.measures[short] = fact
+                self.lengths[short] = fact
             elif node:
                 found[node] = None
                 operands = node.reads() if node.bodies else data_inputs(node)
                 pending += ((scope, operand) for operand in operands)
             else:
-                raise Loose(name)
+                raise OutsideTensor(name)
         found |= dict.fromkeys(filter(self._measures_inside, measuring))
         self.nodes = sorted(found, key=lambda node: (len(node.graph.key), node.position))
 
@@ -78,8 +78,8 @@ class Cut:
         if self.name_of(node.graph, node.inputs[0]):
             return True
         if not _is_known(fact := node.graph.fact(node.outputs[0])):
-            raise Loose(node.inputs[0])
-        self.measures[self.name_of(node.graph, node.outputs[0])] = fact
+            raise OutsideTensor(node.inputs[0])
+        self.lengths[self.name_of(node.graph, node.outputs[0])] = fact
         return False
 
     def _constant(self, scope: Graph, name: str) -> Array | Cut | None:

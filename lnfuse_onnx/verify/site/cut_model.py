@@ -19,7 +19,7 @@ from .cut import Cut
 def as_model(cut: Cut, types: Sequence[int], precision: Precision, outputs: Sequence[str]) -> bytes:
     """Give the model for inputs of these types. Float constants are inputs, so sites share it."""
     typed = dict(zip(cut.inputs, types, strict=True))
-    typed |= {name: fact.dtype for name, fact in cut.measures.items()}
+    typed |= {name: fact.dtype for name, fact in cut.lengths.items()}
     initializers = []
     for name, (value, dtype) in cut.constants.items():
         if isinstance(value, Cut):
@@ -53,8 +53,8 @@ def as_model(cut: Cut, types: Sequence[int], precision: Precision, outputs: Sequ
     return proto.SerializeToString()
 
 
-def layout(cut: Cut, types: Sequence[int]) -> tuple[object, ...]:
-    """Give all that `as_model` reads of a cut. Cuts with equal layouts can share their models."""
+def model_key(cut: Cut, types: Sequence[int]) -> tuple[object, ...]:
+    """Give all that `as_model` reads of a cut. Cuts with equal keys can share their models."""
     constants: list[object] = []
     for name, (value, dtype) in cut.constants.items():
         if isinstance(value, Cut):
@@ -63,12 +63,12 @@ def layout(cut: Cut, types: Sequence[int]) -> tuple[object, ...]:
             constants.append((name, value.dtype.name))
         else:
             constants.append(numpy_helper.from_array(value, name).SerializeToString())
-    measures = tuple((name, fact.dtype) for name, fact in cut.measures.items())
-    nodes = tuple(_node_layout(cut, node) for node in cut.nodes)
-    return cut.graph.model, cut.graph.opset, tuple(types), tuple(constants), measures, nodes
+    lengths = tuple((name, fact.dtype) for name, fact in cut.lengths.items())
+    nodes = tuple(_node_key(cut, node) for node in cut.nodes)
+    return cut.graph.model, cut.graph.opset, tuple(types), tuple(constants), lengths, nodes
 
 
-def _node_layout(cut: Cut, node: Node) -> tuple[object, ...]:
+def _node_key(cut: Cut, node: Node) -> tuple[object, ...]:
     graph, proto = node.graph, node.proto
     parts: list[object] = [node.op, proto.overload, graph.opset, len(node.inputs)]
     for name in node.inputs + node.outputs:

@@ -21,7 +21,7 @@ from ...graph.sizes import unrounded
 from ...inputs.site_shapes import Sizing
 from ...inputs.site_values import Case
 from .cut import Cut
-from .cut_model import as_model, layout
+from .cut_model import as_model, model_key
 
 _FLOAT_TYPES = {numpy_type(dtype): dtype for dtype in FLOATS}
 
@@ -55,7 +55,7 @@ class Shared:
     def __init__(self) -> None:
         self.session = lru_cache(maxsize=_MOST_REMEMBERED)(_session)
         self.models = _Recent(_MOST_REMEMBERED)
-        """For each layout of a cut, its model in each precision."""
+        """For each `model_key`, its model in each precision."""
         self.draws = _Recent(_MOST_REMEMBERED)
         self.shared_feeds = _Recent(_MOST_SHARED_FEEDS)
 
@@ -74,7 +74,9 @@ class CutRunner:
         self.cut, self.types = cut, types
         self.shared = shared
         self._computed: dict[str, Array] = {}
-        self._models: dict[tuple[object, ...], bytes] = shared.models.once(layout(cut, types), dict)
+        self._models: dict[tuple[object, ...], bytes] = shared.models.once(
+            model_key(cut, types), dict
+        )
         self._started: dict[tuple[object, ...], tuple[Sequence[Case], Reply]] = {}
         """The cases are kept, as the keys hold their identities."""
 
@@ -140,7 +142,7 @@ class CutRunner:
         return [values[name].shape for name in names]
 
     def profile(self, case: Case, provider: str) -> list[ProfiledNode]:
-        """The nodes that a back end runs for the cut, and where it runs them."""
+        """The nodes that a provider runs for the cut, and where it runs them."""
         model, settings = self._model(OWN), self._settings(provider)
         if settings.traced:
             session = self.shared.session(model, provider, settings)
@@ -164,7 +166,7 @@ class CutRunner:
         traits = PROVIDERS[provider]
         if not traits.compiles:
             return _SMALL
-        stored = list(self.cut.measures)
+        stored = list(self.cut.lengths)
         for name, (value, _) in self.cut.constants.items():
             if isinstance(value, Cut) or value.dtype in _FLOAT_TYPES:
                 stored.append(name)
@@ -193,7 +195,7 @@ class CutRunner:
 
     def _fixed(self, sizing: Sizing, precision: Precision) -> Feeds:
         """The values of the lengths and of the float constants."""
-        feeds = {name: sizing.values(fact) for name, fact in self.cut.measures.items()}
+        feeds = {name: sizing.values(fact) for name, fact in self.cut.lengths.items()}
         for name, (value, dtype) in self.cut.constants.items():
             array = self._compute(name, value, dtype) if isinstance(value, Cut) else value
             if array.dtype not in _FLOAT_TYPES:
