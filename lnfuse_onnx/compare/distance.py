@@ -104,7 +104,10 @@ def are_alike(results: Sequence[Any]) -> bool:
 
 
 def _by_channel(got: Array, wanted: Array, floor: float, enough: float) -> float:
-    """The first axis counts the runs. A channel of `enough` values is judged by its own size."""
+    """Give the error of the worst channel. The first axis counts the runs.
+
+    A channel of `enough` values is judged by its own size.
+    """
     if wanted.dtype.kind == "f":
         floor = max(floor, float(np.finfo(wanted.dtype).tiny))
     if not (finite := np.isfinite(wanted)).all():

@@ -26,7 +26,7 @@ class Run(NamedTuple):
 
 
 class SiteMeasure:
-    """For results of `output_types`, from nodes whose least precise type is `dtype`."""
+    """Measures the runs of a site that has these output types, and computes in `dtype`."""
 
     def __init__(self, output_types: Sequence[int], dtype: int, is_widened: bool) -> None:
         self._output_types = [each or FLOAT for each in output_types]
@@ -36,7 +36,7 @@ class SiteMeasure:
         """No channel counts as smaller."""
 
     def error(self, run: Run, precision: Precision = OWN) -> float:
-        """`precision` is that in which the result was computed."""
+        """Give the error of a run, whose result was computed in `precision`."""
         if isinstance(run.result, Unrunnable):
             return math.inf
         return pooled_error(*self._comparable(run, precision), self._floor)
@@ -53,12 +53,12 @@ class SiteMeasure:
         return mismatch(*self._comparable(run, OWN))
 
     def _batched_errors(self, runs: list[Run]) -> Array:
-        """NaN for a run that is not plain: one with a mismatch, an overflow or a dead channel."""
-        not_plain = np.full(len(runs), np.nan)
+        """Give the errors at once, with NaN for a mismatch, an overflow or a dead channel."""
+        unmeasured = np.full(len(runs), np.nan)
         results, references, counts = [], [], []
         for run in runs:
             if isinstance(run.result, Unrunnable):
-                return not_plain
+                return unmeasured
             results += run.result
             references += run.reference
             counts.append(len(run.reference))
@@ -67,10 +67,10 @@ class SiteMeasure:
             got = [outputs[index] for outputs in results]
             wanted = [outputs[index] for outputs in references]
             if not are_alike([*got, *wanted]) or not wanted[0].ndim or not wanted[0].size:
-                return not_plain
+                return unmeasured
             own_type = numpy_type(OWN.of(dtype)) if self._is_widened else wanted[0].dtype
             if any(array.dtype != own_type for array in got):
-                return not_plain
+                return unmeasured
             errors = np.maximum(errors, batched_errors(got, wanted, counts, self._floor))
         return errors
 

@@ -13,6 +13,7 @@ from .protocol import Unrunnable
 
 
 def refuse_huge_tensors(model: Model) -> None:
+    """Raise Unrunnable if the model is known to compute a tensor that is too large."""
     for graph in model.graphs:
         shapes = {name: graph.fact(name).shape or () for name in graph.producers}
         sparse = [a.sparse_tensor for node in graph.nodes for a in node.proto.attribute]
@@ -26,7 +27,7 @@ def refuse_huge_tensors(model: Model) -> None:
 
 
 def available_memory() -> float:
-    """Bytes that this process may still take, as far as the system tells."""
+    """Give the bytes that this process may still take, as far as the system tells."""
     room = float("inf")
     with contextlib.suppress(AttributeError, ValueError, OSError):
         room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

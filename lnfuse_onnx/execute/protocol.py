@@ -28,7 +28,7 @@ class SessionSettings(NamedTuple):
     traced: bool = False
     """Whether `profile` will be asked for."""
     stored: tuple[str, ...] = ()
-    """Inputs that are constants in truth. A provider that compiles stores what they are fed."""
+    """The inputs that stand for constants. A provider that compiles stores what they are fed."""
     scratch: str = ""
     """A folder that exists while a traced or compiled model loads. The session sets it."""
 
@@ -42,7 +42,7 @@ class ProfiledNode(NamedTuple):
     """False if the provider handed it to the CPU."""
     dtype: str
     shape: tuple[int, ...]
-    """The type and the shape of its first result."""
+    """The type and the shape of its first output."""
 
 
 class Loaded(Protocol):

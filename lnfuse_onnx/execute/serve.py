@@ -29,7 +29,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Server:
-    """The calls that the parent can make. It numbers the models and the shared_feeds."""
+    """The calls that the parent can make. It numbers the models and the shared feeds."""
 
     def __init__(self) -> None:
         self.models: dict[int, Loaded] = {}
@@ -68,7 +68,7 @@ class Server:
         return self.models[number].profile()
 
     def answer(self, released: list[int], name: str, arguments: tuple[Any, ...]) -> bytes:
-        """The result of a call and its error, one of which is None."""
+        """Make a call, and give its pickled result and error, one of which is None."""
         for number in released:
             self.models.pop(number, None)
             self.shared_feeds.pop(number, None)

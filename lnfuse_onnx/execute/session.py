@@ -30,7 +30,7 @@ class SharedFeeds:
         self._child: worker.Worker | None = None
 
     def number_in(self, child: worker.Worker) -> int:
-        """What the worker knows it by. One that does not have it yet is sent it now."""
+        """Give the number that the worker knows them by, and send them if it lacks them."""
         if child is not self._child:
             child.send(START_SECONDS, "keep", self._number, self._make())
             self._child = child
@@ -39,7 +39,10 @@ class SharedFeeds:
 
 
 class Session:
-    """Every method raises Unrunnable if the provider refuses, crashes or takes over `seconds`."""
+    """One model, loaded on a provider in the worker.
+
+    Every method raises Unrunnable if the provider refuses, crashes or takes over `seconds`.
+    """
 
     def __init__(
         self, model: bytes, provider: str, settings: SessionSettings, seconds: float
@@ -59,7 +62,7 @@ class Session:
         return result
 
     def run_each(self, batch: list[Feeds], seconds: float) -> list[list[Any] | Unrunnable]:
-        """Several runs for the price of one call. A run that is refused gives its error."""
+        """Make several runs in one call. A run that is refused gives its error."""
         return list(self._call(seconds, "run_each", batch))
 
     def start_each(self, shared: SharedFeeds, rest: list[Feeds], seconds: float) -> worker.Reply:
@@ -88,7 +91,7 @@ class Session:
             return self._loaded().call(seconds, name, self._number, *arguments)
 
     def _loaded(self) -> worker.Worker:
-        """The worker, with this model in it. Another model's crash means loading it again."""
+        """Give the worker, with this model in it. Another model's crash means a new load."""
         child = worker.idle()
         if child is not self._child:
             _version(child)  # the time that it takes to start does not count against the model
@@ -107,7 +110,7 @@ class Session:
 
 
 def version() -> str:
-    """That of onnxruntime."""
+    """Give the version of onnxruntime."""
     with worker.lock:
         return _version(worker.idle())
 

@@ -36,7 +36,7 @@ class Reply:
         self.answer: tuple[Any, Exception | None] | None = None
 
     def arrives(self) -> bool:
-        """Wait for it. It is lost if the worker ends in an earlier call."""
+        """Wait, and say whether it came. It is lost if the worker ends in an earlier call."""
         with lock:
             self.worker.receive(self)
         return self.answer is not None
@@ -54,7 +54,7 @@ class Worker:
 
     def __init__(self) -> None:
         self.released: list[int] = []
-        """Models and shared_feeds that are no longer needed. The next call tells the child."""
+        """Models and shared feeds that are no longer needed. The next call tells the child."""
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the child)
         self._awaited: deque[Reply] = deque()
         self._seconds_left = math.inf
@@ -116,7 +116,7 @@ class Worker:
         return reply
 
     def receive(self, until: Reply | None = None) -> None:
-        """Read the replies up to this one, or all. A death is laid to the call that was running."""
+        """Read the replies up to this one, or all. A crash is blamed on the running call."""
         _, replies = self._pipes()
         while self._awaited and not (until and until.answer):
             reply = self._awaited[0]
@@ -127,7 +127,7 @@ class Worker:
                     reply.answer = pickle.load(replies)
                     self._awaited.popleft()
                 except (OSError, EOFError, pickle.UnpicklingError):
-                    reply.answer = None, self._cause_of_death(reply.seconds)
+                    reply.answer = None, self._exit_cause(reply.seconds)
 
     @contextlib.contextmanager
     def _deadline(self, seconds: float) -> Iterator[None]:
@@ -153,7 +153,7 @@ class Worker:
         assert self._process.stdin and self._process.stdout
         return self._process.stdin, self._process.stdout
 
-    def _cause_of_death(self, seconds: float) -> Unrunnable:
+    def _exit_cause(self, seconds: float) -> Unrunnable:
         status = self._process.wait()  # at the latest, the deadline ends it
         self._log.seek(0)
         log = self._log.read().decode(errors="replace")
@@ -163,8 +163,8 @@ class Worker:
         if status < 0 and -status == signal.SIGKILL:
             return Unrunnable("the runtime was killed, as happens when it is out of memory")
         how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        last_words = "".join(f": {line.strip()[:200]}" for line in log.strip().splitlines()[-1:])
-        return Unrunnable(f"the runtime crashed ({how}{last_words})")
+        last_line = "".join(f": {line.strip()[:200]}" for line in log.strip().splitlines()[-1:])
+        return Unrunnable(f"the runtime crashed ({how}{last_line})")
 
 
 _current: Worker | None = None
@@ -201,7 +201,7 @@ def stop() -> None:
 
 
 def _forget() -> None:
-    """A forked process must leave its parent's worker alone."""
+    """Drop the worker in a forked process, which must leave its parent's alone."""
     global _current, lock
     _current, lock = None, threading.RLock()
 

@@ -10,18 +10,18 @@ import onnx
 from ..base.dtypes import Array, numpy_type
 
 
-class Miscast(Exception):
-    """Its text completes the sentence "The input …"."""
+class CastError(Exception):
+    """A value does not fit its input. The text completes the sentence "The input …"."""
 
 
 def cast_to_input(value: Any, kind: onnx.TypeProto) -> Any:
-    """A float may be rounded. A cast that changes anything else raises Miscast."""
+    """Cast a value to its input's type. Any change but a float's rounding raises CastError."""
     if not kind.HasField("tensor_type"):
         return value
     try:
         array = np.asarray(value)
     except ValueError:
-        raise Miscast("is given as rows of unequal length") from None
+        raise CastError("is given as rows of unequal length") from None
     if not kind.tensor_type.elem_type:
         return array
     wanted = numpy_type(kind.tensor_type.elem_type)
@@ -29,17 +29,17 @@ def cast_to_input(value: Any, kind: onnx.TypeProto) -> Any:
     mismatch = f"is given as {array.dtype}, not {'text' if wants_text else wanted}"
     loses_imaginary = array.dtype.kind == "c" and wanted.kind != "c"
     if _is_text(array) != wants_text or loses_imaginary:
-        raise Miscast(mismatch)
+        raise CastError(mismatch)
     if wants_text or array.dtype == wanted:
         return array.astype(wanted)
     with np.errstate(all="ignore"):
         try:
             cast = array.astype(wanted)
-            spoilt = _spoilt(array, cast)
+            changed = _changed(array, cast)
         except (ValueError, TypeError, OverflowError):
-            raise Miscast(mismatch) from None
-    if spoilt.any():
-        raise Miscast(f"{mismatch}, which cannot hold its value {array[spoilt][0]!s}")
+            raise CastError(mismatch) from None
+    if changed.any():
+        raise CastError(f"{mismatch}, which cannot hold its value {array[changed][0]!s}")
     return cast
 
 
@@ -49,7 +49,7 @@ def _is_text(array: Array) -> bool:
     return array.dtype.kind in "SU"
 
 
-def _spoilt(array: Array, cast: Array) -> Array:
+def _changed(array: Array, cast: Array) -> Array:
     """Where a whole number has changed, or a finite number has overflowed."""
     if array.dtype.kind in "iub" or cast.dtype.kind in "iub":
         # Either comparison alone misses something: a change of sign, or the last digits of 2**60.

@@ -37,7 +37,7 @@ class StoredSample:
     _reader: Callable[[Sequence[str]], dict[str, Array]]
 
     def read(self, input_names: Sequence[str]) -> dict[str, Array]:
-        """`input_names` are the model's required inputs, in order, for values with no name."""
+        """Read the values. Those with no name go by `input_names`, the model's required inputs."""
         with _naming(self.name):
             values = self._reader(input_names)
             if not values:
@@ -149,7 +149,7 @@ def _read_numpy(path: Path, input_names: Sequence[str]) -> dict[str, Array]:
 
 
 def _read_data_set(files: Mapping[int, Path], input_names: Sequence[str]) -> dict[str, Array]:
-    """A tensor goes by its name or, if that is no input's, to the input at its position."""
+    """Read input_N.pb files. A tensor whose name is no input's goes by its position."""
     tensors = {position: _read_tensor(file) for position, file in files.items()}
     claimed = {name for name, _ in tensors.values()}
     free = {position: name for position, name in enumerate(input_names) if name not in claimed}

@@ -48,9 +48,9 @@ _LARGEST_GUESS = 1 << 22
 
 
 class InputMaker:
-    """`given` and `shapes` are the user's. The rest is guessed, within what the `sites` assume.
+    """Makes up the inputs that one sample lacks, within what the `sites` assume.
 
-    `origin` names the sample that `given` is, for messages.
+    `given` and `shapes` are the user's, and `origin` names that sample in messages.
     """
 
     def __init__(
@@ -185,7 +185,7 @@ class InputMaker:
         return None
 
     def _is_batch(self, label: str, axis: int) -> bool:
-        """A first axis is the batch, unless an input has its label on a later axis."""
+        """Whether an axis is the batch. A first one is, unless its label is on a later axis."""
         if "batch" in label.lower():
             return True
         if axis > 0:

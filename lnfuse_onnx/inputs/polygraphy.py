@@ -38,7 +38,7 @@ def read_feed(path: Path, place: range) -> dict[str, Array]:
 
 
 def _outermost_objects(path: Path) -> tuple[list[range], bytes]:
-    """Their places, and the text with each of them emptied.
+    """Give the places of a JSON file's outermost objects, and its text with those emptied.
 
     A JSON parser would hold every sample at once. This holds one line, and no string spans two.
     """

@@ -10,14 +10,15 @@ import onnx
 
 from ..base.dtypes import Array
 from ..base.errors import LnfuseError
-from .casting import Miscast, cast_to_input
+from .casting import CastError, cast_to_input
 
 Dimension = onnx.TensorShapeProto.Dimension
 
 
 class Signature:
-    """A *label* is the name of a dynamic dimension, such as "batch".
+    """A model's inputs, with the values and shapes that the user has given them.
 
+    A *label* is the name of a dynamic dimension, such as "batch".
     `given` holds the user's values, and `origin` names their sample. `shapes` holds the shape of an
     input under its name, or one length under a label. What contradicts the model is an LnfuseError.
     """
@@ -70,7 +71,7 @@ class Signature:
         return found
 
     def settles_shape(self, name: str) -> bool:
-        """Whether the model and the user, between them, leave no length of an input open."""
+        """Whether the model and the user, between them, leave no length of an input free."""
         if name in self.shapes:
             return True
         dims = dimensions(self.types[name])
@@ -81,13 +82,13 @@ class Signature:
     def _take_value(self, name: str, value: Any) -> None:
         try:
             value = self.values[name] = cast_to_input(value, self.types[name])
-        except Miscast as cause:
+        except CastError as cause:
             raise self._refusal(name, str(cause)) from None
         if isinstance(value, np.ndarray):
             self.shapes[name] = value.shape
 
     def _take_lengths(self, name: str, shape: tuple[int, ...]) -> None:
-        """An input's shape must be one that the model declares, and settles the labels in it."""
+        """Check an input's shape against the model's, and note the length of each label in it."""
         dims = dimensions(self.types[name])
         if dims is None:
             return

@@ -1,4 +1,4 @@
-"""Round a model otherwise, to see how much it amplifies rounding by itself."""
+"""Perturb a model and its inputs, to see how much it amplifies rounding by itself."""
 
 from __future__ import annotations
 
@@ -15,13 +15,8 @@ from ..graph.graph import Node
 from ..graph.model import Model
 from ..graph.site import Boundary
 
-PERTURBATIONS = {
-    DOUBLE: (1e7, 1e8, 1e9),
-    FLOAT: (1, 4, 16, 64),
-    FLOAT16: (1, 2, 4),
-    BFLOAT16: (1, 2),
-}
-"""In units of the last place, up to about what the site check allows."""
+STEPS = {DOUBLE: (1e7, 1e8, 1e9), FLOAT: (1, 4, 16, 64), FLOAT16: (1, 2, 4), BFLOAT16: (1, 2)}
+"""The perturbations, in units of the last place, up to about what the site check allows."""
 
 
 def perturbed_model(original: Model, sites: Sequence[Boundary], ulps: float) -> onnx.ModelProto:
@@ -38,7 +33,7 @@ def perturbed_model(original: Model, sites: Sequence[Boundary], ulps: float) -> 
 
 
 def perturbed_inputs(inputs: dict[str, Any], seed: int) -> dict[str, Any]:
-    """Each float one step up or down. A mask of ones stays as it is."""
+    """Move each float one step up or down. A mask of ones stays as it is."""
     rng = np.random.default_rng(seed)
     moved = dict(inputs)
     for name, value in inputs.items():

@@ -66,6 +66,8 @@ class _Watched(NamedTuple):
 
 
 class ShapeProbes:
+    """Adds the probes for some sites to a copy of the original, and reads what they give."""
+
     def __init__(self, original: Model, sites: Sequence[Site]) -> None:
         self.original = original
         self._in_main: list[_Watched] = []
@@ -101,7 +103,7 @@ class ShapeProbes:
     def read(
         self, outputs: list[Any], profile: Sequence[ProfiledNode]
     ) -> tuple[list[Any], Observation]:
-        """From a run of the probed copy: the original's own outputs, and what the probes saw."""
+        """Split a run of the probed copy into the original's outputs and what the probes saw."""
         observation, shapes = Observation(), {}
         if self._main_tensors:
             *outputs, vector = outputs

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterable
 from dataclasses import replace
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,7 @@ from ..execute.placement import off_device
 from ..execute.protocol import Unrunnable
 from ..execute.runner import Result, Runner
 from ..graph.model import Model
-from ..reference.noise import PERTURBATIONS, perturbed_inputs, perturbed_model
+from ..reference.noise import STEPS, perturbed_inputs, perturbed_model
 from ..reference.samples import Reference, Sample, shapes_of
 from .outcome import FAILED, Measurement, Outcome, judge, judge_placement, worst
 
@@ -49,7 +48,7 @@ class ModelCheck:
 
     def run(self, model: onnx.ModelProto) -> Outcome:
         """Run the model on every sample, and the original too where that may not be right."""
-        originals: Iterable[Measurement | None] = itertools.repeat(None)
+        originals: list[Measurement] = []
         runner, baseline = self._runner(model, RESULT_PATIENCE), None
         if self.reference.is_widened and self.context.options.float16:
             runner = self.reference.runner(model, RESULT_PATIENCE)  # the verdict judges rounding
@@ -60,15 +59,16 @@ class ModelCheck:
 
         outcomes = []
         runs = runner.run_each(self.reference.samples("checking the whole model"))
-        for (sample, result), original in zip(runs, originals, strict=False):
+        for (sample, result), original in zip(runs, chain(originals, repeat(None)), strict=False):
             measured = self._measure(runner, sample, result, "the fused model")
             outcomes.append(judge(self._allow_for(original, measured), original))
             if outcomes[-1].status == FAILED:
                 break
         samples = len(outcomes)
         on_cpu = off_device(runner.profile())
-        if baseline and worst(outcomes).error is not None:  # both ran, so both have a placement
-            moved = judge_placement(measured, on_cpu, off_device(baseline.profile()))
+        if baseline and any(each.status != FAILED and each.error is not None for each in outcomes):
+            works = not all(original.fault for original in originals)
+            moved = judge_placement(measured, on_cpu, off_device(baseline.profile()), works)
             outcomes += filter(None, [moved])
         outcome = worst(outcomes)
         outcome.details["samples"] = samples
@@ -100,7 +100,7 @@ class ModelCheck:
             return replace(run, refusal=result)
         errors = self._errors(result, sample)
         noise = np.zeros_like(errors)
-        for ulps in PERTURBATIONS[self.dtype] if self.tolerance is None else ():
+        for ulps in STEPS[self.dtype] if self.tolerance is None else ():
             if (errors > np.maximum(self.limit, MARGIN * noise)).any():
                 runner.unload()  # the perturbed model may need its memory
                 noise = np.maximum(noise, self._noise(sample, ulps))
@@ -135,7 +135,7 @@ class ModelCheck:
         return output
 
     def _noise(self, sample: Sample, ulps: float) -> Any:
-        """Give how far each output moves when the ends of each site are rounded otherwise."""
+        """Give how far each output moves when the inputs and each site's ends are perturbed."""
         boundaries = [site.boundary for site in self.reference.sites if site.boundary]
         perturbed = perturbed_model(self.reference.original, boundaries, ulps)
         inputs = perturbed_inputs(sample.inputs, int(ulps))

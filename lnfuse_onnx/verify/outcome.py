@@ -43,6 +43,8 @@ class Measurement:
     mismatch: str | None = None
     """A difference that has no size, such as one of shape."""
     refusal: Unrunnable | None = None
+    is_small: bool = False
+    """Whether it needs so little memory that a lack of it is its own fault."""
     moved: Collection[str] = ()
     """The operators that left the device for the CPU."""
     doubt: str | None = None
@@ -79,7 +81,7 @@ def judge(result: Measurement, original: Measurement | None = None) -> Outcome:
     A fault that the original has too is not ours, and one that only the original has is cured.
     """
     details = {"provider": result.provider, **result.details}
-    if result.refusal and result.refusal.for_memory:
+    if result.refusal and result.refusal.for_memory and not result.is_small:
         reason = f"there is too little memory to run {result.subject} ({result.refusal})"
         return Outcome(SKIPPED, reason)
     own_fault = original and judge(original).status == FAILED
@@ -98,13 +100,13 @@ def judge(result: Measurement, original: Measurement | None = None) -> Outcome:
 
 
 def judge_placement(
-    result: Measurement, on_cpu: set[str], original_on_cpu: set[str]
+    result: Measurement, on_cpu: set[str], original_on_cpu: set[str], original_works: bool = True
 ) -> Outcome | None:
     """Judge a whole model by its operators that ran on the CPU. None if no new one did."""
     if not (moved := on_cpu - original_on_cpu):
         return None
-    run = Measurement(result.subject, result.where, result.provider, result.limit, 0)
-    return judge(replace(run, moved=moved), replace(run, moved=original_on_cpu - on_cpu))
+    run = replace(result, error=0, refusal=None, moved=moved)
+    return judge(run, replace(run, moved=original_on_cpu - on_cpu if original_works else moved))
 
 
 def worst(outcomes: Iterable[Outcome]) -> Outcome:

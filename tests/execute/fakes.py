@@ -1,7 +1,8 @@
-"""A back end for the worker that misbehaves on request: onnxruntime's CPU provider underneath.
+"""A provider for the worker that misbehaves on request: onnxruntime's CPU provider underneath.
 
 `LNFUSE_FAKE` names a file that holds "WHAT WHEN OPERATOR": what to do, on "load" or on "run", to a
 model that has that operator. The operator `float16` stands for any, in a model with float16 weights.
+The file may hold several such lines, of which the first that applies to a model counts.
 """
 
 import ctypes
@@ -39,14 +40,16 @@ def is_float16(model):
 
 class Fake:
     def __init__(self, model, settings):
-        self.what, self.when, *operators = Path(os.environ["LNFUSE_FAKE"]).read_text().split()
-        if operators == ["float16"]:
-            operators = [node.op_type for node in onnx.load_from_string(model).graph.node]
-            operators *= is_float16(model)
-        if not any(operator.encode() in model for operator in operators):
-            self.what = self.when = None
-        if self.when == "optimise" and not settings.optimise:
-            self.what = self.when = None
+        self.what = self.when = None
+        for line in Path(os.environ["LNFUSE_FAKE"]).read_text().splitlines():
+            what, when, *operators = line.split()
+            if operators == ["float16"]:
+                operators = [node.op_type for node in onnx.load_from_string(model).graph.node]
+                operators *= is_float16(model)
+            applies = any(operator.encode() in model for operator in operators)
+            if applies and (when != "optimise" or settings.optimise):
+                self.what, self.when = what, when
+                break
         if self.when in ("load", "optimise"):
             misbehave(self.what)
         self.operators, self.real = operators, cpu.load(model, settings)

@@ -65,13 +65,33 @@ def test_a_site_whose_original_nodes_alone_fail_there_is_cured(what, fake):
     assert (site["verification"]["status"], site["verification"]["cured"]) == ("passed", True)
 
 
+@pytest.mark.parametrize("what", ["refuse load", "miscompute run"])
+def test_a_node_may_leave_the_device_in_a_model_whose_original_does_not_work_there(what, fake):
+    fake(f"{what} ReduceMean\nfall-back run Softsign", "cuda")
+    found = model_check()
+    assert (found["status"], found["output"]) == ("inconclusive", "z")
+    assert "Softsign ran on the CPU" in found["reason"] and "cured" not in found
+
+
+def test_a_node_must_not_leave_the_device_in_a_model_whose_original_works_there(fake):
+    fake("nothing run ReduceMean\nfall-back run Softsign", "cuda")
+    with pytest.raises(VerificationError, match="in the fused model, Softsign ran on the CPU"):
+        model_check()
+
+
+def test_a_replacement_that_runs_out_of_memory_on_its_small_inputs_fails(fake):
+    fake("exhaust run LayerNormalization")
+    with pytest.raises(VerificationError, match=r"the replacement does not run .*out of memory"):
+        lnfuse_onnx.fuse(model(), verify="sites")
+
+
 def test_sites_are_judged_where_the_whole_model_does_not_run(fake):
     fake("refuse load Softsign LayerNormalization", "tvm")
     with pytest.raises(VerificationError, match="tvm: the replacement does not run"):
         lnfuse_onnx.fuse(WITH_TAIL, provider="tvm")
 
 
-def test_the_limit_follows_from_the_type_that_a_back_end_computes_in(fake):
+def test_the_limit_follows_from_the_type_that_a_provider_computes_in(fake):
     for name in ("qnn", "tvm"):
         fake("drift run LayerNormalization", name)
     checks = lnfuse_onnx.fuse(model(), provider="qnn").report["verification"]
@@ -83,7 +103,7 @@ def test_the_limit_follows_from_the_type_that_a_back_end_computes_in(fake):
         lnfuse_onnx.fuse(model(), provider="qnn")
 
 
-def test_a_back_end_outside_onnxruntime_gets_no_claim_of_placement_or_loading(fake, source):
+def test_a_provider_outside_onnxruntime_gets_no_claim_of_placement_or_loading(fake, source):
     fake("nothing never", "tvm")
     said = run(source, "--provider", "tvm").stdout
     assert "; it ran on tvm" in said

@@ -36,7 +36,7 @@ class Program(NamedTuple):
 
 
 Compiler = Callable[[onnx.ModelProto, SessionSettings], Program]
-"""The settings have an empty scratch folder, and the model holds all its weights."""
+"""Compiles a model that holds all its weights. The settings have an empty scratch folder."""
 
 
 def compiles_when_run(compiler: Compiler) -> Callable[[bytes, SessionSettings], FixedModel]:
@@ -52,7 +52,7 @@ def not_installed(name: str, error: Exception, hint: str = "") -> LnfuseError:
 
 
 class FixedModel:
-    """Holds the program for the latest shapes and constants, or the refusal of them."""
+    """A model that is compiled for the shapes and constants of its latest feeds."""
 
     def __init__(self, model: bytes, settings: SessionSettings, compiler: Compiler) -> None:
         self._model, self._settings, self._compiler = model, settings, compiler
@@ -92,7 +92,7 @@ class FixedModel:
         _fix_inputs(model, feeds, self._settings.stored)
         for output, result in zip(model.graph.output, results, strict=True):
             output.CopyFrom(_declaration(output.name, result))
-        del model.graph.value_info[:]  # it may name the lengths that were open
+        del model.graph.value_info[:]  # it may name the lengths that were dynamic
         self._inputs = [value.name for value in model.graph.input]
         scratch = mkdtemp(dir=self._settings.scratch)
         return self._compiler(model, self._settings._replace(folder=None, scratch=scratch))
@@ -104,7 +104,7 @@ def _require_tensors(values: list[Any]) -> None:
 
 
 def _read_weights(model: onnx.ModelProto, folder: str | None) -> None:
-    """onnx's own loader refuses links, which is what a cache of downloads consists of."""
+    """Read the external data into the model. onnx's loader refuses a download cache's links."""
     for tensor in filter(uses_external_data, protos.tensors(model)):
         place = ExternalDataInfo(tensor)
         with Path(folder or "", place.location).open("rb") as file:
@@ -138,7 +138,7 @@ def _declaration(name: str, value: Array) -> onnx.ValueInfoProto:
 
 
 def _as_declared(result: Array, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
-    """Providers have types of their own, and add or drop axes of length 1. Neither is an error."""
+    """Give an output its declared type and its axes of length 1, which providers change."""
     if result.squeeze().shape == tuple(length for length in shape if length != 1):
         result = result.reshape(shape)
     return result.astype(dtype)

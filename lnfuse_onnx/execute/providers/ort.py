@@ -50,7 +50,7 @@ def session_options(settings: SessionSettings) -> Any:
 
 
 def register_plugin(provider: str, library: str) -> None:
-    """Make a provider that has a package of its own known to onnxruntime. Do it only once."""
+    """Make a provider that has a package of its own known to onnxruntime. Call it only once."""
     onnxruntime.register_execution_provider_library(provider, library)
     _plugins.add(provider)
 

@@ -53,14 +53,14 @@ def load(model: onnx.ModelProto, settings: SessionSettings) -> Program:
 
 
 def _convert(model: onnx.ModelProto, folder: Path) -> None:
-    """pnnx takes the shapes from the model, as they are fixed."""
+    """Convert a model to the files of ncnn. pnnx takes the fixed shapes from the model."""
     onnx.save(model, folder / "model.onnx")
     end_with_us = partial(end_with, os.getpid()) if sys.platform == "linux" else None
     command = [_PROGRAM, "model.onnx", "fp16=0"]
     ended = subprocess.run(command, cwd=folder, capture_output=True, preexec_fn=end_with_us)
     if ended.returncode:
-        last_words = ended.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise Unrunnable(f"pnnx does not convert it (status {ended.returncode}: {last_words})")
+        last_line = ended.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise Unrunnable(f"pnnx does not convert it (status {ended.returncode}: {last_line})")
 
 
 def _net(folder: Path) -> Any:

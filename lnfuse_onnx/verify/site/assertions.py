@@ -61,7 +61,7 @@ def _faults(runner: CutRunner, case: Case) -> Iterator[tuple[str, str]]:
 
 
 def _misshapen_affine(runner: CutRunner, node: Node, case: Case) -> str | None:
-    """The shapes are those of a real run, and not those that inference expects."""
+    """Find a scale or bias that is not of the normalised shape, by the shapes of a real run."""
     operands = [runner.cut.name_of(node.graph, name) for name in node.inputs if name]
     x, *affine = runner.shapes(case, operands)
     normalised = x[node.attribute("axis", -1) :]

@@ -1,4 +1,4 @@
-"""The site check: a replacement against the original nodes, both cut out of their models."""
+"""Cut each site out of both models, choose its sizes, and sum up the outcomes."""
 
 from __future__ import annotations
 
@@ -132,7 +132,7 @@ class SiteCheck:
                     outcomes.append(on_cpu)
                 elif not PROVIDERS[provider].compiles:
                     outcomes.append(comparison.run(sizings, provider))
-                elif comparison.stressed:  # a raised node is left to the model check
+                elif comparison.stressed:  # a node of another opset is left to the model check
                     outcomes.append(self._compiled_once(comparison, provider, sizings[0]))
         except Unrunnable as cause:
             return Outcome(SKIPPED, f"onnxruntime does not run its original nodes: {cause}")

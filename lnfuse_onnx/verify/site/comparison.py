@@ -39,6 +39,8 @@ _BATCHED_ELEMENTS = 1 << 16
 
 
 class Comparison:
+    """One site, before and after. `stressed` is for fusions, which get every regime."""
+
     def __init__(
         self,
         boundary: Boundary,
@@ -208,7 +210,7 @@ class Comparison:
             if self.stressed:
                 limit = max(limit, self.raised_limit(case, reference))
         measured = Measurement("the replacement", f"on {case}", provider, limit, found)
-        measured.details["regime"] = case.regime
+        measured.details["regime"], measured.is_small = case.regime, True
         if isinstance(result, Unrunnable):
             measured.refusal = result
         elif found > limit:

@@ -22,7 +22,10 @@ class OutsideTensor(Exception):
 
 
 class Cut:
-    """Tensors are renamed in order of appearance, so that equal sites give equal models."""
+    """The nodes between some inputs and outputs of a graph, with the constants that they read.
+
+    Tensors are renamed in order of appearance, so that equal sites give equal models.
+    """
 
     def __init__(
         self,

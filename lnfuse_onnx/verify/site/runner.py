@@ -40,7 +40,7 @@ class _Recent:
         self._known: dict[Hashable, Any] = {}
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
-        """`key` must hold everything that the result of `make` depends on."""
+        """Give what `make` made for this key, which must hold all that it depends on."""
         if key not in self._known:
             if len(self._known) == self._most:
                 del self._known[next(iter(self._known))]
@@ -74,9 +74,7 @@ class CutRunner:
         self.cut, self.types = cut, types
         self.shared = shared
         self._computed: dict[str, Array] = {}
-        self._models: dict[tuple[object, ...], bytes] = shared.models.once(
-            model_key(cut, types), dict
-        )
+        self._models: dict[Hashable, bytes] = shared.models.once(model_key(cut, types), dict)
         self._started: dict[tuple[object, ...], tuple[Sequence[Case], Reply]] = {}
         """The cases are kept, as the keys hold their identities."""
 
@@ -133,7 +131,7 @@ class CutRunner:
         return found
 
     def shapes(self, case: Case, names: Sequence[str]) -> list[tuple[int, ...]]:
-        """Those of some tensors of the cut. Only a tensor that is not fed to it needs a run."""
+        """Give the shapes of some tensors of the cut. Only those that are not fed need a run."""
         case = case.first_draw()
         [values] = self._feeds([case], OWN)
         if computed := [name for name in dict.fromkeys(names) if name not in values]:
@@ -162,7 +160,7 @@ class CutRunner:
         return self._model(OWN), *constants
 
     def _settings(self, provider: str) -> SessionSettings:
-        """What is compiled is traced from the start, so as not to be compiled again for that."""
+        """Give the settings. What is compiled is traced from the start, to compile it once."""
         traits = PROVIDERS[provider]
         if not traits.compiles:
             return _SMALL
@@ -179,7 +177,7 @@ class CutRunner:
         return self._models[precision, outputs]
 
     def _feeds(self, cases: Sequence[Case], precision: Precision) -> list[Feeds]:
-        """Those of each draw of each case."""
+        """Give the feeds of each draw of each case."""
         drawn = _drawn_feeds(self.cut.inputs, cases, precision)
         return [a | b for a, b in zip(drawn, self._fixed_feeds(cases, precision), strict=True)]
 
