@@ -76,7 +76,7 @@ def test_the_manuals_commands(block, clone):
 
 def test_the_modules_and_scripts_in_the_developers_page_exist():
     design, scripts = page("docs/development.md").split("## Scripts")
-    modules = re.findall(r"`(\w+/\w+\.py)`", design)
+    modules = re.findall(r"`((?:\w+/)+\w+\.py)`", design)
     assert modules
     for module in modules:
         assert (ROOT / "lnfuse_onnx" / module).exists() or (ROOT / module).exists(), module

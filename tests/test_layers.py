@@ -6,6 +6,7 @@ from importlib.util import resolve_name
 
 import pytest
 
+from lnfuse_onnx import pipeline
 from tests.support import ROOT
 
 NAME = "lnfuse_onnx"
@@ -18,20 +19,22 @@ LIBRARY_HOMES = {
 
 
 def read_table():
-    """For each row, the names that stand in backquotes under "Job" and under "May import"."""
+    """The job of each package, in the order of the rows."""
     page = (ROOT / "docs" / "development.md").read_text(encoding="utf-8")
-    table = page.split("| Package | Job | May import |\n|---|---|---|\n")[1].split("\n\n")[0]
-    jobs, allowed = {}, {}
-    for row in table.splitlines():
-        package, job, imports = (cell.strip() for cell in row.strip("|").split("|"))
-        package = package.strip("`/")
-        jobs[package] = set(re.findall("`(.+?)`", job))
-        allowed[package] = set(re.findall("`(.+?)`", imports))
-    return jobs, allowed
+    table = page.split("| Package | Job |\n|---|---|\n")[1].split("\n\n")[0]
+    rows = (row.strip("| ").split(" | ") for row in table.splitlines())
+    return {package.strip("`/"): job for package, job in rows}
 
 
-JOBS, ALLOWED = read_table()
-PACKAGES = [package for package in ALLOWED if package != TOP_LEVEL]
+JOBS = read_table()
+LOOSE_MODULES = re.findall(r"`(\w+\.py)`", JOBS[TOP_LEVEL])
+ROWS = {
+    name: index
+    for index, row in enumerate(JOBS)
+    for name in (LOOSE_MODULES if row == TOP_LEVEL else [row])
+}
+"""The row of each package, and of each module that is in none."""
+PASSES = sorted(path.parent.name for path in SOURCE.glob("passes/*/apply.py"))
 
 
 def imported(text, package):
@@ -47,8 +50,8 @@ def imported(text, package):
 
 
 def imports_under(folder):
-    """The place and the dotted parts of every import in the modules under a folder."""
-    for path in sorted(folder.rglob("*.py")):
+    """The place and the dotted parts of every import in the modules of a folder, or in one."""
+    for path in sorted(folder.rglob("*.py")) or [folder]:
         package = ".".join(path.parent.relative_to(ROOT).parts)
         for line, name in imported(path.read_text(encoding="utf-8"), package):
             yield f"{path.relative_to(SOURCE).as_posix()}:{line}", name.split(".")
@@ -60,7 +63,7 @@ import lnfuse_onnx.files.load as loading
 from .. import report
 from . import sibling
 if TYPE_CHECKING:
-    from ..verify.checks import Verification
+    from ..verify.verifier import Verification
 def late():
     import onnxruntime
 """
@@ -73,29 +76,31 @@ def late():
     }
 
 
-def test_the_table_has_every_package_and_no_other():
-    folders = {path.relative_to(SOURCE).parts[0] for path in SOURCE.glob("*/**/*.py")}
-    assert folders == set(PACKAGES)
+def test_the_table_has_every_package_and_loose_module_and_no_other():
+    found = {path.relative_to(SOURCE).parts[0] for path in SOURCE.rglob("*.py")}
+    assert found - {"__init__.py", "__main__.py"} == set(ROWS)
 
 
-def test_the_last_row_has_every_loose_module_and_no_other():
-    modules = {path.name for path in SOURCE.glob("*.py")} - {"__init__.py", "__main__.py"}
-    assert list(JOBS)[-1] == TOP_LEVEL
-    assert modules == JOBS[TOP_LEVEL]
-
-
-def test_a_package_may_import_only_those_above_it():
-    for index, package in enumerate(PACKAGES):
-        assert ALLOWED[package] <= set(PACKAGES[:index])
-
-
-@pytest.mark.parametrize("package", PACKAGES)
-def test_a_package_imports_only_what_the_table_allows(package):
-    allowed = {package, *ALLOWED[package]}
+@pytest.mark.parametrize("package", ROWS)
+def test_a_package_imports_only_from_the_rows_above_it(package):
+    allowed = {name.removesuffix(".py") for name, row in ROWS.items() if row <= ROWS[package]}
     forbidden = []
     for place, (library, *inner) in imports_under(SOURCE / package):
-        if library == NAME and not allowed.intersection(inner[:1]):
+        if library == NAME and not {*allowed, "__version__"}.intersection(inner[:1]):
             forbidden.append(f"{place} imports {'.'.join(inner) or NAME}")
+    assert forbidden == []
+
+
+def test_every_pass_is_in_the_pipeline():
+    assert sorted(apply.__module__.split(".")[2] for apply in pipeline.PASSES) == PASSES
+
+
+def test_no_pass_imports_another_and_what_they_share_imports_none():
+    forbidden = []
+    for place, parts in imports_under(SOURCE / "passes"):
+        others = set(PASSES) - {place.split("/")[1]}
+        if parts[:2] == [NAME, "passes"] and parts[2] in others:
+            forbidden.append(f"{place} imports {'.'.join(parts)}")
     assert forbidden == []
 
 
