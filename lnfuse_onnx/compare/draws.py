@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..base.dtypes import FLOAT, FLOAT16, FLOATS, LEAST_NORMAL, Array, numpy_type
+from ..base.dtypes import FLOAT, FLOAT16, LEAST_NORMAL, Array, numpy_type
 from ..execute.emulate import OWN, Precision
 from ..execute.protocol import Unrunnable
 from .distance import are_alike, batched_errors, mismatch, pooled_error
@@ -93,15 +93,13 @@ def _shapes(run: Run) -> list[object]:
 
 
 def _in_one_type(got: Any, wanted: Any, dtype: int, run: Run) -> tuple[Array, Array]:
-    if dtype not in FLOATS or not isinstance(wanted, np.ndarray) or wanted.dtype.kind != "f":
+    if not isinstance(wanted, np.ndarray) or wanted.dtype.kind != "f":
         return got, wanted
     with np.errstate(over="ignore"):
         stored = wanted.astype(numpy_type(dtype))
     if not isinstance(got, np.ndarray) or (got.dtype, got.shape) != (stored.dtype, stored.shape):
         return got, stored
     got = got.astype(wanted.dtype)
-    if np.isfinite(stored).all():
-        return got, wanted
     if run.is_stress:
         got = np.where(np.isfinite(wanted), got, wanted)
     return got, np.where(np.isinf(stored), stored, wanted)

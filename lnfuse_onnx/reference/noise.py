@@ -26,7 +26,7 @@ def perturbed_model(original: Model, sites: Sequence[Boundary], ulps: float) -> 
     ends = [(s.scope, name) for s in sites for name in (*list(s.inputs)[: s.data], *s.outputs)]
     for scope, name in dict.fromkeys(ends):
         producer, dtype = copies[scope].producers.get(name), originals[scope].fact(name).dtype
-        if producer and not producer.bodies and dtype in FLOATS:
+        if producer and dtype in FLOATS:
             _perturb_output(producer, name, dtype, ulps)
     model.commit()
     return model.proto

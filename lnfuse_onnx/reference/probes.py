@@ -179,9 +179,7 @@ def _note(observation: Observation, site: Site, graph: Graph, shapes: Shapes) ->
     if found := _contradiction(graph, shapes, {}):
         observation.false_fact = observation.false_fact or f"site {site.location}: {found}"
     elif boundary.assumed and (found := _contradiction(graph, shapes, boundary.assumed)):
-        observation.false_assumption = (
-            observation.false_assumption or f"site {site.location}: {found}"
-        )
+        observation.false_assumption = f"site {site.location}: {found}"
 
 
 def _contradiction(graph: Graph, shapes: Shapes, assumed: Mapping[str, Dim]) -> str | None:

@@ -107,8 +107,6 @@ class ModelCheck:
         names = self.reference.original.main.outputs
         outputs = zip(names, result, sample.expected, errors.tolist(), noise.tolist(), strict=True)
         measured = [self._measure_output(run, *output) for output in outputs]
-        if not measured:
-            return replace(run, error=0, doubt="the model has no output")
         found = max(measured, key=lambda each: judge(each).severity)
         if not (found.fault or found.doubt or has_finite(sample.expected)):
             found.doubt = "the original gives no finite number on these inputs; give it --inputs"

@@ -7,6 +7,7 @@ The file may hold several such lines, of which the first that applies to a model
 
 import ctypes
 import os
+from math import nan
 from pathlib import Path
 
 import onnx
@@ -58,7 +59,7 @@ class Fake:
         if self.when == "run":
             misbehave(self.what)
         results = self.real.run(feeds)
-        factor = {"miscompute": 1.5, "drift": 1.01, "nan": float("nan")}.get(self.what)
+        factor = {"miscompute": 1.5, "drift": 1.01, "creep": 1.0005, "nan": nan}.get(self.what)
         return [result * factor for result in results] if factor else results
 
     def profile(self):

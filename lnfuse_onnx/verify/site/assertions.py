@@ -30,10 +30,8 @@ def rounding_types(cut: Cut) -> set[int]:
 def narrowing(before: Cut, after: Cut) -> str | None:
     """A type that the replacement rounds to, and that holds less than any of the original's."""
     old = rounding_types(before)
-    if not old:
-        return None
     for dtype in sorted(rounding_types(after) - old):
-        if all(promoted(dtype, other) != dtype for other in old):
+        if old and all(promoted(dtype, other) != dtype for other in old):
             own = type_name(narrowest(*old))
             return f"the replacement rounds to {type_name(dtype)}, and the original only to {own}"
     return None
