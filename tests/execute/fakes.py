@@ -60,6 +60,8 @@ class Fake:
             misbehave(self.what)
         results = self.real.run(feeds)
         factor = {"miscompute": 1.5, "drift": 1.01, "creep": 1.0005, "nan": nan}.get(self.what)
+        if self.what == "swamp" and max(value.mean() for value in feeds.values()) > 50:
+            factor = 1.05
         return [result * factor for result in results] if factor else results
 
     def profile(self):

@@ -173,3 +173,17 @@ def test_the_worst_outcome_is_the_nearest_to_its_limit_and_only_a_pass_is_a_cure
     assert worst([Outcome(PASSED), Outcome(PASSED)]).details == {}
     assert worst([far, near]) is near and near.details == {"cured": True}
     assert worst([far, Outcome(FAILED)]).details == {}
+
+
+def test_noise_in_channels_that_are_tiny_beside_another_leaves_a_pass():
+    head = "k = Mul (x, gain)\n h = Sin (k)\n a = Mul (h, size)\n"
+    first = np.arange(8) == 0
+    values = {"gain": np.where(first, 1, 3e4), "size": np.where(first, 1e6, 1.0)}
+    found = compared(
+        head + "y = Identity (a)", head + "y = Mul (a, f)", f=np.where(first, 1, 1.005), **values
+    )
+    assert found.status == PASSED and found.limit > found.error > 1e-3
+
+
+def test_the_optimiser_is_not_blamed_for_the_rounding_of_a_float16_model():
+    assert lnfuse_onnx.fuse(HALF, float16="check", inputs={"x": X}).report["warnings"] == []

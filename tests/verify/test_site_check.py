@@ -11,7 +11,7 @@ from lnfuse_onnx import LnfuseError, Rule, VerificationError, op
 from lnfuse_onnx.verify import verifier
 from lnfuse_onnx.verify.outcome import PASSED, Outcome
 from lnfuse_onnx.verify.site import check as site_check
-from tests.support import CORE, model, weights
+from tests.support import CHAIN, CORE, model, weights
 from tests.verify.test_checks import check
 from tests.verify.test_watching import branching
 from tests.verify.test_wrong_rules import checked, norm
@@ -228,3 +228,37 @@ def test_a_node_of_another_opset_passes_on_the_cpu_alone_if_the_provider_compile
     fake("refuse load Softmax", "tvm")
     found = check(model("y = Softmax (x)", opset=11), "sites", opset=13, provider="tvm")
     assert (found["status"], found["raised_nodes"]) == ("passed", 1)
+
+
+@pytest.mark.parametrize("provider", ["cpu", "cuda"])
+def test_a_kernel_may_be_far_off_only_at_the_large_mean(provider, fake):
+    exact = "nothing run lnfuse/Cast\n"  # the copy in which the norm alone is in float64
+    fake(exact + "swamp run LayerNormalization", provider)
+    report = lnfuse_onnx.fuse(model(), provider=provider, verify="sites").report
+    assert "imprecise on large mean" in report["warnings"][-1]
+    own = "creep run ReduceMean\n" if provider == "cuda" else ""
+    fake(exact + own + "drift run LayerNormalization", provider)
+    with pytest.raises(VerificationError, match=r"on ordinary .* error 1\.0e-02"):
+        site(model(), provider=provider)
+
+
+def test_a_crash_in_one_site_does_not_spoil_the_next(fake):
+    fake("abort run Softsign")
+    before = model(CHAIN + "z = Softsign (y)", outputs="float[2,5,8] z")
+    with pytest.raises(LnfuseError, match="cannot be verified") as caught:
+        site(before, same("Softsign", "x"))
+    statuses = [each["verification"]["status"] for each in caught.value.report["sites"]]
+    assert statuses == ["skipped", "passed"]
+
+
+def test_an_inconclusive_model_check_covers_no_site(monkeypatch):
+    monkeypatch.setattr(site_check, "MAX_GENERATED", 1)
+    before = model(CHAIN + "k = Mul (y, huge)\n z = Sin (k)", outputs="float[2,5,8] z", huge=1e7)
+    with pytest.raises(LnfuseError, match="cannot be verified"):
+        lnfuse_onnx.fuse(before)
+
+
+def test_the_ends_of_a_site_of_integers_are_not_perturbed():
+    body = CHAIN + "k = Mul (y, huge)\n z = Sin (k)\n j = Neg (i)"
+    before = model(body, "float[2,5,8] x, int64[2] i", "float[2,5,8] z, int64[2] j", huge=1e7)
+    assert check(before, rules=[same("Neg", "x")])["status"] == "inconclusive"

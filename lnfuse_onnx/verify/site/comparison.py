@@ -162,12 +162,10 @@ class Comparison:
                 if fault := self._fault(case, run.result, next(unwidened, None)):
                     yield Outcome(FAILED, fault, math.inf, details={"provider": "cpu"})
 
-    def _fault(
-        self, case: Case, result: Any, as_it_runs: Results | Unrunnable | None
-    ) -> str | None:
+    def _fault(self, case: Case, result: Any, unwidened: Any) -> str | None:
         """Say what is wrong with a fusion, other than its distance from the reference."""
         if self.options.tolerance is None:
-            if fault := self._narrowing or self._lost_rounding(case, result, as_it_runs):
+            if fault := self._narrowing or self._lost_rounding(case, result, unwidened):
                 return fault
         return assertions.unportable(self.before, self.after, case)
 
@@ -175,13 +173,12 @@ class Comparison:
     def _narrowing(self) -> str | None:
         return assertions.narrowing(self.before.cut, self.after.cut)
 
-    def _lost_rounding(
-        self, case: Case, result: Results, as_it_runs: Results | Unrunnable | None
-    ) -> str | None:
-        """Find rounding that the replacement drops, as in x + c − c. The reference hides it."""
-        if as_it_runs is None or isinstance(as_it_runs, Unrunnable):
-            return None
-        found, limit = typical_error(result, as_it_runs), _DELIBERATE * SITE[self.dtype]
+    def _lost_rounding(self, case: Case, result: Results, unwidened: Any) -> str | None:
+        """Find rounding that the replacement drops, as in x + c − c. The reference hides it.
+
+        `unwidened` is the original's result in its own types. Without numbers, it shows nothing.
+        """
+        found, limit = typical_error(result, unwidened), _DELIBERATE * SITE[self.dtype]
         if found <= limit:
             return None
         return (
