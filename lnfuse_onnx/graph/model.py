@@ -49,6 +49,14 @@ class Model(ModelIndex):
                 self.proto.functions.remove(self.functions.pop(key))
                 del self.bodies[key]
 
+    def reindexed(self, proto: onnx.ModelProto) -> Model:
+        """Index another version of this model, and give it the facts that are known here."""
+        model, known = Model(proto, self.weights), self.scopes
+        for graph in model.graphs:
+            if twin := known.get(graph.key):
+                graph.facts, graph.lengths, graph.calls = twin.facts, twin.lengths, twin.calls
+        return model
+
     def commit(self) -> None:
         for graph in self.graphs:
             graph.commit()

@@ -8,6 +8,12 @@ CASTS = frozenset({"Cast", "CastLike"})
 RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze"})
 MOVEMENTS = RESHAPES | {"Concat", "Expand", "Gather", "Identity", "Slice", "Transpose"}
 """Operators that select, repeat or reorder elements, and change none."""
+GATHERS = frozenset({"Gather", "GatherElements", "GatherND"})
+SCATTERS = frozenset({"Scatter", "ScatterElements", "ScatterND"})
+SEQUENCE_MOVEMENTS = frozenset(
+    {"ConcatFromSequence", "SequenceAt", "SequenceConstruct", "SequenceErase", "SequenceInsert"}
+    | {"SplitToSequence", "Optional", "OptionalGetElement"}
+)
 MEASUREMENTS = frozenset({"Shape", "Size"})
 
 UNARY = frozenset(
@@ -18,6 +24,11 @@ BINARY_ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div"})
 ARITHMETIC = BINARY_ARITHMETIC | {"Sum", "Mean", "Max", "Min", "Mod"}
 COMMUTATIVE = frozenset({"Add", "Mul", "Sum", "Mean", "Max", "Min", "And", "Or", "Xor", "Equal"})
 COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
+ROUNDINGS = frozenset({"Ceil", "Floor", "Round"})
+RANDOM = frozenset(
+    {"Bernoulli", "Multinomial"}
+    | {f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")}
+)
 REDUCTIONS = frozenset(
     f"Reduce{kind}" for kind in ("Mean", "Sum", "SumSquare", "L1", "L2", "Max", "Min", "Prod")
 )
@@ -25,6 +36,10 @@ MEANS = frozenset({"ReduceMean", "AveragePool", "GlobalAveragePool"})
 PRODUCTS = frozenset({"MatMul", "Gemm", "Conv"})
 """Operators that sum the products of their data and their weights."""
 SOFTMAXES = frozenset({"Softmax", "LogSoftmax", "Hardmax"})
+ATTENTIONS = frozenset(
+    {"Attention", "com.microsoft::GroupQueryAttention", "com.microsoft::MultiHeadAttention"}
+)
+"""Operators that take a query, a key and a value, and then perhaps a mask and a cache."""
 QUANTISERS = frozenset(
     f"{domain}{kind}Linear"
     for domain in ("", "com.microsoft::")

@@ -1,0 +1,221 @@
+"""Follow values through a model, forwards or backwards, across subgraphs and function calls.
+
+A function's body is followed once for each call, so that what one call is given does not seem to
+come out of another.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+from ..base.dtypes import FLOATS
+from ..base.protos import function_key
+from . import ops
+from .facts import Fact
+from .graph import Graph, Node, Tensor
+from .model import Model
+
+
+class Value(NamedTuple):
+    """A tensor, in one call of the function that it belongs to."""
+
+    call: int
+    graph: Graph
+    name: str
+
+    @property
+    def fact(self) -> Fact:
+        return self.graph.fact(self.name)
+
+    @property
+    def tensor(self) -> Tensor:
+        return Tensor(self.graph.key, self.name)
+
+    @property
+    def is_float(self) -> bool:
+        return self.fact.dtype in FLOATS
+
+
+@dataclass(eq=False)
+class Operation:
+    """A node, in one call of the function that it belongs to."""
+
+    node: Node
+    inputs: dict[int, Value]
+    """By their position. Those that are left out have no entry."""
+    outputs: list[Value]
+
+
+class Role(Enum):
+    """What the target of an edge takes from its source."""
+
+    ELEMENTS = auto()
+    SELECTION = auto()
+    """Which elements of another tensor it gets, as from a Gather's indices."""
+    SHAPE = auto()
+    """A shape, a type, an axis or the like."""
+    HANDOVER = auto()
+    """Everything: it is the same tensor, on the other side of a subgraph's or function's border."""
+    OUTPUT = auto()
+    """Nothing. The source is an output of the model, and so is the target."""
+
+
+class Edge(NamedTuple):
+    source: Value
+    target: Value
+    role: Role
+    operation: Operation | None = None
+    position: int = 0
+    """That of the source among the operation's inputs."""
+
+    @property
+    def op(self) -> str:
+        return self.operation.node.op if self.operation else ""
+
+
+Test = Callable[[Edge], bool]
+
+_OF_THE_FIRST = ops.RESHAPES | ops.REDUCTIONS | {"ReduceLogSum", "ReduceLogSumExp"}
+_OF_THE_FIRST |= {"CastLike", "CumSum", "Dropout", "Expand", "Resize", "Slice", "Split", "Tile"}
+_OF_THE_FIRST |= {"TopK", "Trilu", "Upsample"}
+_OF_NONE = ops.MEASUREMENTS | {"ConstantOfShape", "EyeLike"} | ops.RANDOM
+_SELECTORS = {"Where": 0, "OneHot": 0} | dict.fromkeys((*ops.GATHERS, *ops.SCATTERS), 1)
+
+
+def _role(op: str, position: int) -> Role:
+    if op in _OF_NONE or (position and op in _OF_THE_FIRST) or (op, position) == ("Pad", 1):
+        return Role.SHAPE
+    return Role.SELECTION if _SELECTORS.get(op) == position else Role.ELEMENTS
+
+
+class Dataflow:
+    """The edges between all the values of a model."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.operations: list[Operation] = []
+        """In the order in which they run. Nodes that only hand values over are not among them."""
+        self.values: list[Value] = []
+        self.producers: dict[Value, Operation] = {}
+        self.states: list[tuple[Value, Value]] = []
+        """Each value that a Loop or a Scan carries: as its body takes it, and as it gives it."""
+        self.trip_counts: list[Value] = []
+        self._from: dict[Value, list[Edge]] = defaultdict(list)
+        self._into: dict[Value, list[Edge]] = defaultdict(list)
+        self._calls = 0
+        self.inputs, self.outputs = self._add_graph(model.main, 0)
+        for value in self.outputs:
+            self._from[value].append(Edge(value, value, Role.OUTPUT))
+
+    def uses(self, values: Iterable[Value]) -> Iterator[Edge]:
+        """Give the edges that start at these values."""
+        return (edge for value in values for edge in self._from.get(value, ()))
+
+    def forwards(
+        self, sources: Iterable[Value], carries: Test, selects: bool = False
+    ) -> set[Value]:
+        """Give the sources, and every value that their elements reach along edges that carry.
+
+        With `selects`, a value that they select for counts as reached too.
+        """
+        return _spread(sources, self._from, "target", carries, selects)
+
+    def backwards(self, sinks: Iterable[Value], carries: Test) -> set[Value]:
+        """Give the sinks, and every value whose elements reach them along edges that carry."""
+        return _spread(sinks, self._into, "source", carries, selects=False)
+
+    def between(self, sources: Iterable[Value], carries: Test, is_sink: Test) -> set[Operation]:
+        """Give the operations on the way from a source to a sink, with both ends."""
+        reached = self.forwards(sources, carries)
+        sinks = list(filter(is_sink, self.uses(reached)))
+        on_the_way = self.backwards(
+            (edge.source for edge in sinks), lambda edge: edge.source in reached and carries(edge)
+        )
+        found = [edge.operation for edge in sinks]
+        found += map(self.producers.get, on_the_way & reached)
+        return set(filter(None, found))
+
+    def _add_graph(self, graph: Graph, call: int) -> tuple[list[Value], list[Value]]:
+        """Add a graph's edges, and give its inputs and outputs."""
+
+        def value(name: str) -> Value:
+            return Value(call, graph.scope_of(name) or graph, name)
+
+        self.values += map(value, sorted(graph.defined))
+        for node in graph.nodes:
+            inputs, outputs = (list(map(value, names)) for names in (node.inputs, node.outputs))
+            body = node.function and self.model.bodies[function_key(node.function)]
+            if body and body.is_editable:
+                self._calls += 1
+                taken, given = self._add_graph(body, self._calls)
+                self._hand_over(inputs, taken)
+                self._hand_over(given, outputs)
+            elif node.bodies:
+                for body in node.bodies.values():
+                    self._add_subgraph(node, inputs, outputs, *self._add_graph(body, call))
+            else:
+                self._add_operation(node, inputs, outputs)
+        return list(map(value, graph.inputs)), list(map(value, graph.outputs))
+
+    def _add_operation(self, node: Node, inputs: list[Value], outputs: list[Value]) -> None:
+        named = {position: each for position, each in enumerate(inputs) if each.name}
+        operation = Operation(node, named, [each for each in outputs if each.name])
+        self.operations.append(operation)
+        for target in operation.outputs:
+            self.producers[target] = operation
+            for position, source in named.items():
+                self._link(Edge(source, target, _role(node.op, position), operation, position))
+
+    def _add_subgraph(
+        self,
+        node: Node,
+        inputs: list[Value],
+        outputs: list[Value],
+        taken: list[Value],
+        given: list[Value],
+    ) -> None:
+        """Join a node's inputs and outputs to those that its subgraph takes and gives."""
+        states = 0
+        if node.op in ("If", "Loop"):  # the condition and the trip count
+            for source in inputs[:2]:
+                for target in outputs:
+                    self._link(Edge(source, target, Role.SELECTION))
+        if node.op == "Loop":
+            self.trip_counts += taken[:1]
+            inputs, taken, given = inputs[2:], taken[2:], given[1:]
+            states = len(taken)
+        elif node.op == "Scan":
+            inputs = inputs[len(inputs) - len(taken) :]  # in opset 8, the lengths come first
+            states = len(taken) - node.attribute("num_scan_inputs")
+        self._hand_over(inputs, taken)
+        self._hand_over(given, outputs)
+        self._hand_over(given[:states], taken)
+        self.states += zip(taken[:states], given, strict=False)
+
+    def _hand_over(self, sources: Sequence[Value], targets: Sequence[Value]) -> None:
+        for source, target in zip(sources, targets, strict=False):
+            self._link(Edge(source, target, Role.HANDOVER))
+
+    def _link(self, edge: Edge) -> None:
+        if edge.source.name and edge.target.name:
+            self._from[edge.source].append(edge)
+            self._into[edge.target].append(edge)
+
+
+def _spread(
+    start: Iterable[Value], edges: dict[Value, list[Edge]], end: str, carries: Test, selects: bool
+) -> set[Value]:
+    reached = set(start)
+    pending = list(reached)
+    while pending:
+        for edge in edges.get(pending.pop(), ()):
+            may_carry = edge.role is Role.ELEMENTS or (selects and edge.role is Role.SELECTION)
+            if (value := getattr(edge, end)) not in reached:
+                if edge.role is Role.HANDOVER or (may_carry and carries(edge)):
+                    reached.add(value)
+                    pending.append(value)
+    return reached
