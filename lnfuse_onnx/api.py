@@ -11,7 +11,7 @@ from typing import Any
 import onnx
 
 from . import batch
-from .base.errors import LnfuseError, naming
+from .base.errors import LnfuseError, naming, unwrapping
 from .base.protos import STANDARD, clone, opset_of, runnable_ir, tensors
 from .files.load import Source
 from .files.weights import Weights
@@ -47,7 +47,7 @@ def fuse(model: Any, **options: Any) -> Result:
     settings = Options(**options)
     batch.preflight(settings)
     proto = _as_proto(model)
-    with naming(None):
+    with unwrapping(), naming(None):
         done = process(Source(proto, Weights()), settings, _quiet)
     report = new_record(None) | done.report
     report["warnings"] += idle_globs([done.globs])
@@ -76,7 +76,8 @@ def fuse_file(
     """Do what `lnfuse SOURCE DESTINATION` does, for a model or a folder of them."""
     output = None if destination is None else Path(destination)
     run = batch.Batch([Path(source)], output, Options(**options), _quiet)
-    return Result(run.run(), run.model)
+    with unwrapping():
+        return Result(run.run(), run.model)
 
 
 def find(model: Any, pattern: Pattern) -> list[Match]:

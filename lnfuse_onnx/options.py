@@ -1,10 +1,11 @@
 """The options of a run. Each field declares a keyword, and with a section, a flag and a key too."""
 
+import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from numbers import Integral
+from numbers import Integral, Real
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -64,6 +65,30 @@ def _shapes(given: Any) -> dict[str, tuple[int, ...]]:
     return {name: tuple(map(int, shape)) for name, shape in given.items()}
 
 
+def _parse_tolerances(texts: Sequence[str]) -> dict[str, float]:
+    """The limit for each glob in texts such as `logits=0.05`. The glob of a bare number is ""."""
+    limits = {}
+    for text in texts:
+        glob, _, number = str(text).rpartition("=")
+        try:
+            limits[glob] = float(number)
+        except ValueError:
+            raise LnfuseError(
+                f"'{text}' is no limit. Give one such as 0.05 or logits=0.05"
+            ) from None
+    return limits
+
+
+def _tolerances(given: Any) -> dict[str, float]:
+    """The limit for each glob that `float16_tolerance` gives: as a mapping, a number or texts."""
+    if not isinstance(given, Mapping):
+        given = _parse_tolerances(listed(() if given is None else given))
+    for limit in given.values():
+        if not isinstance(limit, Real) or not 0 <= float(limit) < math.inf:
+            raise LnfuseError(f"{limit!r} is not allowed. Give a finite number from 0 up")
+    return {str(glob): float(limit) for glob, limit in given.items()}
+
+
 @dataclass
 class Options:
     """The validated options of one model. `batch.preflight` has the checks that need onnx."""
@@ -83,6 +108,19 @@ class Options:
         None,
         "check: is the model right in float16? convert: write float16 wherever it is safe.",
         choices=["check", "convert"],
+    )
+    keep_float32: Sequence[str] = _preparing(
+        (), "With --float16, the nodes whose name or operator matches stay float32.", metavar="GLOB"
+    )
+    float16_tolerance: Mapping[str, float] = _preparing(
+        {},
+        "The largest error in float16, for all outputs or those that match; 0.01 by default.",
+        metavar="[OUTPUT=]T",
+        parse=_parse_tolerances,
+        convert=_tolerances,
+    )
+    compare: Callable[..., float] | None = option(  # noqa: RUF009
+        None, "Gives the error in float16, from the expected and the actual outputs by name."
     )
 
     verify: str = _verifying(

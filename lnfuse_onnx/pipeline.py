@@ -35,6 +35,11 @@ Glob = tuple[str, str]
 
 
 _MOST_NAMED = 5
+_SITES = "site where it applies. Compare it with the locations in a report"
+_MATCHED_BY = {
+    "--keep-float32": "node's name or operator under --float16. Compare it with a report's peaks",
+    "--float16-tolerance": "output under --float16. Compare it with the names in a report",
+}
 
 
 class Processed(NamedTuple):
@@ -68,9 +73,9 @@ def process(
 
     report = {"target": options.target, **findings(rewrite, verification)}
     report["warnings"][:0] = [*rewrite.warnings(), *_unread_inputs(options)]
-    locations = rewrite.excluded | {site.location for site in rewrite.sites}
-    globs = _tried_globs(options, locations)
-    return Processed(rewrite.written, report, verification.objection, globs)
+    return Processed(
+        rewrite.written, report, verification.objection, _tried_globs(options, rewrite)
+    )
 
 
 def _strict_objection(left: Sequence[Site]) -> StrictError:
@@ -91,11 +96,18 @@ def _unread_inputs(options: Options) -> Iterator[str]:
         yield f"--inputs {path} does not exist, though this run did not need it"
 
 
-def _tried_globs(options: Options, locations: set[str]) -> dict[Glob, bool]:
+def _tried_globs(options: Options, rewrite: Rewrite) -> dict[Glob, bool]:
+    locations = rewrite.excluded | {site.location for site in rewrite.sites}
+    outputs = rewrite.model.main.outputs if options.float16 else []
     tried = {}
-    for flag, globs in (("--exclude", options.exclude), ("--accept", options.accept)):
+    for flag, globs, names in (
+        ("--exclude", options.exclude, locations),
+        ("--accept", options.accept, locations),
+        ("--keep-float32", options.keep_float32, rewrite.node_names),
+        ("--float16-tolerance", list(filter(None, options.float16_tolerance)), outputs),
+    ):
         for glob in globs:
-            tried[flag, glob] = any(matches(location, glob) for location in locations)
+            tried[flag, glob] = any(matches(name, glob) for name in names)
     return tried
 
 
@@ -103,7 +115,4 @@ def idle_globs(models: Sequence[dict[Glob, bool]]) -> Iterator[str]:
     """Warn of each glob that has matched nothing in any of the models."""
     for flag, glob in dict.fromkeys(key for tried in models for key in tried):
         if not any(tried.get((flag, glob)) for tried in models):
-            yield (
-                f"{flag} '{glob}' matches no site where it applies. "
-                "Compare it with the locations in a report"
-            )
+            yield f"{flag} '{glob}' matches no {_MATCHED_BY.get(flag, _SITES)}"

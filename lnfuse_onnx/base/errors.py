@@ -32,6 +32,22 @@ class VerificationError(LnfuseError):
     exit_status = 3
 
 
+class CallbackError(BaseException):
+    """Carries an exception of the user's own function to the caller, past every handler of ours."""
+
+    def __init__(self, cause: Exception) -> None:
+        self.cause = cause
+
+
+@contextlib.contextmanager
+def unwrapping() -> Iterator[None]:
+    """Raise the exception that a CallbackError carries."""
+    try:
+        yield
+    except CallbackError as error:
+        raise error.cause from error.cause.__cause__
+
+
 def damaged(cause: str) -> LnfuseError:
     return LnfuseError(f"{cause}. The model is damaged; get a fresh copy of it")
 

@@ -48,5 +48,8 @@ START_SECONDS = 120
 LARGEST_FLOAT16 = 65504.0
 """The largest finite float16."""
 
+LEAST_MASK = 1e4
+"""A constant of this magnitude may stand for "infinitely low"."""
+
 OLDEST_OPSET = 7
 """The lowest opset that is read. Earlier ones broadcast differently, and do not run."""

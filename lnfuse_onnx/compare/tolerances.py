@@ -15,5 +15,8 @@ WORKING = {DOUBLE: 1e-3, FLOAT: 1e-3, FLOAT16: 3e-2, BFLOAT16: 5e-2}
 MARGIN = 4
 """A result may be this many times further off than the original's own rounding moves it."""
 
+STRESS_ALLOWANCE = 10
+"""A float16 model may be this many limits off on a stress sample."""
+
 DEVICE_ALLOWANCE = 3
 """A real float16 run may be this many limits off, as a kernel also rounds its inner sums."""

@@ -1,4 +1,4 @@
-"""The operators that onnxruntime does not run in float64, written out by their definitions."""
+"""Operators written out by their definitions: to run them in float64, or to look inside them."""
 
 from __future__ import annotations
 
@@ -38,6 +38,38 @@ def in_float64(build: Builder, node: Node, inputs: Sequence[str]) -> list[str]:
         copy.attribute.append(helper.make_attribute("stash_type", DOUBLE))
     build.nodes.append(copy)
     return outputs
+
+
+def attention_scores(build: Builder, node: Node) -> str | None:
+    """Add the scaled scores that an attention computes inside, in float32, and give their name.
+
+    The cache is left out, as it holds the keys of earlier steps, which were like these.
+    """
+    if node.op not in ops.ATTENTIONS or not node.input(1):
+        return None
+    heads = node.attribute("q_num_heads") or node.attribute("num_heads")
+    counts = (heads, node.attribute("kv_num_heads") or heads)
+    by_head = []
+    for name, count in zip(node.inputs, counts, strict=False):
+        rank = node.graph.fact(name).rank
+        if rank == 3 and count:
+            split = build.op("Reshape", name, build.constant_node([0, 0, count, -1], np.int64))
+            name = build.op("Transpose", split, perm=[0, 2, 1, 3])
+        elif rank != 4:
+            return None
+        by_head.append(name)
+    query, key = by_head
+    # The queries that share a key become further rows of that key's head.
+    shape = build.op("Shape", key)
+    outer, size = (
+        build.op("Gather", shape, build.constant_node(axes, np.int64)) for axes in ([0, 1], [3])
+    )
+    rows = build.op("Concat", outer, build.constant_node([-1], np.int64), size, axis=0)
+    keys = build.op("Transpose", key, perm=[0, 1, 3, 2])
+    scores = build.op("MatMul", build.op("Reshape", query, rows), keys)
+    if scale := node.attribute("scale"):
+        return build.op("Mul", scores, build.constant_node(scale, np.float32))
+    return build.op("Div", scores, build.op("Sqrt", build.op("Cast", size, to=FLOAT)))
 
 
 def _instance_norm(build: Builder, inputs: Sequence[str], rank: int, epsilon: float) -> str:

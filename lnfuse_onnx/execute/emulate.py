@@ -7,6 +7,7 @@ rounding between them, runs others in float16, and lacks most bfloat16 kernels.
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,7 +43,7 @@ class Precision(NamedTuple):
         return self.width if dtype in self.widened else dtype
 
 
-WIDENED = Precision(frozenset({FLOAT16}))
+WIDENED = Precision(frozenset({FLOAT16, BFLOAT16}))
 ROUNDED = Precision(frozenset({FLOAT16, BFLOAT16}), rounded=True)
 OWN = Precision(frozenset({BFLOAT16}), rounded=True)
 """A model's own types, as far as onnxruntime has kernels for them."""
@@ -50,9 +51,10 @@ EXACT_NORMS = OWN._replace(exact_norms=True)
 ALL_FLOAT32, ALL_FLOAT64 = Precision(FLOATS, FLOAT), Precision(FLOATS, DOUBLE)
 
 
-def has_float16(model: Model) -> bool:
+def has_type(model: Model, *dtypes: int) -> bool:
+    """Whether any node of a model gives one of these types."""
     facts = (graph.fact(name) for graph in model.graphs for name in graph.producers)
-    return any(fact.dtype == FLOAT16 for fact in facts)
+    return any(fact.dtype in dtypes for fact in facts)
 
 
 def emulated(
@@ -60,7 +62,8 @@ def emulated(
 ) -> onnx.ModelProto:
     """Emulate a whole model, whose types are inferred first if the rounding needs them."""
     model = Model(copy, weights)
-    return emulate(_with_types(model) if precision.rounded else model, precision)
+    has_bit_cast = any(node.op == "BitCast" for graph in model.graphs for node in graph.nodes)
+    return emulate(_with_types(model) if precision.rounded or has_bit_cast else model, precision)
 
 
 def emulate(model: Model, precision: Precision) -> onnx.ModelProto:
@@ -73,6 +76,8 @@ def emulate(model: Model, precision: Precision) -> onnx.ModelProto:
             is_exact = precision.exact_norms and definitions.is_norm(node)
             if is_exact or (precision.width == DOUBLE and definitions.lacks_float64(node)):
                 _compute_in_float64(node, precision)
+            elif node.op == "BitCast":
+                _keep_bits(node, precision)
             elif precision.rounded:
                 _round_outputs(node, precision)
     model.commit()
@@ -85,13 +90,13 @@ def emulate(model: Model, precision: Precision) -> onnx.ModelProto:
     return model.proto
 
 
-def widened_values(values: Any) -> Any:
-    """Give inputs or outputs with each float16 array as float32."""
+def widened_values(values: Any, names: Collection[str] = ("float16", "bfloat16")) -> Any:
+    """Give inputs or outputs with each array of these types as float32."""
     if isinstance(values, dict):
-        return {name: widened_values(value) for name, value in values.items()}
+        return {name: widened_values(value, names) for name, value in values.items()}
     if isinstance(values, list):
-        return [widened_values(value) for value in values]
-    is_half = isinstance(values, np.ndarray) and values.dtype == np.float16
+        return [widened_values(value, names) for value in values]
+    is_half = isinstance(values, np.ndarray) and values.dtype.name in names
     return values.astype(np.float32) if is_half else values
 
 
@@ -128,7 +133,7 @@ def _retype_declarations(graph: Graph, precision: Precision) -> None:
             kind = getattr(kind, held).elem_type
         if kind.tensor_type.elem_type in precision.widened:
             kind.tensor_type.elem_type = precision.width
-    for node in graph.nodes:
+    for node in (node for node in graph.nodes if node.op != "BitCast"):
         for attribute in node.proto.attribute:
             if attribute.name in _TYPE_ATTRIBUTES and attribute.i in precision.widened:
                 attribute.i = precision.width
@@ -142,9 +147,49 @@ def _round_outputs(node: Node, precision: Precision) -> None:
     build = Builder(node.graph, "lnfuse")
     for name in filter(None, node.outputs):
         if (dtype := node.graph.fact(name).dtype) in precision.widened:
-            narrow = build.op("Cast", build.rename_output(node, name), to=dtype)
+            exact = build.rename_output(node, name)
+            if name == node.outputs[0] and dtype == FLOAT16:
+                exact = _spoilt_by_overflow_inside(build, node, exact)
+            narrow = build.op("Cast", exact, to=dtype)
             build.op("Cast", narrow, output=name, to=precision.width)
     build.insert_after(node)
+
+
+def _spoilt_by_overflow_inside(build: Builder, node: Node, output: str) -> str:
+    """Make an attention's output NaN if its scores overflow float16, as a kernel's would be."""
+    if not (scores := definitions.attention_scores(build, node)):
+        return output
+    peak = build.op("ReduceMax", build.op("Abs", scores), keepdims=0)
+    rounded = build.op("Cast", build.op("Cast", peak, to=FLOAT16), to=FLOAT)
+    return build.op("Add", output, build.op("Sub", rounded, rounded))
+
+
+def _keep_bits(node: Node, precision: Precision) -> None:
+    """Give a BitCast the types that it has in the model, with Casts around it."""
+    graph, build = node.graph, Builder(node.graph, "lnfuse")
+    source, target = (graph.fact(names[0]).dtype for names in (node.inputs, node.outputs))
+    bits = build.op("BitCast", build.op("Cast", node.inputs[0], to=source), to=target)
+    build.op("Cast", bits, output=node.outputs[0], to=precision.of(target))
+    graph.replace([node], build.nodes)
+
+
+def with_float32_ends(copy: onnx.ModelProto, weights: protos.TensorReader) -> None:
+    """Put Casts at a model's bfloat16 inputs and outputs, which numpy cannot hand to a runtime."""
+    ends = [*copy.graph.input, *copy.graph.output]
+    if not (ends := [value for value in ends if value.type.tensor_type.elem_type == BFLOAT16]):
+        return
+    model = Model(copy, weights)
+    for value in ends:
+        build, name = Builder(model.main, "lnfuse"), value.name
+        if producer := model.main.producers.get(name):
+            value.name = build.op("Cast", name, to=FLOAT)
+        elif name in model.main.inputs and name not in model.main.initializers:
+            narrow = build.op("Cast", name, to=BFLOAT16)
+            for consumer in model.main.consumers(name):
+                consumer.proto.input[:] = [narrow if n == name else n for n in consumer.proto.input]
+        value.type.tensor_type.elem_type = FLOAT
+        build.insert_after(producer)
+    model.commit()
 
 
 def _compute_in_float64(node: Node, precision: Precision) -> None:

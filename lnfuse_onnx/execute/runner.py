@@ -15,7 +15,7 @@ from onnx import helper
 
 from ..base import limits, protos
 from .context import Context
-from .emulate import Precision, emulated, widened_values
+from .emulate import Precision, emulated, widened_values, with_float32_ends
 from .memory import available_memory
 from .protocol import Feeds, ProfiledNode, SessionSettings, Unrunnable
 from .session import Session
@@ -87,7 +87,7 @@ class Runner:
             self.unload()
         session = self.load()
         self._runs += 1
-        feeds = widened_values(inputs) if self.precision else inputs
+        feeds = widened_values(inputs) if self.precision else widened_values(inputs, ["bfloat16"])
         return list(widened_values(session.run(feeds, slack * self.patience(inputs))))
 
     def load(self) -> Session:
@@ -150,6 +150,7 @@ class Runner:
         copy = protos.clone(self.model)
         if self.precision:
             copy = emulated(copy, weights, self.precision)
+        with_float32_ends(copy, weights)
         add_stand_ins(copy)
         nodes, tensors = list(protos.nodes(copy)), list(protos.tensors(copy))
         is_random = _seed(nodes, self.context.options.seed)

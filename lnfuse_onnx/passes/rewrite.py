@@ -17,7 +17,7 @@ import onnx
 from ..graph.graph import Node
 from ..graph.model import Model
 from ..graph.site import Site
-from ..reference.samples import Reference
+from ..reference.float16 import Float16Reference
 from ..targets.target import Target
 
 
@@ -31,7 +31,7 @@ class Float16Models:
     """The converted model or, for a check, the fused one as a plain converter would make it."""
     is_written: bool
     """Whether `after` is the model that is written."""
-    reference: Reference
+    reference: Float16Reference
     record: dict[str, Any]
     """Keys for the report's `float16`."""
     site_peaks: dict[Site, float]
@@ -52,6 +52,8 @@ class Rewrite:
     sites: list[Site] = field(default_factory=list)
     excluded: set[str] = field(default_factory=set)
     """The locations that --exclude has matched."""
+    node_names: set[str] = field(default_factory=set)
+    """The names and operators that --keep-float32 was tried on."""
     adapted: list[Node] = field(default_factory=list)
     """The nodes that were rewritten for another opset."""
     warnings: Callable[[], Iterable[str]] = tuple
@@ -88,13 +90,4 @@ class Rewrite:
 
     @cached_property
     def original(self) -> Model:
-        return self.reindexed(self.source)
-
-    def reindexed(self, proto: onnx.ModelProto) -> Model:
-        """Index a model anew with the known facts, so that a check sees the protobuf itself."""
-        model = Model(proto, self.model.weights)
-        known = self.model.scopes
-        for graph in model.graphs:
-            if twin := known.get(graph.key):
-                graph.facts, graph.lengths, graph.calls = twin.facts, twin.lengths, twin.calls
-        return model
+        return self.model.reindexed(self.source)

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import onnx
 
+from ..base.dtypes import FLOAT16
 from ..base.limits import MAX_VARIED_RUNS, TRACING_PATIENCE, VARYING_SECONDS
 from ..compare.distance import is_finite, numbers
 from ..execute.context import Context
-from ..execute.emulate import WIDENED, has_float16
+from ..execute.emulate import WIDENED, has_type
 from ..execute.memory import refuse_huge_tensors
 from ..execute.protocol import Feeds, TooSlow, Unrunnable
 from ..execute.runner import Runner
@@ -69,7 +70,8 @@ class Reference:
         self.original, self.context, self.sites = original, context, sites
         self._needs_all = needs_all
         self.loader = DataLoader(original, sites, context)
-        self.is_widened = has_float16(original)
+        narrow = WIDENED.widened if context.options.float16 else [FLOAT16]
+        self.is_widened = has_type(original, *narrow)
         """Whether the original is run in float32, as its own float16 may overflow."""
         self.reached: set[Site] = set()
         """The sites that have run."""

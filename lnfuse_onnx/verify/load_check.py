@@ -11,9 +11,9 @@ import onnx
 from ..base.limits import RESULT_PATIENCE
 from ..compare.distance import is_finite
 from ..execute.memory import refuse_huge_tensors
-from ..execute.protocol import Unrunnable
+from ..execute.protocol import Feeds, Unrunnable
 from ..execute.runner import Runner
-from ..reference.samples import Reference, Sample
+from ..reference.samples import Reference
 from .outcome import FAILED, PASSED, SKIPPED, Measurement, Outcome, judge
 
 _HOW = "with onnxruntime's optimiser on"
@@ -22,7 +22,8 @@ _HOW = "with onnxruntime's optimiser on"
 class Expectation(NamedTuple):
     """A sample that the model is right on with the optimiser off."""
 
-    sample: Sample
+    inputs: Feeds
+    expected: list[Any]
     measure: Callable[[list[Any], list[Any]], float]
     limit: float
 
@@ -61,7 +62,7 @@ def _measure(runner: Runner, subject: str, expectation: Expectation | None) -> M
     if expectation is None:
         run.error, run.refusal = 0, runner.refusal_to_load()
         return run
-    [(sample, result)] = runner.run_each([expectation.sample])
+    [(sample, result)] = runner.run_each([expectation])
     if isinstance(result, Unrunnable):
         run.refusal = result
         return run

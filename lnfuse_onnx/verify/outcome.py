@@ -51,11 +51,13 @@ class Measurement:
     """Why this run cannot tell right from wrong."""
     excuse: str | None = None
     """Why an error beyond the limit deserves only a warning."""
+    is_emulated: bool = False
     details: dict[str, Any] = field(default_factory=dict)
 
     @property
     def place(self) -> str:
-        return f"{self.where}, {PROVIDERS[self.provider].title}"
+        how = "emulated" if self.is_emulated else PROVIDERS[self.provider].title
+        return f"{self.where}, {how}"
 
     @property
     def difference(self) -> str:

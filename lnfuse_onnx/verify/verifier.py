@@ -10,15 +10,13 @@ from typing import Any
 from ..base.errors import LnfuseError, VerificationError
 from ..base.providers import PROVIDERS
 from ..compare.distance import error
-from ..compare.float16 import float16_error
-from ..compare.tolerances import DEVICE_ALLOWANCE
 from ..execute.context import Context
 from ..execute.protocol import Unrunnable
 from ..graph.site import Site
 from ..passes.rewrite import Rewrite
 from ..reference.samples import Contradicted, Reference, SlowToLoad, described, shapes_of
 from .bench import bench
-from .float16_check import BROKEN, Float16Check, Verdict
+from .float16_check import Float16Check, Verdict
 from .load_check import Expectation, check_loading
 from .model_check import ModelCheck
 from .outcome import FAILED, INCONCLUSIVE, PASSED, SKIPPED, Outcome, worst
@@ -69,7 +67,7 @@ def verify(rewrite: Rewrite, context: Context) -> Verification:
 def _check_fused_model(result: Verification, rewrite: Rewrite, context: Context) -> None:
     options = context.options
     try:
-        edited = rewrite.reindexed(rewrite.model.proto)
+        edited = rewrite.model.reindexed(rewrite.model.proto)
     except LnfuseError as cause:
         result.sites = Outcome(FAILED, f"the edited graph is unsound: {cause}", math.inf)
         result.objection = VerificationError(f"verification failed: {result.sites.reason}")
@@ -116,7 +114,9 @@ def _check_whole_model(result: Verification, rewrite: Rewrite, reference: Refere
         expectation = None
         if result.model.status == PASSED and not has_verdict:
             sample = next(reference.samples("running it with the optimiser on"))
-            expectation = Expectation(sample, error, result.model.limit or 0)
+            expectation = Expectation(
+                sample.inputs, sample.expected, error, result.model.limit or 0
+            )
         result.load = _check_loading(rewrite, reference, options.provider, expectation)
 
 
@@ -158,18 +158,8 @@ def _check_float16(result: Verification, rewrite: Rewrite) -> None:
     if isinstance(models, Exception):
         raise models
     assert models
-    check = Float16Check(models, models.reference, rewrite.fused)
-    verdict = result.float16 = check.run()
-    result.objection = verdict.objection
-    if rewrite.is_converted and verdict.objection:
-        result.load = Outcome(SKIPPED, "the float16 model is broken")
-    elif rewrite.is_converted:  # the devices have run it with the optimiser on
-        sample = next(models.reference.samples("running it with the optimiser on"))
-        expectation = Expectation(sample, float16_error, DEVICE_ALLOWANCE * check.limit)
-        result.load = _check_loading(rewrite, models.reference, ["cpu"], expectation)
-        if result.load.status == FAILED:
-            verdict.record["verdict"] = BROKEN
-            result.objection = VerificationError(f"{result.load.reason}. Ship it in float32")
+    verdict = result.float16 = Float16Check(models, rewrite.fused).run()
+    result.load, result.objection = verdict.load or result.load, verdict.objection
 
 
 def _objection(result: Verification, mode: str) -> LnfuseError | None:

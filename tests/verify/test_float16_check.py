@@ -54,7 +54,7 @@ def test_a_converted_node_that_leaves_the_device(fake):
     said = "in the float16 model, LayerNormalization, MatMul ran on the CPU, and not on cuda"
     with pytest.raises(VerificationError, match=said):
         convert(provider="cuda")
-    assert said in convert(job="check", provider="cuda")["warnings"]
+    assert said in convert(job="check", provider="cuda")["warnings"][-1]
 
 
 def test_a_node_that_was_never_on_the_device_is_not_blamed_on_float16(fake):

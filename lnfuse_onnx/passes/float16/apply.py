@@ -2,26 +2,34 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import onnx
 
+from ...base.dtypes import FLOAT16
 from ...base.errors import LnfuseError
+from ...base.globs import matches
 from ...base.protos import clone
 from ...execute.context import Context
 from ...execute.protocol import Unrunnable
-from ...graph.graph import Tensor
+from ...graph.graph import Node, Tensor
 from ...graph.model import Model
 from ...graph.site import Site
 from ...infer.inference import infer
-from ...reference.samples import Reference
+from ...inputs.kinds import input_kinds
+from ...inputs.loader import DataLoader
 from ...targets.uses import use_of
 from ..rewrite import Float16Models, Rewrite
-from . import choice, summary
+from . import summary
 from .calibrate import Ranges, calibrate
-from .convert import convert
+from .convert import MARK, converted
+from .flows import Flows
+from .operands import own_type
+from .plan import Plan, make_plan
+from .reasons import Reason
+from .reference import reference_for
+from .search import Search
 
 
 def apply(rewrite: Rewrite, context: Context) -> None:
@@ -34,32 +42,55 @@ def apply(rewrite: Rewrite, context: Context) -> None:
 
 
 def _float16_models(rewrite: Rewrite, context: Context) -> Float16Models:
-    reference = Reference(rewrite.original, context, needs_all=True)
-    original, model = _typed_copy(rewrite.source, context), _typed_copy(rewrite.fused, context)
-    before = after = calibrate(original, reference, "measuring the original")
+    options = context.options
+    makers = DataLoader(rewrite.original, (), context).makers()
+    kinds = input_kinds(next(maker.attempts(options.seed)) for maker in makers)
+    original = fused = Flows(_typed_copy(rewrite.source, context), kinds)
     if rewrite.is_changed:
-        after = calibrate(model, reference, "measuring the fused model")
-    in_left_norms = _in_left_norms(rewrite.sites)
-    kept = choice.at_risk(model, after, in_left_norms)
-    record = summary.of_ranges(model, after, kept)
-    record["overflows_before"] = summary.overflows(original, before)
-    warnings = summary.untyped_warnings(model)
-    site_peaks = _site_peaks(rewrite.sites, original, before)
+        fused = Flows(_typed_copy(rewrite.fused, context), kinds)
+    reference = reference_for(original.model, fused, kinds, context)
+    before = ranges = calibrate(fused, reference.samples("measuring the ranges"), context)
+    if rewrite.is_changed:
+        before = calibrate(original, reference.real_samples("measuring the original"), context)
 
-    is_written = context.options.float16 == "convert" or choice.computes_in_float16(model)
-    if context.options.float16 == "convert":
-        refused = (n for n in choice.nodes_of(model) if not rewrite.target.takes_float16(use_of(n)))
-        in_left_norms |= {Tensor(node.graph.key, node.outputs[0]) for node in refused}
-        new_types = choice.new_types(model, after, in_left_norms)
-        record["converted"] = len(new_types)
-        convert(model, new_types, after, context.weights)
-        result = model.proto if new_types else rewrite.fused
+    is_float16 = _is_float16(original.model)
+    plan = make_plan(fused, ranges, _demanded(fused.model, rewrite, context), is_float16)
+    record: dict[str, Any] = {
+        "overflows": summary.overflows(fused.model, ranges, is_float16),
+        "overflows_before": summary.overflows(original.model, before, is_float16),
+        "peaks": summary.peaks(fused.model, ranges),
+    }
+
+    def build(plan: Plan) -> onnx.ModelProto:
+        if new_types := plan.new_types:
+            return converted(fused.model, new_types, ranges, context.weights)
+        return rewrite.fused
+
+    if options.float16 == "convert":
+        search = Search(plan, build, reference)
+        search.run()
+        after, kept = search.model, summary.all_kept(search.plan)
+        share = summary.share_in_float16(after)
+        warnings = list(summary.search_warnings(search, plan, share))
+        record |= {
+            "converted": len(search.plan.new_types),
+            "weights_in_float16": round(share, 4),
+            "casts": summary.casts(after) - summary.casts(rewrite.fused),
+            "trials": search.trials,
+        }
     else:
-        warnings += summary.unnamed_warnings(kept)
-        result = rewrite.fused if is_written else _plainly_converted(model, after)
-    plain = _plainly_converted(original, before)
+        after = rewrite.fused if is_float16 else _plainly_converted(fused.model, ranges)
+        kept = summary.all_kept(plan)
+        warnings = list(summary.check_warnings(kept))
     return Float16Models(
-        plain, result, is_written, reference, record, site_peaks, warnings, _advice(record)
+        before=rewrite.source if is_float16 else _plainly_converted(original.model, before),
+        after=after,
+        is_written=options.float16 == "convert" or is_float16,
+        reference=reference,
+        record=record | summary.of_kept(kept),
+        site_peaks=_site_peaks(rewrite.sites, original.model, before),
+        warnings=[*summary.untyped_warnings(kept), *warnings],
+        advice=_advice(record),
     )
 
 
@@ -69,18 +100,36 @@ def _typed_copy(proto: onnx.ModelProto, context: Context) -> Model:
     return model
 
 
+def _is_float16(model: Model) -> bool:
+    """Whether lnfuse has converted a model, or more than half of its weights are float16."""
+    is_marked = any(entry.key == MARK for entry in model.proto.metadata_props)
+    return is_marked or summary.share_in_float16(model.proto) > 0.5
+
+
+def _demanded(model: Model, rewrite: Rewrite, context: Context) -> dict[Node, Reason]:
+    """Give the nodes that stay float32 for the user, for the target, or as parts of a norm."""
+    left = (s for s in rewrite.sites if s.refusal and s.refusal.code != "rule-not-matched")
+    in_norms = [node for site in left for node in site.before]
+    in_norms += [node for site in rewrite.sites if site.rule == "expand" for node in site.after]
+    outputs = {Tensor(node.graph.key, node.outputs[0]) for node in in_norms}
+    demanded = {}
+    for node in (node for graph in model.graphs for node in graph.nodes):
+        names = (node.label, node.proto.op_type)
+        rewrite.node_names.update(names)
+        if any(matches(name, glob) for glob in context.options.keep_float32 for name in names):
+            demanded[node] = Reason.USER
+        elif Tensor(node.graph.key, node.outputs[0]) in outputs:
+            demanded[node] = Reason.DECOMPOSED_NORM
+        elif not rewrite.target.takes_float16(use_of(node)):
+            demanded[node] = Reason.TARGET
+    return demanded
+
+
 def _plainly_converted(model: Model, ranges: Ranges) -> onnx.ModelProto:
-    """Convert a model as a converter that knows no ranges would, unless it is float16."""
-    if not choice.computes_in_float16(model):
-        convert(model, choice.everything(model), ranges, weights=None)
-    return model.proto
-
-
-def _in_left_norms(sites: Sequence[Site]) -> set[Tensor]:
-    left = (s for s in sites if s.refusal and s.refusal.code != "rule-not-matched")
-    nodes = [node for site in left for node in site.before]
-    nodes += [node for site in sites if site.rule == "expand" for node in site.after]
-    return {Tensor(node.graph.key, node.outputs[0]) for node in nodes}
+    """Convert every node that has a float16 form, as a converter that knows no ranges would."""
+    nodes = (node for graph in model.graphs if graph.is_editable for node in graph.nodes)
+    new_types = {node: FLOAT16 for node in nodes if own_type(node) not in (None, FLOAT16)}
+    return converted(model, new_types, ranges, weights=None)
 
 
 def _site_peaks(sites: Sequence[Site], original: Model, ranges: Ranges) -> dict[Site, float]:
@@ -88,17 +137,18 @@ def _site_peaks(sites: Sequence[Site], original: Model, ranges: Ranges) -> dict[
     scopes, peaks = original.scopes, {}
     for site in sites:
         if site.before:
-            node = site.before[0]
-            found = (ranges.peak(scopes[node.graph.key], name) for name in node.inputs)
-            peaks[site] = max(filter(math.isfinite, found), default=0.0)
+            graph, names = scopes[site.before[0].graph.key], site.before[0].inputs
+            peaks[site] = max((ranges.peak(Tensor.seen_from(graph, n)) for n in names), default=0)
     return peaks
 
 
 def _advice(record: dict[str, Any]) -> str:
+    """Give what a message adds if the model is broken in float16."""
     if "converted" in record:
-        return ", though the measured ranges fit. Ship it in float32"
-    if not record["keep_float32"]:
-        return ", and no peak explains it. Try --float16 convert"
+        return (
+            ". The search found no part that can be float16 within the limit. Give a wider "
+            "--float16-tolerance, or ship it in float32"
+        )
     cause = ""
     if record["overflows"]:
         first = record["overflows"][0]

@@ -1,71 +1,84 @@
-"""The peak of each float tensor: its largest magnitude over all the samples."""
+"""Calibration: find the *peak* of each float tensor, its largest magnitude over the samples."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from ...base.dtypes import FLOAT, FLOAT16, Array
+from ...base.dtypes import FLOAT16, LEAST_NORMAL, Array
 from ...base.limits import EMULATION_PATIENCE
+from ...execute.context import Context
 from ...execute.emulate import WIDENED
 from ...execute.protocol import Unrunnable
 from ...execute.runner import Runner
 from ...files.weights import Weights
 from ...graph import folding
 from ...graph.graph import Graph, Node, Tensor
-from ...graph.model import Model
-from ...reference.samples import Reference
+from ...reference.float16 import Sample
 from . import masks
-from .peak_probes import with_peak_probes
+from .flows import Flows
+from .operands import CONVERTIBLE
+from .peak_probes import NO_ELEMENT, inside, with_peak_probes
 
 
 @dataclass
 class Ranges:
     peaks: dict[Tensor, float] = field(default_factory=dict)
-    """Only finite, unmasked elements count. A tensor that did not run has 0, or no entry."""
-    masked_from: dict[Tensor, float] = field(default_factory=dict)
+    """Only finite, unmasked elements count, and stress samples do not."""
+    stress_peaks: dict[Tensor, float] = field(default_factory=dict)
     lowest_peaks: dict[Tensor, float] = field(default_factory=dict)
     """In a function, the least peak above 0 that any one call gives."""
+    unmeasured: set[Tensor] = field(default_factory=set)
+    """The tensors that never had an element, or that had none in some call of their function."""
+    masks: dict[Tensor, float] = field(default_factory=dict)
+    """The constants with masks in them, each with its peak if those count too."""
+    masked_from: dict[Tensor, float] = field(default_factory=dict)
 
-    def lowest_peak(self, graph: Graph, name: str) -> float:
-        return self.lowest_peaks.get(Tensor.seen_from(graph, name), self.peak(graph, name))
+    def peak(self, tensor: Tensor) -> float:
+        return self.peaks.get(tensor, 0.0)
 
-    def peak(self, graph: Graph, name: str) -> float:
-        return self.peaks.get(Tensor.seen_from(graph, name), 0.0)
+    def is_tiny(self, tensor: Tensor) -> bool:
+        """Whether float16 would lose digits of even the largest element."""
+        return 0 < self.lowest_peaks.get(tensor, self.peak(tensor)) < LEAST_NORMAL[FLOAT16]
 
-    def result_peak(self, node: Node) -> float:
-        """0 for a result with an infinity that its probe counts, as it does below opset 9."""
-        peaks = (self.peak(node.graph, name) for name in node.outputs)
-        return max(filter(math.isfinite, peaks), default=0.0)
+    def output_peak(self, node: Node) -> float:
+        """Give the peak of a node's outputs, or of what it computes inside if that is higher."""
+        outputs = [Tensor(node.graph.key, name) for name in node.outputs]
+        return max(map(self.peak, [*outputs, inside(node)]))
 
 
-def calibrate(model: Model, reference: Reference, doing: str) -> Ranges:
-    """Run the model in float32. Each run gives only the peaks, so memory does not grow."""
-    ranges = of_constants(model, reference.context.weights)
-    proto, tensors = with_peak_probes(model, ranges.masked_from, known=set(ranges.peaks))
-    runner = Runner(proto, reference.context, precision=WIDENED, slack=EMULATION_PATIENCE)
-    highest = np.zeros(len(tensors), np.float32)
-    for _, result in runner.run_each(reference.samples(doing)):
+def calibrate(flows: Flows, samples: Iterable[Sample], context: Context) -> Ranges:
+    """Run a model in float32. Each run gives only the peaks, so memory does not grow."""
+    ranges = _of_constants(flows, context.weights)
+    proto, tensors = with_peak_probes(flows.model, ranges.masked_from, known=set(ranges.peaks))
+    runner = Runner(proto, context, precision=WIDENED, slack=EMULATION_PATIENCE)
+    real, stressed = np.full((2, len(tensors)), NO_ELEMENT, np.float32)
+    for sample, result in runner.run_each(samples):
         if isinstance(result, Unrunnable):
             raise result
-        highest = np.fmax(highest, result[-1])
-    for tensor, peak in zip(tensors, highest.tolist(), strict=True):
-        if tensor and peak:  # that of a function comes once for each call
-            ranges.peaks[tensor] = max(peak, ranges.peaks.get(tensor, 0.0))
+        highest = stressed if sample.stress else real
+        np.fmax(highest, result[-1], out=highest)
+    # A tensor of a function comes once for each call.
+    for tensor, peak, stress_peak in zip(tensors, real.tolist(), stressed.tolist(), strict=True):
+        if tensor is None:
+            continue
+        ranges.stress_peaks[tensor] = max(stress_peak, ranges.stress_peaks.get(tensor, 0.0))
+        if peak == NO_ELEMENT:
+            ranges.unmeasured.add(tensor)
+        elif peak:
+            ranges.peaks[tensor] = max(peak, ranges.peak(tensor))
             ranges.lowest_peaks[tensor] = min(peak, ranges.lowest_peaks.get(tensor, peak))
     return ranges
 
 
-def of_constants(model: Model, weights: Weights) -> Ranges:
-    """What is known before any run. The weights are read a piece at a time."""
-    peaks: dict[Tensor, float] = {}
-    with_masks: dict[Tensor, float] = {}  # the peak of each, should its masks be plain numbers
-    for graph in model.graphs:
+def _of_constants(flows: Flows, weights: Weights) -> Ranges:
+    """Give what is known before any run. The weights are read a piece at a time."""
+    ranges = Ranges()
+    for graph in flows.model.graphs:
         for name in sorted(graph.defined):
-            if graph.fact(name).dtype not in (FLOAT, FLOAT16):
+            if graph.fact(name).dtype not in CONVERTIBLE:
                 continue
             tensor = Tensor(graph.key, name)
             for values in _pieces(graph, name, weights):
@@ -74,11 +87,13 @@ def of_constants(model: Model, weights: Weights) -> Ranges:
                     is_mask = masks.is_mask(values)
                     peak = _finite_peak(values[~is_mask])
                     if is_mask.any():
-                        with_masks[tensor] = max(with_masks.get(tensor, 0.0), _finite_peak(values))
-                peaks[tensor] = max(peaks.get(tensor, 0.0), peak)
-    plain = masks.reaching_an_output(model, with_masks)
-    peaks |= {tensor: max(peaks[tensor], with_masks[tensor]) for tensor in plain}
-    return Ranges(peaks, masks.masked_from(model, with_masks.keys() - plain))
+                        whole = _finite_peak(values)
+                        ranges.masks[tensor] = max(ranges.masks.get(tensor, 0.0), whole)
+                ranges.peaks[tensor] = max(ranges.peak(tensor), peak)
+    plain = masks.reaching_an_output(flows, ranges.masks)
+    ranges.peaks |= {tensor: max(ranges.peak(tensor), ranges.masks[tensor]) for tensor in plain}
+    ranges.masked_from = masks.masked_from(flows, ranges.masks.keys() - plain)
+    return ranges
 
 
 def _finite_peak(values: Array) -> float:
@@ -86,7 +101,7 @@ def _finite_peak(values: Array) -> float:
 
 
 def _pieces(graph: Graph, name: str, weights: Weights) -> Iterator[Array]:
-    """The elements of a constant; nothing for any other tensor."""
+    """Give the elements of a constant, and nothing for any other tensor."""
     node = graph.producers.get(name)
     if (stored := folding.stored(graph, name)) is not None:
         yield from weights.values(stored)

@@ -7,45 +7,60 @@ changes along with the nodes that read it, as it may be a weight.
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from ...base.dtypes import FLOAT, FLOAT16, numpy_type
-from ...base.protos import OWN_DOMAIN, function_key
+from ...base.dtypes import BFLOAT16, FLOAT, FLOAT16, numpy_type
+from ...base.protos import OWN_DOMAIN, clone, function_key
 from ...files.weights import Weights
-from ...graph import folding
+from ...graph import folding, ops
 from ...graph.build import Builder
 from ...graph.graph import Graph, Node, Tensor
 from ...graph.model import Model
 from . import masks
 from .calibrate import Ranges
-from .operands import takes_any_type, tied
+from .operands import CONVERTIBLE, Tied, own_type, takes_any_type, tied
 
-_OTHER = {FLOAT: FLOAT16, FLOAT16: FLOAT}
+MARK = "lnfuse.float16"
+"""The key in the metadata of a model that lnfuse has converted."""
 
 
-def convert(
+def converted(
     model: Model, new_types: Mapping[Node, int], ranges: Ranges, weights: Weights | None
-) -> None:
-    """Edit the model, whose index is spent after. With no `weights`, these keep their type."""
-    conversion = _Conversion(model, new_types, ranges, weights)
-    for graph in model.graphs:
+) -> onnx.ModelProto:
+    """Give a converted copy of a model. With no `weights`, these keep their type."""
+    copy = model.reindexed(clone(model.proto))
+    changes = {}
+    for graph, twin in zip(model.graphs, copy.graphs, strict=True):
+        for node, same in zip(graph.nodes, twin.nodes, strict=True):
+            if node in new_types and (operands := tied(node, own_type(node) or 0)):
+                changes[same] = _Change(new_types[node], operands)
+    conversion = _Conversion(copy, changes, ranges, weights)
+    for graph in copy.graphs:
         for name in sorted(graph.defined):
-            if graph.fact(name).dtype in _OTHER:
+            if graph.fact(name).dtype in CONVERTIBLE:
                 conversion.tensor(graph, name)
-    for node, dtype in new_types.items():
-        _set_type_attribute(node, dtype, ranges)
-    model.commit()
+    for node, change in changes.items():
+        _set_type_attribute(node, change.dtype, ranges)
+    copy.commit()
+    if all(entry.key != MARK for entry in copy.proto.metadata_props):
+        copy.proto.metadata_props.add(key=MARK, value="converted")
+    return copy.proto
+
+
+class _Change(NamedTuple):
+    dtype: int
+    operands: Tied
 
 
 class _Conversion:
     def __init__(
-        self, model: Model, new_types: Mapping[Node, int], ranges: Ranges, weights: Weights | None
+        self, model: Model, changes: Mapping[Node, _Change], ranges: Ranges, weights: Weights | None
     ) -> None:
-        self._ranges, self._weights = ranges, weights
-        self._changing = {node: tied(node, _OTHER[dtype]) for node, dtype in new_types.items()}
+        self._changes, self._ranges, self._weights = changes, ranges, weights
         self._parameters: dict[Tensor, int] = {}
         self._declared: dict[Tensor, list[onnx.ValueInfoProto]] = {}
         for graph in model.graphs:
@@ -56,42 +71,45 @@ class _Conversion:
                 self._declared.setdefault(Tensor.seen_from(graph, value.name), []).append(value)
 
     def tensor(self, graph: Graph, name: str) -> None:
-        """Have each reader of a tensor get it in the type that it needs."""
+        """Have each consumer of a tensor get it in the type that it needs."""
         old, made = graph.fact(name).dtype, self._made_as(graph, name)
-        add, maker = Builder(graph, name), graph.producers.get(name)
-        names = {made: name}
-        if made != old and maker and graph.is_output(name):
-            names = {made: add.rename_output(maker, name), old: name}
+        add, producer = Builder(graph, name), graph.producers.get(name)
+        names, is_masked = {made: name}, Tensor(graph.key, name) in self._ranges.masked_from
+        if made != old and producer and graph.is_output(name):
+            names = {made: add.rename_output(producer, name), old: name}
             add.op("Cast", names[made], output=name, to=old)
         elif made != old:
             for value in self._declared.get(Tensor(graph.key, name), ()):
                 value.type.tensor_type.elem_type = made
-        for reader, index in _reads(graph, name):
-            needed = made if takes_any_type(reader, index) else self._needed(reader, index)
+        for consumer, index in _reads(graph, name):
+            needed = made if takes_any_type(consumer, index) else self._needed(consumer, index)
+            if consumer.op == "Cast" and consumer in self._changes and is_masked:
+                needed = self._changes[consumer].dtype  # so that it is clipped first
             if needed not in names:
                 names[needed] = self._cast(add, Tensor(graph.key, name), names[made], needed)
-            reader.proto.input[index] = names[needed]
-        add.insert_after(maker)
+            consumer.proto.input[index] = names[needed]
+        add.insert_after(producer)
 
     def _made_as(self, graph: Graph, name: str) -> int:
-        """A tensor's new type. A constant gets it here, if all of its readers agree on it."""
-        old, maker = graph.fact(name).dtype, graph.producers.get(name)
-        if maker and (change := self._changing.get(maker)):
-            return _OTHER[old] if maker.outputs.index(name) in change.outputs else old
+        """Give a tensor's new type. A constant gets it here, if its consumers agree on one."""
+        old, producer = graph.fact(name).dtype, graph.producers.get(name)
+        if producer and (change := self._changes.get(producer)):
+            return change.dtype if producer.outputs.index(name) in change.operands.outputs else old
         if isinstance(graph.proto, onnx.FunctionProto) and name in graph.inputs:
             return self._parameter(graph, name)
-        stored = graph.initializers.get(name) or _literal(maker)
-        if stored is None or self._weights is None or self._agreed(graph, name) == old:
+        stored = graph.initializers.get(name) or _literal(producer)
+        if stored is None or self._weights is None or (new := self._agreed(graph, name)) == old:
             return old
-        is_clipped = old == FLOAT and Tensor(graph.key, name) in self._ranges.masked_from
-        self._weights.cast(stored, _OTHER[old], masks.CLIPPED if is_clipped else None)
-        return _OTHER[old]
+        is_clipped = new == FLOAT16 and Tensor(graph.key, name) in self._ranges.masked_from
+        self._weights.cast(stored, new, masks.CLIPPED if is_clipped else None)
+        return new
 
     def _agreed(self, graph: Graph, name: str) -> int:
-        """The type that every reader needs; the old one if they differ."""
-        old = graph.fact(name).dtype
-        needs = {self._needed(reader, index) for reader, index in _reads(graph, name)}
-        return _OTHER[old] if needs == {_OTHER[old]} and not graph.is_output(name) else old
+        """Give the type that every consumer needs, or the old one if they differ."""
+        reads = [read for read in _reads(graph, name) if read[0].op not in ops.MEASUREMENTS]
+        needs = {self._needed(consumer, index) for consumer, index in reads}
+        is_free = len(needs) == 1 and not graph.is_output(name)
+        return needs.pop() if is_free else graph.fact(name).dtype
 
     def _parameter(self, body: Graph, name: str) -> int:
         key = Tensor(body.key, name)
@@ -99,18 +117,20 @@ class _Conversion:
             self._parameters[key] = self._agreed(body, name)
         return self._parameters[key]
 
-    def _needed(self, reader: Node, index: int) -> int:
-        old = reader.graph.fact(reader.inputs[index]).dtype
-        if change := self._changing.get(reader):
-            return _OTHER[old] if index in change.inputs else old
-        if (function := reader.function) and function.domain != OWN_DOMAIN:
-            body = reader.graph.model.bodies[function_key(function)]
+    def _needed(self, consumer: Node, index: int) -> int:
+        old = consumer.graph.fact(consumer.inputs[index]).dtype
+        if change := self._changes.get(consumer):
+            return change.dtype if index in change.operands.inputs else old
+        if (function := consumer.function) and function.domain != OWN_DOMAIN:
+            body = consumer.graph.model.bodies[function_key(function)]
             if index < len(body.inputs) and body.fact(body.inputs[index]).dtype == old:
                 return self._parameter(body, body.inputs[index])
         return old
 
     def _cast(self, add: Builder, tensor: Tensor, name: str, dtype: int) -> str:
         if dtype == FLOAT16 and tensor in self._ranges.masked_from:  # or it would be infinite
+            if add.graph.fact(tensor.name).dtype == BFLOAT16:
+                name = add.op("Cast", name, to=FLOAT)
             if add.graph.opset < 11:
                 name = add.op("Clip", name, min=-masks.CLIPPED, max=masks.CLIPPED)
             else:
@@ -120,12 +140,12 @@ class _Conversion:
 
 
 def _reads(graph: Graph, name: str) -> list[tuple[Node, int]]:
-    readers = graph.consumers(name)
-    return [(node, i) for node in readers for i, read in enumerate(node.inputs) if read == name]
+    consumers = graph.consumers(name)
+    return [(node, i) for node in consumers for i, read in enumerate(node.inputs) if read == name]
 
 
 def _literal(node: Node | None) -> onnx.TensorProto | None:
-    """The tensor inside a Constant node, if it has one of its own."""
+    """Give the tensor inside a Constant node, if it has one of its own."""
     if node is None or node.op != "Constant" or not node.proto.attribute[0].HasField("t"):
         return None
     return None if node.proto.attribute[0].ref_attr_name else node.proto.attribute[0].t

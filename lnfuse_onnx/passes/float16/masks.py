@@ -1,36 +1,36 @@
-"""Mask constants, such as the −3.4e38 before a Softmax, and the tensors that they flow into.
+"""Masks: constants such as the −3.4e38 before a Softmax, and the tensors that they flow into.
 
-Such a number only has to be very low. It is clipped for float16, and is no overflow.
+Before a Softmax such a number only has to be very low, so it is clipped and is no overflow. Any
+other use may need the number itself, and then its whole path stays float32.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
 from ...base.dtypes import FLOAT, FLOAT16, Array
-from ...base.limits import LARGEST_FLOAT16
-from ...base.protos import function_key
+from ...base.limits import LARGEST_FLOAT16, LEAST_MASK
 from ...graph import ops
-from ...graph.graph import Node, Tensor
-from ...graph.model import Model
+from ...graph.dataflow import Edge, Operation, Role, Value
+from ...graph.graph import Tensor
+from ...inputs.kinds import Kind
+from .flows import Flows, moves, others
 
 CLIPPED = LARGEST_FLOAT16 / 2
 """What a mask becomes. Two of them can be added, and a padded row stays finite."""
 
-_MASKED_FROM = {False: 1e7, True: CLIPPED / 2}
+_MASKED_FROM, _CLIPPED_FROM = 1e7, CLIPPED / 2
 """In a tensor that a mask flows into, the size from which an element is taken for masked: without,
 and with, float16 on the way."""
 
-_CARRY_MASKS = ops.RESHAPES | ops.CASTS
-_CARRY_MASKS |= {"Add", "Sub", "Mul", "Div", "Neg", "Sum", "Max", "Min", "ReduceMax", "Where"}
-_CARRY_MASKS |= {"Concat", "Expand", "Gather", "Identity", "Pad", "ScatterND", "Slice", "Split"}
-_CARRY_MASKS |= {"Tile", "Transpose", "Trilu"}
+_ADDS = {"Add", "Sub", "Sum"}
+_CARRIERS = _ADDS | {"Max", "MaxPool", "Min", "Mul", "Neg", "ReduceMax", "ReduceMin"}
 
 
 def is_mask(values: Array) -> Array:
-    """For each element of a constant. A large positive one is the open end of a Clip.
+    """Find the elements of a constant that may be clipped. A positive one is a Clip's open end.
 
     An infinity is none: float16 holds it, and a model may test for it or for the NaN that it gives.
     """
@@ -39,58 +39,65 @@ def is_mask(values: Array) -> Array:
     return np.asarray(np.isfinite(values) & ((values <= -1e9) | (values >= 1e30)))
 
 
-def reaching_an_output(model: Model, constants: Iterable[Tensor]) -> set[Tensor]:
-    """Those of the float32 constants whose value the model's user sees. They are not clipped."""
-    sources: dict[Tensor, list[Tensor]] = {}
-    for source, result in _all_flows(model):
-        sources.setdefault(result, []).append(source)
-    seen: set[Tensor] = set()
-    pending = [Tensor(model.main.key, name) for name in model.main.outputs]
-    while pending:
-        if (tensor := pending.pop()) not in seen:
-            seen.add(tensor)
-            pending += sources.get(tensor, ())
-    graphs = model.scopes
-    reaching = seen.intersection(constants)
-    return {each for each in reaching if graphs[each.scope].fact(each.name).dtype == FLOAT}
+def reaching_an_output(flows: Flows, masks: Collection[Tensor]) -> set[Tensor]:
+    """Give the float32 masks whose value the model's user sees. They are plain numbers."""
+    seen = flows.backwards(flows.outputs, _carries)
+    return {value.tensor for value in seen if value.tensor in masks and value.fact.dtype == FLOAT}
 
 
-def masked_from(model: Model, constants: set[Tensor]) -> dict[Tensor, float]:
-    """For each tensor that these constants flow into, the size from which it is masked."""
-    graphs = model.scopes
-    flows: dict[Tensor, list[Tensor]] = {}
-    for source, result in _all_flows(model):
-        flows.setdefault(source, []).append(result)
-    clipped: dict[Tensor, bool] = {}
-    pending = [(tensor, False) for tensor in constants]
-    while pending:
-        tensor, was_clipped = pending.pop()
-        is_clipped = was_clipped or graphs[tensor.scope].fact(tensor.name).dtype == FLOAT16
-        if tensor not in clipped or is_clipped > clipped[tensor]:
-            clipped[tensor] = is_clipped
-            pending += [(result, is_clipped) for result in flows.get(tensor, ())]
-    return {tensor: _MASKED_FROM[is_clipped] for tensor, is_clipped in clipped.items()}
+def masked_from(flows: Flows, masks: Collection[Tensor]) -> dict[Tensor, float]:
+    """Give for each tensor that the masks flow into the size from which an element is masked."""
+    masked = flows.forwards((value for value in flows.values if value.tensor in masks), _carries)
+    clipped = flows.forwards((value for value in masked if value.fact.dtype == FLOAT16), _carries)
+    sizes = {value.tensor: _MASKED_FROM for value in masked}
+    return sizes | {value.tensor: _CLIPPED_FROM for value in clipped}
 
 
-def _all_flows(model: Model) -> Iterator[tuple[Tensor, Tensor]]:
-    for graph in model.graphs:
-        for node in graph.nodes:
-            yield from _flows(node)
+def mask_paths(
+    flows: Flows, magnitudes: Mapping[Tensor, float], clipped: Collection[Tensor]
+) -> set[Operation]:
+    """Give the operations that need a mask as it is. `magnitudes` are those of fixed tensors."""
+    fixed = (value for value in flows.values if value not in flows.varying)
+    masks = {value for value in fixed if magnitudes.get(value.tensor, 0) >= LEAST_MASK}
+    masked = flows.forwards(masks, _carries)
+    selected = [
+        edge.target
+        for edge in flows.uses(masked)
+        if edge.op not in _ADDS and _carries(edge) and _selects_by_input(flows, edge)
+    ]
+    by_input = flows.forwards(selected, _carries)
+    exact_uses = [edge for edge in flows.uses(masked) if _needs_the_number(flows, edge, by_input)]
+    kept = masks & flows.backwards((edge.source for edge in exact_uses), _carries)
+    kept |= {v for v in masks if v.tensor not in clipped and magnitudes[v.tensor] > CLIPPED}
+    # Where two masks meet, as a causal one and the padding do, neither may be the lower for a clip.
+    while met := (masks - kept) & flows.backwards(flows.forwards(kept, _carries), _carries):
+        kept |= met
+
+    found = flows.between(kept, _carries, lambda edge: edge.role is not Role.SHAPE)
+    fed = flows.inputs_of(Kind.ADDITIVE_MASK)
+    return (found | flows.between(fed, _carries, lambda e: e.op in ops.SOFTMAXES)) - flows.heavy
 
 
-def _flows(node: Node) -> Iterator[tuple[Tensor, Tensor]]:
-    """The pairs of tensors between which a node hands a mask on."""
-    inputs, outputs = (
-        [Tensor.seen_from(node.graph, name) for name in names]
-        for names in (node.inputs, node.outputs)
-    )
-    if node.op in _CARRY_MASKS:
-        sources = inputs[:1] if node.op in ops.CASTS else inputs
-        yield from ((source, result) for source in sources for result in outputs)
-    bodies = list(node.bodies.values())
-    if function := node.function:
-        bodies.append(node.graph.model.bodies[function_key(function)])
-    for body in bodies:
-        results = [Tensor.seen_from(body, name) for name in body.outputs]
-        yield from zip(inputs, (Tensor(body.key, name) for name in body.inputs), strict=False)
-        yield from zip(results[1:] if node.op == "Loop" else results, outputs, strict=False)
+def _carries(edge: Edge) -> bool:
+    is_carrier = moves(edge) or edge.op in _CARRIERS or (edge.op, edge.position) == ("Div", 0)
+    return is_carrier and (edge.target.is_float or not edge.target.fact.dtype)
+
+
+def _selects_by_input(flows: Flows, edge: Edge) -> bool:
+    """Whether an input decides which elements an edge's operation masks."""
+    assert edge.operation
+    deciding = [edge.operation.inputs[0]] if edge.op == "Where" else others(edge)
+    return not flows.varying.isdisjoint(deciding)
+
+
+def _needs_the_number(flows: Flows, edge: Edge, by_input: Collection[Value]) -> bool:
+    """Whether a use of a masked tensor would notice that the mask is clipped or rounded."""
+    if edge.role is not Role.ELEMENTS:
+        return edge.role is Role.OUTPUT
+    if edge.op in _ADDS:
+        # Padding can mask a whole row. Its Softmax then goes by what the sum keeps of the scores.
+        return edge.source in by_input and not flows.varying.isdisjoint(others(edge))
+    if edge.op in ("Mul", "Div"):
+        return not flows.scales(edge)
+    is_bound = edge.op == "Clip" and edge.position > 0
+    return not (_carries(edge) or is_bound or edge.op == "Softmax" or edge.op in ops.ATTENTIONS)

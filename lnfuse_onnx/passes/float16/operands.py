@@ -5,14 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...base.dtypes import FLOAT, FLOAT16
+from ...base.dtypes import BFLOAT16, FLOAT, FLOAT16, FLOATS
 from ...base.protos import is_random
 from ...graph import ops
 from ...graph.graph import Node
 from ...graph.schemas import formal_at, schema_of
 
+CONVERTIBLE = (FLOAT, BFLOAT16, FLOAT16)
+"""The types that a conversion may change."""
+
 _OF_ONE_TYPE = {ops.LAYER_NORM, ops.SIMPLIFIED_NORM, ops.GATED_NORM}
-_OF_ONE_TYPE |= ops.SKIP_NORMS | ops.ONNXRUNTIME_GELUS
+_OF_ONE_TYPE |= ops.SKIP_NORMS | ops.ONNXRUNTIME_GELUS | (ops.ATTENTIONS - {"Attention"})
+_OF_ONE_TYPE |= {f"com.microsoft::{op}" for op in ("Attention", "MatMulNBits", "RotaryEmbedding")}
 """Operators for which onnx may have no schema, and that take either type."""
 
 
@@ -27,8 +31,13 @@ def takes_any_type(node: Node, index: int) -> bool:
     return index == 0 and node.op in ("Cast", "CastLike", "Shape", "Size")
 
 
+def own_type(node: Node) -> int | None:
+    """Give the type that a node computes in, if it has a form for both float32 and float16."""
+    return next((dtype for dtype in CONVERTIBLE if tied(node, dtype)), None)
+
+
 def tied(node: Node, dtype: int) -> Tied | None:
-    """Those of type `dtype`, float32 or float16, if the node also has a form for the other."""
+    """Give the inputs and outputs of type `dtype` that change together, if the node has any."""
     inputs, outputs = (
         [node.graph.fact(name).dtype if name else None for name in names]
         for names in (node.inputs, node.outputs)
@@ -37,15 +46,16 @@ def tied(node: Node, dtype: int) -> Tied | None:
     if node.bodies or 0 in (*inputs, *outputs) or "Quantize" in node.op or "QLinear" in node.op:
         return None
     # A random node is seeded by its result's name, which must stay for two models to compare.
-    if is_random(node.proto):
+    if is_random(node.proto) or node.op == "BitCast":  # which needs its input's width
         return None
     if node.op in ("Cast", "ConstantOfShape"):  # an attribute gives the type
         is_own = not any(attribute.ref_attr_name for attribute in node.proto.attribute)
         return Tied((), (0,)) if is_own and outputs == [dtype] else None
     if node.op in _OF_ONE_TYPE:
-        alike = set(filter(None, inputs + outputs[:1])) == {dtype}
-        results = (0, 3) if node.op in ops.SKIP_NORMS else (0,)  # statistics are float32
-        return Tied([i for i, each in enumerate(inputs) if each], results) if alike else None
+        floats = [index for index, each in enumerate(inputs) if each in FLOATS]
+        results = [0, 3] if node.op in ops.NORMS else range(len(outputs))  # statistics are float32
+        is_alike = {outputs[0], *(inputs[index] for index in floats)} == {dtype}
+        return Tied(floats, results) if is_alike else None
     return _by_schema(node, dtype, inputs, outputs)
 
 
@@ -70,5 +80,5 @@ def _by_schema(
         for index, each in enumerate(outputs)
         if each and formal_at(schema.outputs, index).type_str in changing.values()
     ]
-    result_is_apart = outputs[:1] in ([FLOAT], [FLOAT16]) and 0 not in following
+    result_is_apart = outputs[0] in CONVERTIBLE and 0 not in following
     return Tied(list(changing), following) if changing and not result_is_apart else None

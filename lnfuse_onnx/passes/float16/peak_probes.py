@@ -13,11 +13,21 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from ...base.dtypes import FLOAT, FLOAT16
+from ...base.dtypes import FLOAT
 from ...base.protos import clone, function_key
+from ...execute.definitions import attention_scores
 from ...graph.build import Builder
 from ...graph.graph import Graph, Node, Tensor
 from ...graph.model import Model
+from .operands import CONVERTIBLE
+
+NO_ELEMENT = -1.0
+"""The peak of a tensor that is empty, or that is in a branch which was not taken."""
+
+
+def inside(node: Node) -> Tensor:
+    """Give a name for what a node computes inside: the scores of an attention."""
+    return Tensor((*node.graph.key, "inside"), node.outputs[0])
 
 
 class _Vector(NamedTuple):
@@ -29,9 +39,9 @@ class _Vector(NamedTuple):
 def with_peak_probes(
     model: Model, masked_from: Mapping[Tensor, float], known: Collection[Tensor]
 ) -> tuple[onnx.ModelProto, list[Tensor | None]]:
-    """The copy, and the tensor behind each element of its last output. It is to be widened."""
-    copy = Model(clone(model.proto), model.weights)
-    probes = _Probes(model, masked_from, known)
+    """Give the copy, and the tensor behind each element of its last output. It is to be widened."""
+    copy = model.reindexed(clone(model.proto))
+    probes = _Probes(masked_from, known)
     vector = probes.scope(copy.main)
     _add_output(copy.main, vector)
     copy.commit()
@@ -39,50 +49,47 @@ def with_peak_probes(
 
 
 class _Probes:
-    def __init__(
-        self, typed: Model, masked_from: Mapping[Tensor, float], known: Collection[Tensor]
-    ) -> None:
-        self._typed = typed.scopes
+    def __init__(self, masked_from: Mapping[Tensor, float], known: Collection[Tensor]) -> None:
         self._masked_from, self._known = masked_from, known
         self._functions: dict[Graph, _Vector] = {}
 
     def scope(self, graph: Graph) -> _Vector:
         add = Builder(graph, "lnfuse")
-        zero, flat = add.constant_node([0], np.float32), add.constant_node([-1], np.int64)
-        parts = [_Vector(zero, [None])]
+        none, flat = add.constant_node([NO_ELEMENT], np.float32), add.constant_node([-1], np.int64)
+        zero = add.constant_node(0, np.float32)
+        parts = [_Vector(none, [None])]
         magnitudes: dict[Tensor, str] = {}
         for node in (None, *graph.nodes):
             made = node.outputs if node else graph.inputs
-            for name in made:
-                tensor = Tensor(graph.key, name)
-                is_float = self._typed[graph.key].fact(name).dtype in (FLOAT, FLOAT16)
-                if name and is_float and tensor not in self._known:
-                    sizes = add.op("Reshape", self._sizes(add, tensor, zero), flat)
-                    magnitudes[tensor] = add.op("Concat", sizes, zero, axis=0)
+            watched = {Tensor(graph.key, n): n for n in made if graph.fact(n).dtype in CONVERTIBLE}
+            if node and (scores := attention_scores(add, node)):
+                watched[inside(node)] = scores
+            for tensor, name in watched.items():
+                if tensor not in self._known:
+                    sizes = self._sizes(add, name, self._masked_from.get(tensor), zero)
+                    magnitudes[tensor] = add.op(
+                        "Concat", add.op("Reshape", sizes, flat), none, axis=0
+                    )
             if node:
-                parts += self._inside(add, node)
+                parts += self._nested(add, node)
             add.insert_after(node)
-        # Last to first, or onnxruntime holds every tensor until the end, as with a probe.
+        # Last to first, or onnxruntime holds every tensor until the end, as with the shapes.
         for tensor, name in reversed(magnitudes.items()):
             parts.append(_Vector(add.op("ReduceMax", name), [tensor]))
         whole = add.op("Concat", *(part.name for part in parts), axis=0)
         add.insert_after(node)
         return _Vector(whole, [tensor for part in parts for tensor in part.tensors])
 
-    def _sizes(self, add: Builder, tensor: Tensor, zero: str) -> str:
-        """The magnitudes, with 0 for those that are masked, infinite or NaN."""
-        sizes = add.op("Abs", tensor.name)
-        has_where = add.graph.opset >= 9
-        if not has_where and tensor not in self._masked_from:
-            return sizes
-        bound = add.constant_node(self._masked_from.get(tensor, np.inf), np.float32)
-        counts = add.op("Less", sizes, bound)
-        if has_where:
+    def _sizes(self, add: Builder, name: str, masked_from: float | None, zero: str) -> str:
+        """Add the magnitudes of a tensor, with 0 for those that are masked or infinite."""
+        sizes, bound = add.op("Abs", name), masked_from or float(np.finfo(np.float32).max)
+        counts = add.op("Less", sizes, add.constant_node(masked_from or np.inf, np.float32))
+        if add.graph.opset >= 9:
             return add.op("Where", counts, sizes, zero)
-        return add.op("Mul", add.op("Min", sizes, bound), add.op("Cast", counts, to=FLOAT))
+        return add.op("Mul", add.op("Clip", sizes, max=bound), add.op("Cast", counts, to=FLOAT))
 
-    def _inside(self, add: Builder, node: Node) -> list[_Vector]:
-        """The vectors that a node hands out of its subgraphs or its function."""
+    def _nested(self, add: Builder, node: Node) -> list[_Vector]:
+        """Give the vectors that a node hands out of its subgraphs or its function."""
         if function := node.function:
             return [self._call(node, node.graph.model.bodies[function_key(function)])]
         if node.op == "If":
@@ -100,28 +107,28 @@ class _Probes:
         return _Vector(_add_result(node), self._functions[body].tensors)
 
     def _branches(self, node: Node) -> list[_Vector]:
-        """Each branch gives its own vector, and zeros for the other's."""
+        """Give the vector of each branch of an If. The other branch fills it with NO_ELEMENT."""
         vectors = {body: self.scope(body) for body in node.bodies.values()}
         for body in vectors:
             add = Builder(body, "lnfuse")
             for owner, vector in vectors.items():
                 if owner is not body:
-                    zeros = add.constant_node([0] * len(vector.tensors), np.float32)
-                    vector = vector._replace(name=zeros)
+                    nothing = add.constant_node([NO_ELEMENT] * len(vector.tensors), np.float32)
+                    vector = vector._replace(name=nothing)
                 _add_output(body, vector)
             add.insert_after(None)
         return [_Vector(_add_result(node), vector.tensors) for vector in vectors.values()]
 
     def _iterations(self, add: Builder, node: Node) -> _Vector:
-        """The body's vector is stacked like any other output, and reduced again."""
+        """Give the vector of a loop's body, which is stacked like any output and reduced again."""
         body = node.bodies["body"]
         vector = self.scope(body)
         _add_output(body, vector)
         for attribute in node.proto.attribute:
             if attribute.name in ("scan_output_axes", "scan_output_directions"):
                 attribute.ints.append(0)
-        zeros = add.constant_node([[0] * len(vector.tensors)], np.float32)
-        rows = add.op("Concat", _add_result(node), zeros, axis=0)
+        nothing = add.constant_node([[NO_ELEMENT] * len(vector.tensors)], np.float32)
+        rows = add.op("Concat", _add_result(node), nothing, axis=0)
         return vector._replace(name=add.reduce("ReduceMax", rows, [0], keepdims=0))
 
 

@@ -1,63 +1,129 @@
-"""What the report says of a model's ranges, and of the nodes that they rule out for float16."""
+"""What the report says of a model's ranges, and of the nodes that stay float32."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import onnx
 
+from ...base import protos
+from ...base.dtypes import FLOAT, FLOAT16, FLOATS
 from ...base.limits import LARGEST_FLOAT16
+from ...base.words import counted
+from ...graph import ops
 from ...graph.graph import Node
 from ...graph.model import Model
-from . import choice
 from .calibrate import Ranges
+from .plan import Plan
+from .reasons import BEYOND_THE_SAMPLES, Reason
+from .search import Search, node_costs
+
+_NO_TENSORS = ("Sequence", "Optional", "ai.onnx.ml::")
+_MOST_NAMED = 3
 
 
-def of_ranges(model: Model, known: Ranges, at_risk: Sequence[Node]) -> dict[str, Any]:
-    """What the ranges of the fused model show."""
-    kept = list(dict.fromkeys(node.label for node in at_risk))
-    listed = [name for name in kept if "," not in name]
+def all_kept(plan: Plan) -> dict[Node, Reason]:
+    """Give every node that computes in float32, in the graph's order, with its reason."""
+    kept = {}
+    for node in _computing(plan.flows.model):
+        types = [node.graph.fact(name).dtype for name in (*node.inputs, *node.outputs) if name]
+        if node in plan.kept:
+            kept[node] = plan.kept[node]
+        elif node in plan.types or node.bodies or node.function or node.op in ops.MEASUREMENTS:
+            continue
+        elif _is_untyped(node):
+            kept[node] = Reason.UNKNOWN_TYPE
+        elif FLOAT in types and node.op != "Cast":
+            kept[node] = Reason.NO_FLOAT16_FORM
+    return kept
+
+
+def of_kept(kept: Mapping[Node, Reason]) -> dict[str, Any]:
+    labels = list(dict.fromkeys(node.label for node in kept))
     return {
-        "overflows": overflows(model, known),
-        "keep_float32": kept,
-        "layer_precisions": ",".join(f"{name}:fp32" for name in listed),
-        "peaks": [_peak(node, known) for node in _computing(model) if known.result_peak(node)],
+        "kept": [{"node": node.label, "reason": reason.value} for node, reason in kept.items()],
+        "keep_float32": labels,
+        "layer_precisions": ",".join(f"{name}:fp32" for name in labels if "," not in name),
     }
 
 
-def overflows(model: Model, known: Ranges) -> list[dict[str, Any]]:
-    """In a model that is float16 already, a float32 result is free to be large."""
-    nodes = _computing(model)
-    if choice.computes_in_float16(model):
-        nodes = [node for node in nodes if choice.has_result(node, onnx.TensorProto.FLOAT16)]
-    return [_peak(node, known) for node in nodes if known.result_peak(node) > LARGEST_FLOAT16]
+def peaks(model: Model, ranges: Ranges) -> list[dict[str, Any]]:
+    return [_peak(node, ranges) for node in _computing(model) if ranges.output_peak(node)]
 
 
-def untyped_warnings(model: Model) -> list[str]:
-    if not (nodes := choice.untyped(model)):
-        return []
-    return [
-        f"the type that {nodes[0]} gives is unknown ({len(nodes):,} such in all), so --float16 "
-        "has no peak for it and does not convert it, and the verdict may miss an overflow there. "
-        "Declare the types in value_info"
-    ]
+def overflows(model: Model, ranges: Ranges, is_float16: bool) -> list[dict[str, Any]]:
+    """Give the peaks beyond float16. In a float16 model, a float32 output is free to be large."""
+    nodes = [node for node in _computing(model) if ranges.output_peak(node) > LARGEST_FLOAT16]
+    if is_float16:
+        nodes = [node for node in nodes if node.graph.fact(node.outputs[0]).dtype == FLOAT16]
+    return [_peak(node, ranges) for node in nodes]
 
 
-def unnamed_warnings(kept: Sequence[Node]) -> list[str]:
-    """trtexec knows a layer by its node's name, and splits its list at each comma."""
-    nodes = [node for node in kept if not node.proto.name or "," in node.proto.name]
-    if not nodes:
-        return []
-    return [
-        f"--layerPrecisions cannot name {nodes[0]} ({len(nodes):,} such in all), which must stay "
-        "float32 but has no name, or a comma in it. Name it, or use --float16 convert"
-    ]
+def share_in_float16(model: onnx.ModelProto) -> float:
+    """Give the share of the stored float elements that are float16."""
+    elements: Counter[int] = Counter()
+    for tensor in protos.tensors(model):
+        if tensor.data_type in FLOATS:
+            elements[tensor.data_type] += math.prod(tensor.dims)
+    return elements[FLOAT16] / max(elements.total(), 1)
+
+
+def casts(model: onnx.ModelProto) -> int:
+    return sum(node.op_type == "Cast" for node in protos.nodes(model))
+
+
+def untyped_warnings(kept: Mapping[Node, Reason]) -> Iterator[str]:
+    if nodes := [node for node, reason in kept.items() if reason is Reason.UNKNOWN_TYPE]:
+        yield (
+            f"the type that {nodes[0]} gives is unknown ({len(nodes):,} such in all), so --float16 "
+            "has no peak for it and does not convert it, and the verdict may miss an overflow "
+            "there. Declare the types in value_info"
+        )
+
+
+def check_warnings(kept: Mapping[Node, Reason]) -> Iterator[str]:
+    """Warn of what a plain converter would get wrong, and of what trtexec cannot be told."""
+    # trtexec knows a layer by its node's name, and splits its list at each comma.
+    if nodes := [node for node in kept if not node.proto.name or "," in node.proto.name]:
+        yield (
+            f"--layerPrecisions cannot name {nodes[0]} ({len(nodes):,} such in all), which must "
+            "stay float32 but has no name, or a comma in it. Name it, or use --float16 convert"
+        )
+    if risky := [(node, why.value) for node, why in kept.items() if why in BEYOND_THE_SAMPLES]:
+        yield (
+            f"{counted(len(risky), 'node')} may be wrong in float16 on other inputs than the "
+            f"samples, such as {risky[0][0]} ({risky[0][1]}). --float16 convert keeps them float32"
+        )
+
+
+def search_warnings(search: Search, start: Plan, share: float) -> Iterator[str]:
+    """Warn if the search has left less than half of the weights in float16."""
+    if share >= 0.5 or search.plan is start:
+        return
+    costs = node_costs(start)
+    found = [node for node in costs if search.plan.kept.get(node) is Reason.SEARCH]
+    costliest = sorted(found, key=costs.__getitem__, reverse=True)[:_MOST_NAMED]
+    yield (
+        f"only {share:.0%} of the weights are float16, as '{search.cause}' needs "
+        f"{counted(len(found), 'node')} in float32, above all {', '.join(map(str, costliest))}. "
+        "If it may be further off, give --float16-tolerance [OUTPUT=]T, or compare= in Python"
+    )
+
+
+def _is_untyped(node: Node) -> bool:
+    """Whether a node has an output that may be float, but whose type is unknown."""
+    if node.op == "Identity" or any(word in node.op for word in _NO_TENSORS):
+        return False
+    return any(not node.graph.fact(name).dtype for name in filter(None, node.outputs))
 
 
 def _computing(model: Model) -> list[Node]:
-    return [node for node in choice.nodes_of(model) if node.op != "Constant"]
+    graphs = (graph for graph in model.graphs if graph.is_editable)
+    return [node for graph in graphs for node in graph.nodes if node.op != "Constant"]
 
 
-def _peak(node: Node, known: Ranges) -> dict[str, Any]:
-    return {"node": node.label, "peak": float(f"{known.result_peak(node):.6g}")}
+def _peak(node: Node, ranges: Ranges) -> dict[str, Any]:
+    return {"node": node.label, "peak": float(f"{ranges.output_peak(node):.6g}")}

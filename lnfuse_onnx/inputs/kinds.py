@@ -1,0 +1,58 @@
+"""Tell what each input of a model holds, from its samples."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from enum import Enum, auto
+
+import numpy as np
+
+from ..base.dtypes import Array
+from ..base.limits import LEAST_MASK
+from ..execute.protocol import Feeds
+
+
+class Kind(Enum):
+    """From the most particular to the most general."""
+
+    MASK = auto()
+    """Ones and zeros."""
+    ADDITIVE_MASK = auto()
+    """Zeros, and perhaps very low numbers."""
+    COUNT = auto()
+    """Positions, ids or lengths, or a few floats such as a timestep."""
+    SIGNAL = auto()
+    """Sound, an image or features."""
+
+
+_FEW = 4
+
+
+def input_kinds(samples: Iterable[Feeds]) -> dict[str, Kind]:
+    """Give each numeric input the most particular kind that fits all of its samples."""
+    possible: dict[str, set[Kind]] = {}
+    has_ones: set[str] = set()
+    for inputs in samples:
+        for name, array in inputs.items():
+            if isinstance(array, np.ndarray) and array.dtype.kind in "biufV" and array.size:
+                values = array.astype(np.float32, copy=False)
+                possible[name] = possible.get(name, set(Kind)) & _fitting(array, values)
+                if array.size > 2 and (array.dtype == bool or values.any()):
+                    has_ones.add(name)
+    for name in possible.keys() - has_ones:  # it may be the first position, or silence
+        possible[name].discard(Kind.MASK)
+    return {name: next(kind for kind in Kind if kind in kinds) for name, kinds in possible.items()}
+
+
+def _fitting(array: Array, values: Array) -> set[Kind]:
+    is_float = array.dtype.kind in "fV"  # numpy has no kind for bfloat16
+    kinds = {Kind.SIGNAL}
+    if ((values == 0) | (values == 1)).all():
+        kinds.add(Kind.MASK)
+    if is_float and array.size > _FEW and ((values == 0) | (values <= -LEAST_MASK)).all():
+        kinds.add(Kind.ADDITIVE_MASK)
+    is_index = array.dtype in (np.int32, np.int64)
+    is_image = array.ndim > (3 if is_index else 2)
+    if array.size <= _FEW or (not is_image and (values == np.round(values)).all()):
+        kinds.add(Kind.COUNT)
+    return kinds

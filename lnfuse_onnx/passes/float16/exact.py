@@ -1,0 +1,77 @@
+"""Exact numbers: positions, lengths, ids and angles. float16 has no odd number above 2048.
+
+A short sample does not show how large a *count* gets. So the nodes that compute on counts stay
+float32, as far as an operator that needs every digit.
+"""
+
+from __future__ import annotations
+
+from ...base.dtypes import BOOL
+from ...graph import ops
+from ...graph.dataflow import Edge, Operation, Role, Value
+from ...graph.facts import SMALL
+from ...inputs.kinds import Kind
+from .calibrate import Ranges
+from .flows import INDEX_TYPES, Flows, elements, moves
+
+_NEEDS_EVERY_DIGIT = {
+    **dict.fromkeys((*ops.ROUNDINGS, "Sin", "Cos", "Tan", "NonMaxSuppression"), (0,)),
+    **dict.fromkeys(("Mod", "OneHot"), (0, 1)),
+    **dict.fromkeys(("Resize", "Upsample", "GridSample", "RoiAlign", "MaxRoiPool"), (1, 2)),
+    "Range": (0, 1, 2),
+}
+"""These operators, and the positions of the inputs that must be exact."""
+
+_COMPARES = ops.COMPARISONS | ops.SOFTMAXES | {"ArgMax", "ArgMin", "TopK"}
+"""Operators that go by differences, which are lost between large numbers."""
+
+_GIVES_COUNTS = ops.MEASUREMENTS | ops.ROUNDINGS | {"ArgMax", "ArgMin", "NonMaxSuppression"}
+_GIVES_COUNTS |= {"NonZero", "Range", "SequenceLength"}
+_TALLIES = {"CumSum", "ReduceSum", "ReduceL1", "MatMul", "Einsum"}
+"""Operators that make a count from ones, such as those of a mask."""
+
+_LARGE_TABLE = 64
+"""From here on, float16 has steps of 1/16, which are too coarse for an angle or a bias."""
+
+
+def exact_numbers(flows: Flows, ranges: Ranges) -> set[Operation]:
+    """Give the operations that must keep every digit."""
+
+    def carries(edge: Edge) -> bool:
+        return flows.keeps_magnitude(edge) and not _is_known(edge.target)
+
+    def goes_by_differences(edge: Edge) -> bool:
+        return _needs_every_digit(edge) or (edge.op in _COMPARES and edge.role is Role.ELEMENTS)
+
+    counts = flows.forwards(_sources_of_counts(flows), carries)
+    tables = [v for v in flows.stored if elements(v) > 1 and ranges.peak(v.tensor) > _LARGE_TABLE]
+    flags = [value for value in flows.values if value.fact.dtype == BOOL]
+
+    found = flows.between([*counts, *tables], carries, goes_by_differences)
+    found |= flows.between([*flows.fed, *flags], carries, _needs_every_digit)
+    found |= flows.between(counts - flows.data, moves, lambda edge: edge.role is Role.OUTPUT)
+    # A count may outgrow float16 itself, so the node at which it meets data stays too.
+    alone = [value for value in counts - flows.data if value.is_float]
+    found |= flows.between(alone, lambda edge: False, lambda edge: edge.role is Role.ELEMENTS)
+    return found - flows.heavy
+
+
+def _sources_of_counts(flows: Flows) -> list[Value]:
+    sources = [*flows.inputs_of(Kind.COUNT), *flows.trip_counts, *flows.outputs_of(_GIVES_COUNTS)]
+    sources += (value for value in flows.outputs_of(_TALLIES) if value not in flows.data)
+    sources += (v for v in flows.outputs_of({"TopK", "Unique"}) if not v.is_float)
+    sources += (v for v in flows.stored if v.fact.dtype in INDEX_TYPES and elements(v) > SMALL)
+    return [value for value in sources if value.fact.dtype != BOOL and not _is_known(value)]
+
+
+def _needs_every_digit(edge: Edge) -> bool:
+    if not edge.source.is_float:
+        return False
+    if edge.op in ops.CASTS:
+        return edge.position == 0 and not edge.target.is_float
+    return edge.position in _NEEDS_EVERY_DIGIT.get(edge.op, ())
+
+
+def _is_known(value: Value) -> bool:
+    """Whether a value is one number for every input, as the size of a head is."""
+    return isinstance(value.fact.uniform, int | float)

@@ -1,0 +1,124 @@
+"""What the analyses share: which values of a model vary, and which have been through weights."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable, Mapping
+from functools import cached_property
+from typing import cast
+
+from onnx import TensorProto
+
+from ...base.dtypes import BOOL
+from ...graph import folding, ops
+from ...graph.dataflow import Dataflow, Edge, Operation, Value
+from ...graph.model import Model
+from ...inputs.kinds import Kind
+
+MOVES = ops.MOVEMENTS | ops.CASTS | ops.GATHERS | ops.SCATTERS | ops.SEQUENCE_MOVEMENTS
+MOVES |= {"Compress", "DepthToSpace", "Dropout", "Pad", "ReverseSequence", "SpaceToDepth"}
+MOVES |= {"Split", "Tile", "Trilu", "Where"}
+"""Operators whose every element is one that they were given."""
+
+LAYERS = ops.PRODUCTS | ops.ATTENTIONS | {"ConvTranspose", "DeformConv", "Einsum", "GRU", "LSTM"}
+LAYERS |= {"RNN", "com.microsoft::MatMulNBits"}
+
+SQUASHES = ops.NORMS | ops.NORMALISERS | ops.SOFTMAXES
+SQUASHES |= {"Cos", "Erf", "HardSigmoid", "Sigmoid", "Sign", "Sin", "Softsign", "Tanh"}
+"""Operators whose output is small, however large their input is."""
+
+INDEX_TYPES = (TensorProto.INT32, TensorProto.INT64)
+_MOST_TABLE_ROWS = 3
+"""A constant with no more rows is a table, such as one of frequencies, and not a layer's matrix."""
+
+
+class Flows(Dataflow):
+    def __init__(self, model: Model, kinds: Mapping[str, Kind]) -> None:
+        super().__init__(model)
+        self._kinds = kinds
+        defaults = {tensor.name for tensor in model.proto.graph.initializer} - set(kinds)
+        self.fed = [value for value in self.inputs if value.name not in defaults]
+        self.stored = [
+            value for value in self.values if folding.stored(value.graph, value.name) is not None
+        ]
+        self.stored += (value for value in self.inputs if value.name in defaults)
+
+    def inputs_of(self, *kinds: Kind) -> list[Value]:
+        """Give the inputs of these kinds. One that is empty in every sample is a signal."""
+        return [value for value in self.fed if self._kinds.get(value.name, Kind.SIGNAL) in kinds]
+
+    def outputs_of(self, operators: Collection[str]) -> list[Value]:
+        return outputs(each for each in self.operations if each.node.op in operators)
+
+    @cached_property
+    def varying(self) -> set[Value]:
+        """The values that depend on the elements of an input. The others are *fixed*."""
+        sources = [*self.fed, *self.outputs_of(ops.RANDOM)]
+        return self.forwards(sources, lambda edge: True, selects=True)
+
+    @cached_property
+    def learned(self) -> set[Value]:
+        """The matrices of weights, and all the floats that are computed from one."""
+        return self.forwards(filter(_is_matrix, self.stored), gives_floats)
+
+    @cached_property
+    def heavy(self) -> set[Operation]:
+        """The layers that compute with learned values. They are what float16 is wanted for."""
+        layers = (each for each in self.operations if each.node.op in LAYERS)
+        return {each for each in layers if not self.learned.isdisjoint(each.inputs.values())}
+
+    @cached_property
+    def data(self) -> set[Value]:
+        """The floats that come from a signal or from weights, and are no mere counts."""
+        sources = [*self.inputs_of(Kind.SIGNAL), *self.learned]
+        return self.forwards([*sources, *self.outputs_of(SQUASHES | ops.RANDOM)], gives_floats)
+
+    def number(self, value: Value) -> float | None:
+        """Give the number that a value always is, even if it was handed in from another scope."""
+        sources = self.backwards([value], moves)
+        computed = (self.producers[each].node.op for each in sources if each in self.producers)
+        known = {each.fact.uniform for each in sources if each.fact.constant is not None}
+        if len(known) == 1 and sources.isdisjoint(self.fed) and {*computed} <= {*MOVES, "Constant"}:
+            return cast("float | None", known.pop())
+        return None if value.fact.constant is None else cast("float | None", value.fact.uniform)
+
+    def keeps_magnitude(self, edge: Edge) -> bool:
+        """Whether a large number can go along an edge, without passing a heavy layer."""
+        is_ended = edge.op in SQUASHES or edge.operation in self.heavy
+        return not is_ended and edge.target.fact.dtype != BOOL
+
+    def scales(self, edge: Edge) -> bool:
+        """Whether an edge moves its source, or multiplies or divides it by a fixed value."""
+        if edge.op == "Mul" or (edge.op, edge.position) == ("Div", 0):
+            return self.varying.isdisjoint(others(edge))
+        return moves(edge) or edge.op == "Neg"
+
+
+def moves(edge: Edge) -> bool:
+    return edge.op in MOVES
+
+
+def gives_floats(edge: Edge) -> bool:
+    """Whether the target of an edge is a float, or may be one, as a sequence may."""
+    return edge.target.is_float or not edge.target.fact.dtype
+
+
+def others(edge: Edge) -> list[Value]:
+    """Give the other inputs of an edge's operation."""
+    inputs = edge.operation.inputs if edge.operation else {}
+    return [value for position, value in inputs.items() if position != edge.position]
+
+
+def outputs(operations: Iterable[Operation]) -> list[Value]:
+    return [value for operation in operations for value in operation.outputs]
+
+
+def elements(value: Value) -> int:
+    """Count the elements of a stored value."""
+    return math.prod(length for length in value.fact.shape or () if isinstance(length, int))
+
+
+def _is_matrix(value: Value) -> bool:
+    lengths = [length for length in value.fact.shape or () if isinstance(length, int)]
+    is_weight = value.fact.dtype not in (*INDEX_TYPES, BOOL)
+    return is_weight and elements(value) > _MOST_TABLE_ROWS * max(lengths, default=1)

@@ -1,0 +1,84 @@
+"""Guards: an epsilon that keeps a Log or a divisor away from 0, and the square before it.
+
+float16 turns both into 0 on silence or on quiet input, which the samples may not have.
+"""
+
+from __future__ import annotations
+
+from ...base.dtypes import FLOAT16, LEAST_NORMAL
+from ...graph import ops
+from ...graph.dataflow import Edge, Operation, Role
+from ...graph.graph import Node
+from .calibrate import Ranges
+from .flows import Flows, moves, others, outputs
+
+_SQUARES = {"ReduceL2", "ReduceSumSquare", "GlobalLpPool", "LpPool"}
+_DECAYS = {"Exp", "Sigmoid", "Softmax", "Softplus"}
+"""Operators that give 0 in float16 for a low input, and never in float32."""
+_KEEPS_SMALL = ops.MEANS | ops.REDUCTIONS | {"CumSum", "GlobalMaxPool", "MaxPool", "Relu"}
+_KEEPS_SMALL |= {"Abs", "Add", "Clip", "Max", "Mean", "Min", "Mul", "Neg", "Sqrt", "Sub", "Sum"}
+_KEEPS_SMALL |= {"Pow"} | ops.PRODUCTS | {"Einsum"}
+
+
+def guards(flows: Flows, ranges: Ranges) -> set[Operation]:
+    """Give the operations between a number that may be tiny and a node that must not get 0."""
+    powers = (each for each in flows.operations if each.node.op == "Pow")
+    exponents = {power: flows.number(power.inputs[1]) for power in powers}
+    squares = {each for each in flows.operations if _is_square(flows, each)}
+    squares |= {power for power, exponent in exponents.items() if (exponent or 0) > 1}
+
+    def inverts(edge: Edge) -> bool:
+        """Whether an operation divides by an edge's source. A Pow of unknown exponent may."""
+        if edge.operation in exponents and edge.position == 0:
+            return (exponents[edge.operation] or -1) < 0
+        return edge.op == "Reciprocal" or (edge.op, edge.position) == ("Div", 1)
+
+    def is_singular(edge: Edge) -> bool:
+        return edge.op == "Log" or inverts(edge)
+
+    def is_protected(edge: Edge) -> bool:
+        is_root = edge.op in ("Sqrt", "Pow") and edge.operation not in squares
+        return is_singular(edge) or (is_root and edge.position == 0)
+
+    def carries(edge: Edge) -> bool:
+        if edge.op == "Div":
+            return flows.scales(edge)
+        is_ended = edge.operation in squares or inverts(edge)
+        return (moves(edge) or edge.op in _KEEPS_SMALL) and not is_ended
+
+    def carries_lightly(edge: Edge) -> bool:
+        return carries(edge) and edge.operation not in flows.heavy
+
+    fixed = (value for value in flows.values if value not in flows.varying)
+    epsilons = [value for value in fixed if ranges.is_tiny(value.tensor)]
+    epsilons += outputs(each for each in flows.operations if _has_tiny_floor(each.node))
+    found = flows.between([*epsilons, *outputs(squares)], carries, is_protected)
+    found |= flows.between(flows.outputs_of(_DECAYS), carries_lightly, is_singular)
+
+    # 1/ε is too large for float16, up to the product with the data that makes it small again.
+    edges = flows.uses(value for operation in found for value in operation.inputs.values())
+    inverses = [
+        edge.target
+        for edge in edges
+        if edge.operation in found and inverts(edge) and flows.varying.isdisjoint(others(edge))
+    ]
+    return found | flows.between(
+        inverses,
+        lambda edge: flows.scales(edge) or edge.op in ("Sqrt", "Pow", "Min", "Clip"),
+        lambda edge: edge.role in (Role.ELEMENTS, Role.OUTPUT),
+    )
+
+
+def _is_square(flows: Flows, operation: Operation) -> bool:
+    """Whether an operation multiplies a tensor by itself, however the two were moved."""
+    op, inputs = operation.node.op, list(operation.inputs.values())
+    if op not in ("Mul", "MatMul", "Einsum") or len(inputs) != 2:
+        return op in _SQUARES
+    first, second = (flows.backwards([value], moves) for value in inputs)
+    return not flows.varying.isdisjoint(first & second)
+
+
+def _has_tiny_floor(node: Node) -> bool:
+    """Whether a node is a Clip whose lower bound is an attribute, as below opset 11, and tiny."""
+    floors = (each.f for each in node.proto.attribute if node.op == "Clip" and each.name == "min")
+    return any(0 < floor < LEAST_NORMAL[FLOAT16] for floor in floors)

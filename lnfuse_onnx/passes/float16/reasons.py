@@ -1,0 +1,30 @@
+"""Why a node stays float32. The codes are stable, and docs/float16.md explains each."""
+
+from __future__ import annotations
+
+from enum import Enum
+
+
+class Reason(Enum):
+    USER = "user"
+    TARGET = "target"
+    DECOMPOSED_NORM = "decomposed-norm"
+    OVERFLOW = "overflow"
+    UNDERFLOW = "underflow"
+    EXACT_NUMBERS = "exact-numbers"
+    GUARD = "guard"
+    MASK = "mask"
+    RUNNING_SUM = "running-sum"
+    UNMEASURED = "unmeasured"
+    RESAMPLING = "resampling"
+    QUANTISED = "quantised"
+    SEARCH = "search"
+    FEEDS_FLOAT32 = "feeds-float32"
+    NO_GAIN = "no-gain"
+    NO_FLOAT16_FORM = "no-float16-form"
+    UNKNOWN_TYPE = "unknown-type"
+    AS_EXPORTED = "as-exported"
+
+
+BEYOND_THE_SAMPLES = (Reason.EXACT_NUMBERS, Reason.GUARD, Reason.UNMEASURED)
+"""The reasons that a verdict on the samples says least about."""

@@ -1,0 +1,216 @@
+"""Search for the nodes that lose the digits, where a conversion is beyond its limit.
+
+The nodes are parted into *blocks*, and each block is tried alone in float16, which gives its harm.
+The blocks that do the most harm for the least cost stay float32, as many as it takes. Halving those
+blocks, and trying the halves, then sets the harmless parts free again.
+
+Nothing here depends on time, so the same inputs give the same model.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import onnx
+
+from ...graph.graph import Node
+from ...reference.float16 import Errors, Float16Reference, Mode, Sample
+from .flows import elements
+from .operands import CONVERTIBLE
+from .plan import Plan
+from .reasons import Reason
+
+MOST_TRIALS = 200
+_MOST_ON_A_DEVICE = 40
+"""For one sample. A trial there compiles the model, and may run on a software driver."""
+_FEWEST_FOR_A_ROUND = 12
+_ROOM, _ROOM_UNDER_STRESS = 0.5, 0.8
+"""The share of the limit that the search aims at, so that other inputs stay within it. A stress
+sample is such an input already."""
+_HELD_OUT = 4
+"""Every fourth sample is searched on only if it is beyond the whole limit."""
+_COST_OF_ALL_NODES = 0.1
+"""Keeping every node that has no weights costs as much as keeping this share of the weights."""
+_NOT_WORTH_A_SPLIT = 0.004
+"""A cheaper block stays whole, which also spares the Casts between its parts."""
+_SPLITS_PER_STEP = 8
+_SURPRISE = 9
+"""Harm beyond this many times the sum of its parts comes from blocks that act together."""
+_LARGEST_SCORE = 1e3
+"""What an overflow counts as."""
+
+
+class Block(NamedTuple):
+    nodes: Sequence[Node]
+    cost: float
+    harm: float
+    """The square of its error in limits, as the errors of separate roundings add up so."""
+    beside: frozenset[Node] = frozenset()
+    """The nodes that must be float16 too for the harm to show."""
+
+
+class Search:
+    """`build` makes the model for a plan."""
+
+    def __init__(
+        self, plan: Plan, build: Callable[[Plan], onnx.ModelProto], reference: Float16Reference
+    ) -> None:
+        self.plan, self.model = plan, build(plan)
+        self.trials = 0
+        self.cause = ""
+        """The output or the decision that was first beyond its limit."""
+        self._build, self._reference = build, reference
+        self._searched: set[tuple[Mode, int]] = set()
+        self._mended: set[Mode] = set()
+
+    def run(self) -> None:
+        """Keep further nodes until the model is within its limit in every mode, or none helps."""
+        while self.trials + _FEWEST_FOR_A_ROUND <= MOST_TRIALS:
+            failures = filter(None, map(self._worst_sample, self._reference.modes))
+            if not (failure := next(failures, None)):
+                return
+            mode, index, errors = failure
+            self._searched.add((mode, index))
+            self.cause = self.cause or errors.worst.name
+            sample = next(itertools.islice(self._reference.samples("searching"), index, None))
+            budget = max(_FEWEST_FOR_A_ROUND, (MOST_TRIALS - self.trials) * 3 // 5)
+            if mode.provider != "cpu":
+                budget = min(budget, _MOST_ON_A_DEVICE)
+            if kept := _Round(self, mode, sample, budget).run():
+                self.plan = self.plan.keeping(kept, Reason.SEARCH)
+                self.model = self._build(self.plan)
+                self._mended.add(mode)
+            elif errors.worst.score > 1:
+                return  # the verdict will say so
+
+    def trial(self, kept: Iterable[Node], mode: Mode, sample: Sample) -> Errors:
+        self.trials += 1
+        progress = self._reference.context.progress
+        progress(
+            f"searching for what must stay float32: trial {self.trials} of {MOST_TRIALS} at most"
+        )
+        model = self._build(self.plan.keeping(kept, Reason.SEARCH))
+        return self._reference.run(model, mode, [sample]).samples[0]
+
+    def _worst_sample(self, mode: Mode) -> tuple[Mode, int, Errors] | None:
+        """Give the sample that is furthest beyond what it is allowed, if there is one."""
+        failing = []
+        for index, errors in enumerate(self._reference.run_all(self.model, mode).samples):
+            is_held_out = not errors.stress and index % _HELD_OUT == _HELD_OUT - 1
+            is_settled = is_held_out or errors.stress or (mode, index) in self._searched
+            if errors.worst.score > (_ROOM if mode in self._mended and not is_settled else 1):
+                failing.append((not is_held_out, errors.worst.score, -index, errors))
+        if not failing:
+            return None
+        *_, negated, errors = max(failing, key=lambda entry: entry[:3])
+        return mode, -negated, errors
+
+
+class _Round:
+    """The search on one sample, in one mode."""
+
+    def __init__(self, search: Search, mode: Mode, sample: Sample, budget: int) -> None:
+        self._search, self._mode, self._sample = search, mode, sample
+        self._last_trial = search.trials + budget
+        self._costs = node_costs(search.plan)
+
+    def run(self) -> list[Node]:
+        """Give the nodes to keep, or none if nothing short of all of them will do."""
+        floor = self._trial(self._costs).worst.score
+        if floor >= 1:  # float16 is not to blame
+            return []
+        target = floor + (_ROOM_UNDER_STRESS if self._sample.stress else _ROOM) * (1 - floor)
+        heavy = {operation.node for operation in self._search.plan.flows.heavy}
+        kinds: dict[str, list[Node]] = {}
+        for node, cost in self._costs.items():
+            is_costly = node in heavy or cost > _COST_OF_ALL_NODES
+            kinds.setdefault(node.op if is_costly else "", []).append(node)
+        blocks = [self._block(nodes) for nodes in kinds.values()]
+        best = list(self._costs)
+        while True:
+            blocks.sort(key=lambda block: block.harm / block.cost, reverse=True)
+            count, shortfall = self._fewest_that_suffice(blocks, target)
+            best = min(best, self._kept(blocks, count), key=self._cost)
+            left, too_much = (sum(b.harm for b in blocks[n:]) for n in (count, max(count - 1, 0)))
+            if count and shortfall > _SURPRISE * too_much and self._has_trials_for(blocks):
+                # The last block that is needed does its harm only together with others.
+                beside = frozenset(node for block in blocks[count:] for node in block.nodes)
+                blocks[count - 1] = blocks[count - 1]._replace(harm=shortfall, beside=beside)
+            # The errors add up only roughly, so the trials say how much harm may be left.
+            elif not self._halve(blocks, min(max(target**2, left), 0.9 * too_much)):
+                return [] if len(best) == len(self._costs) else best
+
+    def _fewest_that_suffice(self, blocks: Sequence[Block], target: float) -> tuple[int, float]:
+        """Give how many blocks, from the first, must stay, and the harm with one fewer."""
+        tried: dict[int, Errors] = {}
+
+        def suffices(count: int) -> bool:
+            tried[count] = self._trial(self._kept(blocks, count))
+            return tried[count].worst.score <= target
+
+        count = bisect.bisect_left(range(len(blocks)), True, key=suffices)
+        return count, _harm(tried[count - 1]) if count else 0
+
+    def _has_trials_for(self, blocks: Sequence[Block]) -> bool:
+        """Whether the budget allows for one more split, and for choosing among the blocks."""
+        return self._search.trials + 2 + (len(blocks) + 1).bit_length() <= self._last_trial
+
+    def _halve(self, blocks: list[Block], harm_allowed: float) -> bool:
+        """Halve the costliest of the blocks that would stay. False if none is halved."""
+        for splits in range(_SPLITS_PER_STEP):
+            blocks.sort(key=lambda block: block.harm / block.cost)
+            harms = itertools.accumulate(block.harm for block in blocks)
+            staying = [b for b, harm in zip(blocks, harms, strict=True) if harm > harm_allowed]
+            whole = max(
+                (b for b in staying if len(b.nodes) > 1 and b.cost > _NOT_WORTH_A_SPLIT),
+                key=lambda b: b.cost,
+                default=None,
+            )
+            if whole is None or not self._has_trials_for(blocks):
+                return splits > 0
+            costs = list(itertools.accumulate(map(self._costs.__getitem__, whole.nodes)))
+            middle = min(bisect.bisect(costs, whole.cost / 2) or 1, len(costs) - 1)
+            blocks.remove(whole)
+            for half in (whole.nodes[:middle], whole.nodes[middle:]):
+                blocks.append(self._block(half, whole.beside))
+        return True
+
+    def _block(self, nodes: Sequence[Node], beside: frozenset[Node] = frozenset()) -> Block:
+        errors = self._trial(self._costs.keys() - beside - set(nodes))
+        return Block(nodes, self._cost(nodes), _harm(errors), beside)
+
+    def _kept(self, blocks: Sequence[Block], count: int) -> list[Node]:
+        free = {node for block in blocks[count:] for node in block.nodes}
+        return [node for node in self._costs if node not in free]
+
+    def _cost(self, nodes: Iterable[Node]) -> float:
+        return sum(self._costs[node] for node in nodes)
+
+    def _trial(self, kept: Iterable[Node]) -> Errors:
+        return self._search.trial(kept, self._mode, self._sample)
+
+
+def _harm(errors: Errors) -> float:
+    return min(max(errors.guide, errors.worst.score), _LARGEST_SCORE) ** 2
+
+
+def node_costs(plan: Plan) -> dict[Node, float]:
+    """Give the cost of keeping each float16 node: its share of the weights, and a little more.
+
+    The little stands for its Casts and, if it is a heavy layer, its time. A node that only prepares
+    weights has no entry, as it follows the node that takes them.
+    """
+    flows, weights = plan.flows, dict[Node, int]()
+    stored = {value for value in flows.stored if value.fact.dtype in CONVERTIBLE}
+    for operation in flows.operations:
+        node, fixed = operation.node, set(operation.inputs.values()) - flows.varying
+        is_computing = operation in flows.heavy or not flows.varying.isdisjoint(operation.outputs)
+        if node in plan.types and node not in plan.kept and is_computing:
+            sources = flows.backwards(fixed, lambda edge: edge.operation not in flows.heavy)
+            weights[node] = weights.get(node, 0) + sum(map(elements, sources & stored))
+    total, heavy = max(sum(map(elements, stored)), 1), {each.node for each in flows.heavy}
+    least = _COST_OF_ALL_NODES / max(len(weights), 10)
+    return {n: each / total + least * (10 if n in heavy else 1) for n, each in weights.items()}

@@ -1,0 +1,91 @@
+"""Record the original's decisions, and replay them in a float16 model.
+
+A TopK, a comparison or a Round turns a rounding error into another order, count or shape, and what
+follows cannot be compared. So the float16 model is fed what the original decided. What it would
+have decided itself is judged apart.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from ..base.dtypes import Array
+from ..base.protos import clone
+from ..execute.emulate import WIDENED
+from ..graph import ops
+from ..graph.build import Builder
+from ..graph.graph import Node
+from ..graph.model import Model
+
+RANKINGS = frozenset({"ArgMax", "ArgMin", "Hardmax", "TopK", "Bernoulli", "Multinomial"})
+"""The operators that choose by scores, which are then as much a result as the choice is."""
+OPERATORS = RANKINGS | ops.COMPARISONS | ops.ROUNDINGS | {"NonMaxSuppression", "Sign"}
+
+
+class Decision(NamedTuple):
+    node: Node
+    result: str
+    operand: str
+    """The floats that it decides by. A random draw has none, and repeats its result here."""
+
+    @classmethod
+    def of(cls, node: Node, operand: str = "") -> Decision:
+        """A TopK's values are sorted, and so compare whatever its indices are."""
+        return cls(node, node.outputs[-1], operand or node.outputs[-1])
+
+    @property
+    def fed(self) -> str:
+        """The input that takes the recorded result."""
+        return f"lnfuse.recorded.{self.result}"
+
+    def changes(self, got: Array, wanted: Array) -> tuple[int, int]:
+        """Count the results that differ, and all of them. A TopK's and an NMS's have no order."""
+        if self.node.op in ops.RANDOM:
+            return 0, 0
+        if self.node.op == "NonMaxSuppression":
+            new, old = ({tuple(row) for row in rows.tolist()} for rows in (got, wanted))
+            return max(len(new - old), len(old - new)), max(len(new), len(old))
+        if got.shape != wanted.shape:
+            return max(got.size, wanted.size), max(got.size, wanted.size)
+        if self.node.op == "TopK":
+            both = np.concatenate([got, wanted], axis := self.node.attribute("axis", -1))
+            in_both = np.count_nonzero(np.diff(np.sort(both, axis), axis=axis) == 0)
+            return wanted.size - int(in_both), wanted.size
+        return int(np.count_nonzero(got != wanted)), wanted.size
+
+
+def recording(model: Model, decisions: Sequence[Decision]) -> onnx.ModelProto:
+    """Copy a model, with each decision's result and operand as two further outputs."""
+    copy = Model(clone(model.proto), model.weights)
+    for decision in decisions:
+        _add_outputs(copy, decision.result, decision.operand)
+    copy.commit()
+    return copy.proto
+
+
+def replaying(model: Model, decisions: Sequence[Decision]) -> onnx.ModelProto:
+    """Edit a model so that it has the outputs of `recording`, and goes on with what it is fed."""
+    graph = model.main
+    for decision in decisions:
+        producer, dtype = graph.producers[decision.result], graph.fact(decision.result).dtype
+        build = Builder(graph, "lnfuse")
+        own = build.rename_output(producer, decision.result)
+        build.op("Cast", decision.fed, output=decision.result, to=dtype)
+        build.insert_after(producer)
+        fed = helper.make_tensor_value_info(decision.fed, WIDENED.of(dtype), None)
+        model.proto.graph.input.append(fed)
+        _add_outputs(model, own, decision.operand)
+    model.commit()
+    return model.proto
+
+
+def _add_outputs(model: Model, *names: str) -> None:
+    build = Builder(model.main, "lnfuse")
+    for name in names:
+        model.proto.graph.output.add(name=build.op("Identity", name))
+    build.insert_after(next(reversed(model.main.nodes)))
