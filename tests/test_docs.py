@@ -16,6 +16,7 @@ import pytest
 from lnfuse_onnx.base.codes import REMEDIES
 from lnfuse_onnx.base.rules import RULES
 from lnfuse_onnx.cli import main
+from lnfuse_onnx.passes.float16.reasons import Reason
 from tests.support import ROOT, run
 
 
@@ -127,6 +128,11 @@ def test_every_code_flag_and_rule_is_documented():
         f"| `{rule.name}` | {'on' if rule.default else 'off'} |" in page("docs/rules.md")
         for rule in RULES
     )
+
+
+def test_every_reason_to_stay_float32_is_documented():
+    table = page("docs/float16.md").split("## What stays float32")[1]
+    assert set(re.findall(r"^\| `([a-z0-9-]+)`", table, re.MULTILINE)) == {r.value for r in Reason}
 
 
 def test_links_lead_somewhere():

@@ -56,7 +56,7 @@ def findings(rewrite: Rewrite, verification: Verification) -> Report:
         record["warnings"] += half.warnings + verdict.warnings
     if verification.bench:
         record["bench"] = verification.bench
-    return record | {"notes": list(rewrite.notes())}
+    return record | {"notes": [*rewrite.notes(), *(verdict.notes if verdict else ())]}
 
 
 def _site_warnings(sites: Sequence[Site]) -> Iterator[str]:

@@ -134,6 +134,13 @@ def _float16(found: Report, all_names: bool) -> Iterator[Line]:
         tone = "bad"
     text = f"{found['verdict']}: {text}, limit {found['limit']:.1e} (emulated, on {samples})"
     yield Line("float16", text, tone)
+    if found.get("stress"):
+        yield Line("stress", ", ".join(found["stress"]))
+    if changed := found.get("changed_decisions"):
+        yield Line("decisions", f"{changed:,} would have come out otherwise, as ties may", "doubt")
+    if found.get("trials"):
+        searched = sum(node["reason"] == "search" for node in found["kept"])
+        yield Line("search", f"kept {counted(searched, 'node')}, in {found['trials']} trials")
     if found["overflows"]:
         yield _overflow(found["overflows"], _effect(found))
     elif found["verdict"] == "cured" and found["overflows_before"]:

@@ -24,6 +24,7 @@ class Verdict:
     record: dict[str, Any] = field(default_factory=dict)
     """Keys for the report's `float16`."""
     warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     load: Outcome | None = None
     """The load check of a converted model."""
     objection: LnfuseError | None = None
@@ -59,6 +60,10 @@ class Float16Check:
             verdict.objection = VerificationError(f"{cause}{self.models.advice}")
         else:
             verdict.record["verdict"] = CURED if _worst(before.samples).score > 1 else SAFE
+        if all(mode.provider == "cpu" for mode in modes):
+            verdict.notes.append(
+                "a device's own float16 sums were not measured; --provider runs the model on one"
+            )
         if not reference.plain.loader:
             verdict.warnings.append(
                 "the float16 verdict rests on made-up inputs, which prove little: real ones reach "

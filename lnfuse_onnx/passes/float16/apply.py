@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import onnx
@@ -79,7 +79,8 @@ def _float16_models(rewrite: Rewrite, context: Context) -> Float16Models:
             "trials": search.trials,
         }
     else:
-        after = rewrite.fused if is_float16 else _plainly_converted(fused.model, ranges)
+        named = {node for node, reason in plan.chosen.items() if reason is Reason.USER}
+        after = rewrite.fused if is_float16 else _plainly_converted(fused.model, ranges, named)
         kept = summary.all_kept(plan)
         warnings = list(summary.check_warnings(kept))
     return Float16Models(
@@ -125,9 +126,12 @@ def _demanded(model: Model, rewrite: Rewrite, context: Context) -> dict[Node, Re
     return demanded
 
 
-def _plainly_converted(model: Model, ranges: Ranges) -> onnx.ModelProto:
+def _plainly_converted(
+    model: Model, ranges: Ranges, kept: Collection[Node] = ()
+) -> onnx.ModelProto:
     """Convert every node that has a float16 form, as a converter that knows no ranges would."""
-    nodes = (node for graph in model.graphs if graph.is_editable for node in graph.nodes)
+    graphs = (graph for graph in model.graphs if graph.is_editable)
+    nodes = (node for graph in graphs for node in graph.nodes if node not in kept)
     new_types = {node: FLOAT16 for node in nodes if own_type(node) not in (None, FLOAT16)}
     return converted(model, new_types, ranges, weights=None)
 
