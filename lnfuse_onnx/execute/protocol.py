@@ -59,7 +59,7 @@ class Unrunnable(Exception):
 
     @property
     def for_memory(self) -> bool:
-        signs = ("Failed to allocate", "bad_alloc", "out of memory", "MemoryError")
+        signs = ("Failed to allocate", "bad_alloc", "out of memory", "MemoryError", "in memory is")
         return any(sign in str(self) for sign in signs)
 
 

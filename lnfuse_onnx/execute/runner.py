@@ -63,6 +63,8 @@ class Runner:
     """Multiplies the time that it is given."""
     _session: Session | None = field(default=None, init=False)
     _runs: int = field(default=0, init=False)
+    _has_profile: bool = field(default=False, init=False)
+    """Whether the last run was traced to its end."""
     _profile: dict[ProfiledNode, None] = field(default_factory=dict, init=False)
 
     def run_each(self, samples: Iterable[Sample]) -> Iterator[tuple[Sample, Result]]:
@@ -86,9 +88,11 @@ class Runner:
         if self.traced and self._runs == _MOST_TRACED_RUNS:
             self.unload()
         session = self.load()
-        self._runs += 1
+        self._runs, self._has_profile = self._runs + 1, False
         feeds = widened_values(inputs) if self.precision else widened_values(inputs, ["bfloat16"])
-        return list(widened_values(session.run(feeds, slack * self.patience(inputs))))
+        outputs = session.run(feeds, slack * self.patience(inputs))
+        self._has_profile = self.traced
+        return list(widened_values(outputs))
 
     def load(self) -> Session:
         """Give the model's session, which is made if there is none."""
@@ -112,13 +116,9 @@ class Runner:
 
     def unload(self) -> None:
         """Free the session's memory, and keep its profile."""
-        session, has_run = self._session, self._runs > 0
-        self._session, self._runs = None, 0
-        if session and self.traced and has_run:
-            try:
-                self._profile |= dict.fromkeys(session.profile())
-            except Unrunnable:
-                return  # the run that crashed the worker has been reported
+        if self._session and self._has_profile:
+            self._profile |= dict.fromkeys(self._session.profile())
+        self._session, self._runs, self._has_profile = None, 0, False
 
     def profile(self) -> list[ProfiledNode]:
         """Give the nodes that have run since this was last asked, and unload the model."""

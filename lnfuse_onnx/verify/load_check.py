@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import onnx
 
 from ..base.limits import RESULT_PATIENCE
-from ..compare.distance import is_finite
+from ..compare.float16 import finite_error
 from ..execute.memory import refuse_huge_tensors
 from ..execute.protocol import Feeds, Unrunnable
 from ..execute.runner import Runner
@@ -47,27 +48,29 @@ def check_loading(
     if not result.fault:
         return Outcome(PASSED, details={"provider": provider})
     original = _measure(baseline, "the original", expectation)
-    if original.refusal and result.refusal:
-        return Outcome(SKIPPED, f"the original does not load {_HOW} either ({original.refusal})")
-    if not result.refusal and not (result.mismatch and not original.mismatch):
-        result.excuse = f"{_HOW}, the result {_told(result)}; the original {_told(original)}"
+    if result.refusal and (own := baseline.refusal_to_load()):
+        return Outcome(SKIPPED, f"the original does not load {_HOW} either ({own})")
+    is_new_refusal = result.refusal and (not original.refusal or runner.refusal_to_load())
+    if not (is_new_refusal or (result.mismatch and not original.mismatch)):
+        warning = f"{_HOW}, the result {_told(result)}; the original {_told(original)}"
+        result = replace(result, refusal=None, excuse=warning)
     outcome = judge(result)
     if outcome.status == FAILED:
         outcome.reason = f"{_HOW}, the original loads on {provider}, and the result {_told(result)}"
+        outcome.limit = None
     return outcome
 
 
 def _measure(runner: Runner, subject: str, expectation: Expectation | None) -> Measurement:
     run = Measurement(subject, _HOW, runner.provider, expectation.limit if expectation else 0)
     if expectation is None:
-        run.error, run.refusal = 0, runner.refusal_to_load()
-        return run
-    [(sample, result)] = runner.run_each([expectation])
+        refusal = runner.refusal_to_load()
+        return replace(run, refusal=refusal, error=math.inf if refusal else 0)
+    [(_, result)] = runner.run_each([expectation])
     if isinstance(result, Unrunnable):
-        run.refusal = result
-        return run
-    run.error = expectation.measure(result, sample.expected)
-    if run.error == math.inf and is_finite(sample.expected) and not is_finite(result):
+        return replace(run, refusal=result)
+    run.error = expectation.measure(result, expectation.expected)
+    if any(map(finite_error, result, expectation.expected)):
         run.mismatch = "gives NaN or infinity"
     return run
 

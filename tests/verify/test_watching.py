@@ -8,7 +8,7 @@ import pytest
 import lnfuse_onnx
 from lnfuse_onnx import VerificationError, pipeline
 from lnfuse_onnx.base.protos import clone
-from lnfuse_onnx.execute.protocol import SessionSettings
+from lnfuse_onnx.execute.protocol import SessionSettings, Unrunnable
 from lnfuse_onnx.execute.session import Session
 from lnfuse_onnx.files.weights import Weights
 from lnfuse_onnx.graph.model import Model
@@ -166,3 +166,28 @@ def test_only_a_site_outside_the_main_graph_costs_a_profile(scope, monkeypatch):
     monkeypatch.setattr(Session, "profile", lambda *given: asked.append(given) or steps(*given))
     assert lnfuse_onnx.fuse(scoped(scope)).report["sites"][0]["reached"]
     assert bool(asked) == (scope != "main")
+
+
+def test_a_result_must_load_even_if_the_original_loads_and_does_not_run(fake, monkeypatch):
+    fake("refuse optimise LayerNormalization")
+    run = Session.run
+
+    def refusing(session, *given):
+        if session._settings.optimise:
+            raise Unrunnable("no such kernel")
+        return run(session, *given)
+
+    monkeypatch.setattr(Session, "run", refusing)
+    with pytest.raises(VerificationError, match="optimiser on, the original loads"):
+        lnfuse_onnx.fuse(model())
+    fake("nothing never")
+    assert "the original does not run" in lnfuse_onnx.fuse(model()).report["warnings"][0]
+
+
+def test_a_result_may_give_nan_with_the_optimiser_on_only_if_the_original_does(fake):
+    before = model(CHAIN + "z = Softsign (y)", outputs="float[2,5,8] z")
+    fake("nan optimise Softsign")
+    assert "NaN" in lnfuse_onnx.fuse(before).report["warnings"][0]
+    fake("nan optimise LayerNormalization")
+    with pytest.raises(VerificationError, match="the result gives NaN"):
+        lnfuse_onnx.fuse(before)
