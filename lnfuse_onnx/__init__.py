@@ -9,6 +9,7 @@ from .base.errors import LnfuseError, StrictError, VerificationError
 
 if TYPE_CHECKING:
     from .api import Result, explain, find, fuse, fuse_file
+    from .inputs.recorder import record
     from .match.matcher import Match
     from .match.pattern import const, either, only, op, optional
     from .passes.fuse.rules.custom import Rule
@@ -33,12 +34,14 @@ __all__ = [
     "op",
     "optional",
     "read_settings",
+    "record",
 ]
 
 
 _HOMES = {
     ".api": ("Result", "explain", "find", "fuse", "fuse_file"),
     ".settings.configuration": ("read_settings",),
+    ".inputs.recorder": ("record",),
     ".match.matcher": ("Match",),
     ".match.pattern": ("const", "either", "only", "op", "optional"),
     ".passes.fuse.rules.custom": ("Rule",),

@@ -13,6 +13,7 @@ import onnx
 from .base.errors import LnfuseError, naming
 from .execute import support
 from .files import folder, reports
+from .files.ends import End, float_ends, likely_mismatches, refuse_mismatches
 from .files.load import Source, is_model, load
 from .files.loaded import LoadedFile, Stamp, changed
 from .files.save import save
@@ -55,6 +56,7 @@ class Batch:
         """The fused form of the last model."""
         self._globs: list[dict[Glob, bool]] = []
         """For each model that was searched, which globs have matched in it."""
+        self._ends: list[End] = []
         self._export: folder.Export | None = None
         self._written: set[Stamp | None] = set()
 
@@ -101,6 +103,7 @@ class Batch:
         warnings = report.setdefault("warnings", [])
         if len(self._globs) == len(records):  # or a glob may be meant for one that was not read
             warnings += idle_globs(self._globs)
+        warnings += likely_mismatches(self._ends)
         if self.configuration.path:
             warnings += self.configuration.unmatched_overrides(list(self._model_options))
             for entry in (report, *records):
@@ -212,9 +215,11 @@ class Batch:
             source.weights.check()  # or the verdict, good or bad, is about other weights
             report |= done.report
             self._globs.append(done.globs)
+            self._ends += float_ends(report["input"]["path"], source.model, done.model)
             report["input"]["sha256"] = digest.result()
         if done.objection:
             raise done.objection
+        refuse_mismatches(self._ends, report["input"]["path"])
         return done
 
     def _save(self, source: Source, model: onnx.ModelProto, path: Path, staging: Staging) -> Report:

@@ -30,15 +30,26 @@ _TARGETS += ["pnnx", "qnn", "openvino", "opencv", "tvm"]
 """The names in targets/catalogue.py, which --help must not wait for, as it imports onnx."""
 
 
+UNNAMED = ""
+"""The name of a bare array among the samples."""
+
+
 def _samples(given: Any) -> tuple[Path | Mapping[str, Any], ...]:
     """The paths and mappings that `inputs` gives."""
     if given is None or isinstance(given, Mapping | str):
         given = [given] if given else []
-    entries = listed(given)
-    for entry in entries:
-        if not isinstance(entry, Mapping | str | PathLike):
-            raise wrong_type(entry, "paths, or mappings from an input's name to its array")
-    return tuple(entry if isinstance(entry, Mapping) else Path(entry) for entry in entries)
+    samples: list[Path | Mapping[str, Any]] = []
+    is_array = hasattr(given, "__array__") and given.__array__().dtype.kind not in "OUS"  # paths
+    for entry in [given] if is_array else listed(given):
+        if isinstance(entry, str | PathLike):
+            samples.append(Path(entry))
+        elif isinstance(entry, Mapping):  # a generator may fill one dict again and again
+            samples.append(dict(entry))
+        elif hasattr(entry, "__array__"):
+            samples.append({UNNAMED: entry})
+        else:
+            raise wrong_type(entry, "paths, arrays, or mappings from an input's name to its array")
+    return tuple(samples)
 
 
 def _parse_shapes(texts: Sequence[str]) -> dict[str, tuple[int, ...]]:
@@ -118,6 +129,9 @@ class Options:
         metavar="[OUTPUT=]T",
         parse=_parse_tolerances,
         convert=_tolerances,
+    )
+    float16_io: Sequence[str] = _preparing(
+        (), "With convert, the inputs and outputs that match become float16.", metavar="GLOB"
     )
     compare: Callable[..., float] | None = option(  # noqa: RUF009
         None, "Gives the error in float16, from the expected and the actual outputs by name."

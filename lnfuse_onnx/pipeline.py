@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import onnx
 
+from .base.dtypes import FLOATS
 from .base.errors import LnfuseError, StrictError
 from .base.globs import matches
 from .base.protos import clone
@@ -18,6 +20,7 @@ from .graph.model import Model
 from .graph.site import Site
 from .infer.inference import infer
 from .inputs.files import missing_paths
+from .inputs.loader import DataLoader
 from .options import Options
 from .passes.float16 import apply as float16
 from .passes.fuse import apply as fuse
@@ -37,6 +40,8 @@ Glob = tuple[str, str]
 _MOST_NAMED = 5
 _SITES = "site where it applies. Compare it with the locations in a report"
 _MATCHED_BY = {
+    "--inputs": "model's inputs. Check its names, types and shapes",
+    "--float16-io": "float input or output under --float16 convert. Check the model's names",
     "--keep-float32": "node's name or operator under --float16. Compare it with a report's peaks",
     "--float16-tolerance": "output under --float16. Compare it with the names in a report",
 }
@@ -72,9 +77,9 @@ def process(
         verification = verify(rewrite, context)
 
     report = {"target": options.target, **findings(rewrite, verification)}
-    report["warnings"][:0] = [*rewrite.warnings(), *_unread_inputs(options)]
+    report["warnings"][:0] = [*rewrite.warnings(), *_sample_warnings(options, rewrite)]
     return Processed(
-        rewrite.written, report, verification.objection, _tried_globs(options, rewrite)
+        rewrite.written, report, verification.objection, _tried_globs(context, rewrite)
     )
 
 
@@ -90,21 +95,34 @@ def _strict_objection(left: Sequence[Site]) -> StrictError:
     )
 
 
-def _unread_inputs(options: Options) -> Iterator[str]:
-    """Warn of samples that do not exist. A run that needs them has stopped by now."""
+def _sample_warnings(options: Options, rewrite: Rewrite) -> Iterator[str]:
+    """Warn of a model with no samples, and of samples that do not exist and were not needed."""
+    if rewrite.lacks_samples:
+        yield (
+            "no sample holds this model's inputs and runs on it, so it is only fused, and stays "
+            "float32. Run it inside lnfuse_onnx.record to get some"
+        )
     for path in missing_paths(options.inputs):
         yield f"--inputs {path} does not exist, though this run did not need it"
 
 
-def _tried_globs(options: Options, rewrite: Rewrite) -> dict[Glob, bool]:
+def _tried_globs(context: Context, rewrite: Rewrite) -> dict[Glob, bool]:
+    options, main = context.options, rewrite.model.main
     locations = rewrite.excluded | {site.location for site in rewrite.sites}
-    outputs = rewrite.model.main.outputs if options.float16 else []
+    outputs = main.outputs if options.float16 else []
+    ends = main.inputs + main.outputs if options.float16 == "convert" else []
     tried = {}
+    if context.one_of_many and options.inputs:
+        is_read = options.float16 or (rewrite.is_changed and options.verify != "none")
+        with contextlib.suppress(LnfuseError):  # a bad sample is an error where it is needed
+            usage = DataLoader(rewrite.original, (), context).usage() if is_read else {}
+            tried = {("--inputs", name): is_used for name, is_used in usage.items()}
     for flag, globs, names in (
         ("--exclude", options.exclude, locations),
         ("--accept", options.accept, locations),
         ("--keep-float32", options.keep_float32, rewrite.node_names),
         ("--float16-tolerance", list(filter(None, options.float16_tolerance)), outputs),
+        ("--float16-io", options.float16_io, [n for n in ends if main.fact(n).dtype in FLOATS]),
     ):
         for glob in globs:
             tried[flag, glob] = any(matches(name, glob) for name in names)

@@ -29,10 +29,14 @@ def run_on_cpu(path: Path, samples: list[Tensors]) -> list[Tensors]:
 
 
 def run_on_webgpu(path: Path, samples: list[Tensors]) -> list[Tensors]:
-    """The outputs for each sample, with the optimiser on, as the model would be deployed."""
+    return _run(session_on_webgpu(path), samples)
+
+
+def session_on_webgpu(path: Path) -> onnxruntime.InferenceSession:
+    """Load a model on WebGPU, with onnxruntime's optimiser on."""
     options = _session_options()
     options.add_provider_for_devices([webgpu_device()], {})
-    return _run(onnxruntime.InferenceSession(path, options, enable_fallback=False), samples)
+    return onnxruntime.InferenceSession(path, options, enable_fallback=False)
 
 
 def seconds_of_a_run(path: Path, samples: list[Tensors]) -> float:

@@ -134,7 +134,7 @@ def speech(repository: str, part: str) -> list[Feeds]:
     padding = "max_length" if hasattr(extractor, "n_samples") else "longest"
     samples = []
     for sentences in SENTENCES[part]:
-        batch = [_spoken(sentence, rate) for sentence in sentences]
+        batch = [spoken(sentence, rate) for sentence in sentences]
         samples.append(extractor(batch, sampling_rate=rate, padding=padding, return_tensors="np"))
     return samples
 
@@ -199,7 +199,7 @@ def _first_step(config: Any, tokens: list[int], first_position: int) -> Feeds:
     } | cache
 
 
-def _spoken(sentence: str, rate: int) -> np.ndarray:
+def spoken(sentence: str, rate: int) -> np.ndarray:
     import scipy.signal
 
     said = subprocess.run(["espeak-ng", "--stdout", sentence], check=True, capture_output=True)

@@ -13,7 +13,7 @@ NAME = "lnfuse_onnx"
 SOURCE = ROOT / NAME
 TOP_LEVEL = "top level"
 LIBRARY_HOMES = {
-    "onnxruntime": ("execute/providers/",),
+    "onnxruntime": ("execute/providers/", "inputs/recorder.py"),
     "onnx_graphsurgeon": ("passes/fuse/emit/", "api.py"),
 }
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import difflib
 from collections.abc import Collection
 
+_UNITS = (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("bytes", 1))
+
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
@@ -20,3 +22,9 @@ def suggestion(word: str, known: Collection[str]) -> str:
     close = difflib.get_close_matches(word.lower(), known, n=1)
     guess = f"Did you mean '{close[0]}'? " if close else ""
     return f"{guess}Choose from {', '.join(sorted(known))}"
+
+
+def size_of(count: float) -> str:
+    """Write a number of bytes, as in 1.2 MB."""
+    unit, factor = next(each for each in _UNITS if count >= each[1] or each[1] == 1)
+    return f"{count / factor:,.{int(factor > 1)}f} {unit}"

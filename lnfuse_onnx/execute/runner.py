@@ -9,11 +9,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+import numpy as np
 import onnx
 from google.protobuf.message import EncodeError
 from onnx import helper
 
 from ..base import limits, protos
+from ..base.dtypes import FLOAT16
 from .context import Context
 from .emulate import Precision, emulated, widened_values, with_float32_ends
 from .memory import available_memory
@@ -89,10 +91,20 @@ class Runner:
             self.unload()
         session = self.load()
         self._runs, self._has_profile = self._runs + 1, False
-        feeds = widened_values(inputs) if self.precision else widened_values(inputs, ["bfloat16"])
-        outputs = session.run(feeds, slack * self.patience(inputs))
+        outputs = session.run(self._feeds(inputs), slack * self.patience(inputs))
         self._has_profile = self.traced
         return list(widened_values(outputs))
+
+    def _feeds(self, inputs: Feeds) -> Feeds:
+        """Give a sample in the types of this copy. One for the original may be wider."""
+        feeds = dict(inputs)
+        for value in self.model.graph.input:
+            if value.type.tensor_type.elem_type == FLOAT16 and value.name in feeds:
+                with np.errstate(over="ignore"):
+                    feeds[value.name] = np.asarray(feeds[value.name], np.float16)
+        return dict(
+            widened_values(feeds) if self.precision else widened_values(feeds, ["bfloat16"])
+        )
 
     def load(self) -> Session:
         """Give the model's session, which is made if there is none."""

@@ -18,6 +18,7 @@ from onnx import numpy_helper
 from ..base.dtypes import Array
 from ..base.errors import LnfuseError
 from ..files.folder import walk
+from ..options import UNNAMED
 from . import polygraphy
 from .arrays import is_archive, load_arrays
 
@@ -35,6 +36,8 @@ class StoredSample:
     name: str
     """Its file, and its index if the file has several."""
     _reader: Callable[[Sequence[str]], dict[str, Array]]
+    is_unnamed: bool = False
+    """Whether it is one bare array."""
 
     def read(self, input_names: Sequence[str]) -> dict[str, Array]:
         """Read the values. Those with no name go by `input_names`, the model's required inputs."""
@@ -51,7 +54,8 @@ def find_samples(inputs: Inputs) -> list[StoredSample]:
     for index, entry in enumerate(inputs):
         if isinstance(entry, Mapping):
             name = f"inputs[{index}]" if len(inputs) > 1 else "inputs"
-            samples.append(StoredSample(name, partial(_read_mapping, entry)))
+            is_unnamed = list(entry) == [UNNAMED]
+            samples.append(StoredSample(name, partial(_read_mapping, entry), is_unnamed))
         elif os.path.isdir(entry):  # noqa: PTH112 (it never raises)
             samples += _in_folder(entry)
         else:
@@ -110,7 +114,7 @@ def _in_file(path: Path) -> list[StoredSample]:
     ending = path.suffix.lower()
     with _naming(str(path)):
         if is_archive(path) or ending in (".npz", ".npy"):
-            return [StoredSample(str(path), partial(_read_numpy, path))]
+            return [StoredSample(str(path), partial(_read_numpy, path), ending == ".npy")]
         if ending != ".json":
             raise LnfuseError(f"it is not {_FORMATS}. Check --inputs")
         places = polygraphy.find_feeds(path)
@@ -121,8 +125,14 @@ def _in_file(path: Path) -> list[StoredSample]:
     return samples
 
 
-def _read_mapping(values: Mapping[str, Any], _: Sequence[str]) -> dict[str, Array]:
-    return dict(values)
+def _read_mapping(values: Mapping[str, Any], input_names: Sequence[str]) -> dict[str, Array]:
+    if list(values) != [UNNAMED]:
+        return dict(values)
+    if len(input_names) != 1:
+        raise LnfuseError(
+            f"it is one array with no name, and the model has {_listed(input_names)}. Give a dict"
+        )
+    return {input_names[0]: values[UNNAMED]}
 
 
 def _read_polygraphy(path: Path, place: range, _: Sequence[str]) -> dict[str, Array]:

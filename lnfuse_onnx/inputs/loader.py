@@ -11,6 +11,7 @@ from ..graph.model import Model
 from ..graph.site import Site
 from .files import find_samples
 from .made_up import InputMaker
+from .selection import holds_inputs, recorded_for, required_inputs
 
 _BAR = 20
 T = TypeVar("T")
@@ -20,14 +21,26 @@ class DataLoader:
     def __init__(self, model: Model, sites: Sequence[Site], context: Context) -> None:
         self._model, self._context, self._options = model, context, context.options
         self._boundaries = [site.boundary for site in sites if site.boundary]
-        self._stored = find_samples(self._options.inputs)
-        defaults = {tensor.name for tensor in model.proto.graph.initializer}
-        self._names = [name for name in model.main.inputs if name not in defaults]
+        self._names = required_inputs(model)
+        self._all = find_samples(self._options.inputs)
+        path = context.weights.path
+        self._stored = recorded_for(path, model, self._all) if path else []
+        self.is_borrowed = not self._stored and context.one_of_many and bool(self._options.float16)
+        """Whether the samples only hold this model's inputs, and may be meant for another."""
+        if self.is_borrowed:
+            self._stored = [each for each in self._all if holds_inputs(each, model)]
+        self._stored = self._stored if self.is_borrowed else self._stored or self._all
         self.warnings: dict[str, None] = {}
 
     def __len__(self) -> int:
         """The number of samples that the user gave."""
         return len(self._stored)
+
+    def usage(self) -> dict[str, bool]:
+        """Say for each of the user's samples whether this model takes anything from it."""
+        inputs = set(self._model.main.inputs)
+        taken = {each.name for each in self._stored if inputs & set(each.read(self._names))}
+        return {each.name: each.name in taken for each in self._all}
 
     def makers(self) -> Iterator[InputMaker]:
         """Give a maker for each sample, which makes up what that sample lacks."""
@@ -36,6 +49,8 @@ class DataLoader:
             yield self._checked(InputMaker(self._model, {}, shapes, self._boundaries))
         for sample in self._stored:
             given = sample.read(self._names)
+            if self.is_borrowed:
+                given = {name: given[name] for name in given if name in self._model.main.inputs}
             maker = InputMaker(self._model, given, shapes, self._boundaries, sample.name)
             yield self._checked(maker)
 

@@ -54,6 +54,8 @@ class Rewrite:
     """The locations that --exclude has matched."""
     node_names: set[str] = field(default_factory=set)
     """The names and operators that --keep-float32 was tried on."""
+    lacks_samples: bool = False
+    """Whether it is one of several models, and --float16 has found no sample for it."""
     adapted: list[Node] = field(default_factory=list)
     """The nodes that were rewritten for another opset."""
     warnings: Callable[[], Iterable[str]] = tuple

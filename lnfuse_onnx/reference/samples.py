@@ -110,7 +110,7 @@ class Reference:
                 raise
             except Unrunnable as cause:
                 rejections.append(f"{maker.origin}: {cause}" if maker.origin else str(cause))
-                if self._needs_all:
+                if self._needs_all and not self.loader.is_borrowed:
                     raise Unrunnable(rejections[0]) from None
                 continue
             missed, usable = missed - sample.seen.reached, maker

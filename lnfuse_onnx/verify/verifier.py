@@ -53,7 +53,7 @@ def verify(rewrite: Rewrite, context: Context) -> Verification:
         result = Verification.skipped(f"--verify {options.verify}")
         if options.verify != "none" or options.bench:
             _check_fused_model(result, rewrite, context)
-    if options.float16 and not result.objection:
+    if rewrite.float16 and not result.objection:
         try:
             _check_float16(result, rewrite)
         except Unrunnable as cause:
@@ -96,7 +96,7 @@ def _check_whole_model(result: Verification, rewrite: Rewrite, reference: Refere
         return
     options = reference.context.options
     # The rounding of a float16 model, on every provider, is left to the float16 verdict.
-    has_verdict = options.float16 and reference.is_widened
+    has_verdict = rewrite.float16 and reference.is_widened
     if options.verify in ("auto", "model"):
         try:
             _check_samples(result, rewrite, reference, ["cpu"] if has_verdict else options.provider)

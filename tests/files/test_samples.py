@@ -171,9 +171,9 @@ def test_a_bad_file_is_named(case):
         read(path)
 
 
-def test_an_array_with_no_name_is_no_sample():
-    with pytest.raises(LnfuseError, match="type ndarray"):
-        find_samples([A])
+def test_what_is_neither_a_path_nor_arrays_is_no_sample():
+    with pytest.raises(LnfuseError, match="of type int"):
+        lnfuse_onnx.fuse(model(), inputs=[5])
 
 
 def maker(declared, given):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import onnx
@@ -19,9 +21,10 @@ from ...graph.site import Site
 from ...infer.inference import infer
 from ...inputs.kinds import input_kinds
 from ...inputs.loader import DataLoader
+from ...reference.samples import Reference
 from ...targets.uses import use_of
 from ..rewrite import Float16Models, Rewrite
-from . import summary
+from . import ends, summary
 from .calibrate import Ranges, calibrate
 from .convert import MARK, converted
 from .flows import Flows
@@ -36,9 +39,31 @@ def apply(rewrite: Rewrite, context: Context) -> None:
     if not context.options.float16 or (context.options.strict and rewrite.unaccepted):
         return
     try:
+        loader = DataLoader(rewrite.original, (), context)
+        if loader.is_borrowed and context.options.inputs and not _has_samples(rewrite, context):
+            rewrite.lacks_samples = True
+            names = rewrite.model.main.inputs + rewrite.model.main.outputs
+            if not any(matches(name, glob) for glob in _io_globs(context) for name in names):
+                return
+            # Its ends must match those of its neighbours, so made-up inputs have to do for them.
+            context = context._replace(options=copy.copy(context.options))
+            context.options.inputs = ()
         rewrite.float16 = _float16_models(rewrite, context)
     except (Unrunnable, LnfuseError) as cause:
         rewrite.float16 = cause
+
+
+def _has_samples(rewrite: Rewrite, context: Context) -> bool:
+    """Whether one of the samples that hold a model's inputs runs on it."""
+    reference = Reference(rewrite.original, context)
+    try:
+        return bool(reference.loader) and any(reference.samples("trying the samples"))
+    except Unrunnable:
+        return False
+
+
+def _io_globs(context: Context) -> Sequence[str]:
+    return context.options.float16_io if context.options.float16 == "convert" else ()
 
 
 def _float16_models(rewrite: Rewrite, context: Context) -> Float16Models:
@@ -55,6 +80,12 @@ def _float16_models(rewrite: Rewrite, context: Context) -> Float16Models:
 
     is_float16 = _is_float16(original.model)
     plan = make_plan(fused, ranges, _demanded(fused.model, rewrite, context), is_float16)
+    if rewrite.lacks_samples:
+        plan = plan.keeping((node for node in plan.types if not is_float16), Reason.UNMEASURED)
+    narrowed = ends.narrowed_ends(fused, _io_globs(context))
+    ends.refuse_misfits(narrowed, ranges)
+    plan = replace(plan, pinned=ends.moving(fused, narrowed))
+    boundary = ends.with_branch_outputs(narrowed)
     record: dict[str, Any] = {
         "overflows": summary.overflows(fused.model, ranges, is_float16),
         "overflows_before": summary.overflows(original.model, before, is_float16),
@@ -62,8 +93,8 @@ def _float16_models(rewrite: Rewrite, context: Context) -> Float16Models:
     }
 
     def build(plan: Plan) -> onnx.ModelProto:
-        if new_types := plan.new_types:
-            return converted(fused.model, new_types, ranges, context.weights)
+        if (new_types := plan.new_types) or boundary:
+            return converted(fused.model, new_types, ranges, context.weights, boundary)
         return rewrite.fused
 
     if options.float16 == "convert":
@@ -72,6 +103,7 @@ def _float16_models(rewrite: Rewrite, context: Context) -> Float16Models:
         after, kept = search.model, summary.all_kept(search.plan)
         share = summary.share_in_float16(after)
         warnings = list(summary.search_warnings(search, plan, share))
+        warnings += summary.branch_warnings(search.plan)
         record |= {
             "converted": len(search.plan.new_types),
             "weights_in_float16": round(share, 4),

@@ -1,12 +1,12 @@
 """Give nodes another float type, with a Cast wherever two types meet.
 
-What goes in and out of the model, a subgraph or a function keeps its type. Only a function's input
-changes along with the nodes that read it, as it may be a weight.
+What goes in and out of the model, a subgraph or a function keeps its type, unless the user asks
+otherwise. A function's input changes along with the nodes that read it, as it may be a weight.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -29,16 +29,23 @@ MARK = "lnfuse.float16"
 
 
 def converted(
-    model: Model, new_types: Mapping[Node, int], ranges: Ranges, weights: Weights | None
+    model: Model,
+    new_types: Mapping[Node, int],
+    ranges: Ranges,
+    weights: Weights | None,
+    ends: Collection[Tensor] = (),
 ) -> onnx.ModelProto:
-    """Give a converted copy of a model. With no `weights`, these keep their type."""
+    """Give a converted copy of a model. With no `weights`, these keep their type.
+
+    `ends` are inputs and outputs, of the model or of its branches, that become float16.
+    """
     copy = model.reindexed(clone(model.proto))
     changes = {}
     for graph, twin in zip(model.graphs, copy.graphs, strict=True):
         for node, same in zip(graph.nodes, twin.nodes, strict=True):
             if node in new_types and (operands := tied(node, own_type(node) or 0)):
                 changes[same] = _Change(new_types[node], operands)
-    conversion = _Conversion(copy, changes, ranges, weights)
+    conversion = _Conversion(copy, changes, ranges, weights, ends)
     for graph in copy.graphs:
         for name in sorted(graph.defined):
             if graph.fact(name).dtype in CONVERTIBLE:
@@ -58,15 +65,24 @@ class _Change(NamedTuple):
 
 class _Conversion:
     def __init__(
-        self, model: Model, changes: Mapping[Node, _Change], ranges: Ranges, weights: Weights | None
+        self,
+        model: Model,
+        changes: Mapping[Node, _Change],
+        ranges: Ranges,
+        weights: Weights | None,
+        ends: Collection[Tensor],
     ) -> None:
         self._changes, self._ranges, self._weights = changes, ranges, weights
+        self._ends = ends
         self._parameters: dict[Tensor, int] = {}
         self._declared: dict[Tensor, list[onnx.ValueInfoProto]] = {}
         for graph in model.graphs:
             values = list(graph.proto.value_info)
             if isinstance(graph.proto, onnx.GraphProto):  # below IR 4, constants are inputs too
                 values += (value for value in graph.proto.input if value.name in graph.initializers)
+                for value in (*graph.proto.input, *graph.proto.output):
+                    if Tensor(graph.key, value.name) in ends and value.type.HasField("tensor_type"):
+                        value.type.tensor_type.elem_type = FLOAT16
             for value in values:
                 self._declared.setdefault(Tensor.seen_from(graph, value.name), []).append(value)
 
@@ -75,12 +91,15 @@ class _Conversion:
         old, made = graph.fact(name).dtype, self._made_as(graph, name)
         add, producer = Builder(graph, name), graph.producers.get(name)
         names, is_masked = {made: name}, Tensor(graph.key, name) in self._ranges.masked_from
-        if made != old and producer and graph.is_output(name):
-            names = {made: add.rename_output(producer, name), old: name}
-            add.op("Cast", names[made], output=name, to=old)
-        elif made != old:
+        declared = made
+        if producer and graph.is_output(name):
+            declared = FLOAT16 if Tensor(graph.key, name) in self._ends else old
+        if producer and declared != made:
+            names = {made: add.rename_output(producer, name), declared: name}
+            add.op("Cast", names[made], output=name, to=declared)
+        if declared != old:
             for value in self._declared.get(Tensor(graph.key, name), ()):
-                value.type.tensor_type.elem_type = made
+                value.type.tensor_type.elem_type = declared
         for consumer, index in _reads(graph, name):
             needed = made if takes_any_type(consumer, index) else self._needed(consumer, index)
             if consumer.op == "Cast" and consumer in self._changes and is_masked:
@@ -95,6 +114,9 @@ class _Conversion:
         old, producer = graph.fact(name).dtype, graph.producers.get(name)
         if producer and (change := self._changes.get(producer)):
             return change.dtype if producer.outputs.index(name) in change.operands.outputs else old
+        is_end = Tensor(graph.key, name) in self._ends
+        if is_end and (name in graph.inputs or (producer and producer.op == "If")):
+            return FLOAT16
         if isinstance(graph.proto, onnx.FunctionProto) and name in graph.inputs:
             return self._parameter(graph, name)
         stored = graph.initializers.get(name) or _literal(producer)
@@ -106,6 +128,8 @@ class _Conversion:
 
     def _agreed(self, graph: Graph, name: str) -> int:
         """Give the type that every consumer needs, or the old one if they differ."""
+        if Tensor(graph.key, name) in self._ends:
+            return FLOAT16
         reads = [read for read in _reads(graph, name) if read[0].op not in ops.MEASUREMENTS]
         needs = {self._needed(consumer, index) for consumer, index in reads}
         is_free = len(needs) == 1 and not graph.is_output(name)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -40,6 +40,8 @@ class Plan:
     """The present type of each node that has a form for both float32 and float16."""
     chosen: Mapping[Node, Reason]
     """Those of them that are to be float32 for a reason of their own."""
+    pinned: Collection[Node] = ()
+    """The nodes next to a float16 input or output. Unless chosen, they are float16 too."""
 
     def keeping(self, nodes: Iterable[Node], reason: Reason) -> Plan:
         return replace(self, chosen={**dict.fromkeys(nodes, reason), **self.chosen})
@@ -60,7 +62,12 @@ class Plan:
         return {node: dtype for node, dtype in wanted.items() if dtype != self.types[node]}
 
     def _is_narrowed(self, node: Node | None, kept: Mapping[Node, Reason]) -> bool:
-        return node is not None and self.types.get(node, FLOAT16) != FLOAT16 and node not in kept
+        return (
+            node is not None
+            and self.types.get(node, FLOAT16) != FLOAT16
+            and node not in kept
+            and node not in self.pinned
+        )
 
     def _carrying_weights(self, kept: Mapping[Node, Reason]) -> Iterator[Node]:
         """Give the nodes that take a constant or a count to a float32 node, as a Transpose may."""

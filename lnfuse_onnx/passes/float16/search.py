@@ -208,7 +208,12 @@ def node_costs(plan: Plan) -> dict[Node, float]:
     for operation in flows.operations:
         node, fixed = operation.node, set(operation.inputs.values()) - flows.varying
         is_computing = operation in flows.heavy or not flows.varying.isdisjoint(operation.outputs)
-        if node in plan.types and node not in plan.kept and is_computing:
+        if (
+            node in plan.types
+            and node not in plan.kept
+            and node not in plan.pinned
+            and is_computing
+        ):
             sources = flows.backwards(fixed, lambda edge: edge.operation not in flows.heavy)
             weights[node] = weights.get(node, 0) + sum(map(elements, sources & stored))
     total, heavy = max(sum(map(elements, stored)), 1), {each.node for each in flows.heavy}

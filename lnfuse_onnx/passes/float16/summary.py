@@ -12,11 +12,12 @@ import onnx
 from ...base import protos
 from ...base.dtypes import FLOAT, FLOAT16, FLOATS
 from ...base.limits import LARGEST_FLOAT16
-from ...base.words import counted
+from ...base.words import counted, size_of
 from ...graph import ops
 from ...graph.graph import Node
 from ...graph.model import Model
 from .calibrate import Ranges
+from .flows import elements, moves
 from .plan import Plan
 from .reasons import BEYOND_THE_SAMPLES, Reason
 from .search import Search, node_costs
@@ -97,6 +98,26 @@ def check_warnings(kept: Mapping[Node, Reason]) -> Iterator[str]:
             f"{counted(len(risky), 'node')} may be wrong in float16 on other inputs than the "
             f"samples, such as {risky[0][0]} ({risky[0][1]}). --float16 convert keeps them float32"
         )
+
+
+def branch_warnings(plan: Plan) -> Iterator[str]:
+    """Warn of each branch that no sample took, if that keeps weights in float32."""
+    flows, stored = plan.flows, set(plan.flows.stored)
+    for node in (node for node in _computing(flows.model) if node.op == "If"):
+        for name, body in node.bodies.items():
+            inside = [o for o in flows.operations if o.node.graph.key[: len(body.key)] == body.key]
+            if any(each.node in plan.types and each.node not in plan.kept for each in inside):
+                continue
+            unrun = (each for each in inside if plan.kept.get(each.node) is Reason.UNMEASURED)
+            fixed = {value for each in unrun for value in each.inputs.values()} - flows.varying
+            weights = [v for v in flows.backwards(fixed, moves) & stored if v.fact.dtype == FLOAT]
+            if any(value in flows.learned for value in weights):
+                yield (
+                    f"no sample took the {name} of {node}, so the weights that it uses stay "
+                    f"float32, which costs {size_of(2 * sum(map(elements, weights)))}. Run the "
+                    "model through that branch inside lnfuse_onnx.record: for a decoder, "
+                    "generate two tokens or more"
+                )
 
 
 def search_warnings(search: Search, start: Plan, share: float) -> Iterator[str]:
