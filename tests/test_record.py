@@ -316,3 +316,10 @@ def test_a_likely_pair_of_two_names_gets_a_warning(export):
     [warning] = convert(export, [{"x": X}], float16_io="hidden")[0]["warnings"]
     assert "'hidden'" in warning and "'states'" in warning
     assert convert(export, [{"x": X}], float16_io=["hidden", "states"])[0]["warnings"] == []
+
+
+def test_a_dummy_cache_may_contradict_the_names_of_its_lengths():
+    ends = "float[B,S,8] x, float[B,S,8] dummy", "float[B,S,8] y, float[B,S,8] same"
+    before = model("y = MatMul (x, w)\n same = Neg (dummy)", *ends, w=weights(8, 8))
+    inputs = [{"x": X, "dummy": X[:, :0]}]
+    assert lnfuse_onnx.fuse(before, float16="convert", inputs=inputs).report["float16"]["converted"]

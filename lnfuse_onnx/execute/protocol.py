@@ -27,6 +27,9 @@ class SessionSettings(NamedTuple):
     """Whether the model will not run, so that its weights need not be read."""
     traced: bool = False
     """Whether `profile` will be asked for."""
+    reuses_buffers: bool = True
+    """Whether tensors whose lengths have the same names may share memory. Those lengths can differ,
+    as in a decoder's dummy cache, and nodes that we have added would then fail."""
     stored: tuple[str, ...] = ()
     """The inputs that stand for constants. A provider that compiles stores what they are fed."""
     scratch: str = ""

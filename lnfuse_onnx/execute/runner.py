@@ -146,7 +146,11 @@ class Runner:
     def _new_session(self, load_only: bool) -> Session:
         model = self._prepared
         settings = SessionSettings(
-            model.folder, self.optimise, load_only=load_only, traced=self.traced
+            model.folder,
+            self.optimise,
+            load_only=load_only,
+            traced=self.traced,
+            reuses_buffers=not self.precision,
         )
         start = limits.LOAD_SECONDS + limits.LOAD_SECONDS_PER_NODE * model.nodes
         return Session(model.serialised, self.provider, settings, self._seconds(start, model.size))
