@@ -22,7 +22,7 @@ from .match.pattern import Pattern
 from .options import Options
 from .pipeline import idle_globs, process
 from .report.files import new_record, write_reports
-from .report.record import Report
+from .report.record import Report, set_status
 
 
 class Result:
@@ -57,6 +57,7 @@ def fuse(model: Any, **options: Any) -> Result:
         )
     if done.objection:
         report["error"], done.objection.report = str(done.objection), report
+    set_status(report, [done.objection.exit_status] if done.objection else [])
     write_reports(report, settings)
     if done.objection:
         raise done.objection

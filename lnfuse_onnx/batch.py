@@ -22,6 +22,7 @@ from .match.pattern import Pattern
 from .options import Options
 from .passes.fuse.rules.custom import Rule
 from .pipeline import Glob, Processed, Progress, idle_globs, process
+from .report import record
 from .report.files import check_report_paths, header, new_record, stage_reports, write_reports
 from .report.record import Report
 from .settings.configuration import Configuration
@@ -82,8 +83,7 @@ class Batch:
                 except reports.ReportClash:
                     raise
                 except LnfuseError as error:
-                    records[-1]["error"] = str(error)
-                    self.errors.append(error)
+                    self._stop_at(records[-1], error)
         raise self._failure(report, records)
 
     def _configure(self, configuration: Configuration, models: list[Path]) -> None:
@@ -108,6 +108,7 @@ class Batch:
             warnings += self.configuration.unmatched_overrides(list(self._model_options))
             for entry in (report, *records):
                 entry["settings"] = str(self.configuration.path)
+        record.set_status(report, [int(each["status"] == record.OBJECTED) for each in records])
         return report
 
     def _failure(self, report: Report, records: list[Report]) -> LnfuseError:
@@ -116,6 +117,7 @@ class Batch:
             entry["output"] = None
         worst = max(self.errors, key=lambda error: error.exit_status)
         worst.report = report
+        record.set_status(report, [worst.exit_status])
         try:
             write_reports(report, self.options)  # or an earlier run's would still say "passed"
         except LnfuseError as error:  # the first error is the one that the status is for
@@ -200,9 +202,16 @@ class Batch:
                         cleanup.pop_all()
                 self._result = Source(done.model, source.weights)
         except LnfuseError as error:
-            report["error"] = str(error)
-            self.errors.append(error)
+            self._stop_at(report, error)
+        else:
+            objects = self.configuration.per_run("check") and record.fused(report)
+            record.set_status(report, [int(bool(objects))])
         return report
+
+    def _stop_at(self, report: Report, error: LnfuseError) -> None:
+        report["error"] = str(error)
+        record.set_status(report, [error.exit_status])
+        self.errors.append(error)
 
     def _process(self, source: Source, options: Options, report: Report) -> Processed:
         with ThreadPoolExecutor(1) as pool:

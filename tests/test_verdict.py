@@ -31,7 +31,8 @@ def test_a_folder_ends_on_its_total(export, tmp_path):
     fused, before = tmp_path / "fused", "2 models: 7 norms to fuse, 1 left decomposed"
     assert total(export) == (0, f"{before}; none written")
     assert total(export, "--check") == (1, f"{before}; --check objects to 2")
-    assert total(export, fused, "--strict") == (1, f"{before}; 1 failed, none written")
+    status, line = total(export, fused, "--strict")
+    assert status == 1 and line.startswith(f"{before}; 1 failed, none written. {export / 'b.onnx'}: --strict")
     assert total(export, fused, "--strict", "--accept", "/head/*") == (
         0,
         "2 models: 7 norms fused, 1 left decomposed (1 accepted); all written",

@@ -54,7 +54,8 @@ class Printer:
         for error in errors:
             print_error(error)
         if report and has_summary and "models" in report:
-            _write(f"{wording.total(report, self.check)}\n", sys.stdout)
+            total = wording.total(report, self.check, with_cause=True)
+            _write(f"{printable(total)}\n", sys.stdout)
         return status
 
 

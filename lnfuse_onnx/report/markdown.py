@@ -6,7 +6,7 @@ import html
 import re
 from collections.abc import Iterator, Sequence
 
-from . import record, wording
+from . import float16, record, wording
 from .record import Report
 
 # Markup, and what GitHub would turn into a link, a mention or an emoji.
@@ -22,17 +22,18 @@ _SPECIAL = re.compile(
 
 
 def render(report: Report) -> str:
-    lines = [line for model in record.models(report) for line in _model(model)]
-    if "models" in report:
-        lines.append(f"## {wording.total(report)}\n")
+    summary = wording.total(report) if "models" in report else wording.title(report)
+    lines = [f"# lnfuse {report['status']}: {_escaped(summary)}\n"]
+    lines += (f"**{line.label}:** {_escaped(line.text)}\n" for line in wording.outcome(report))
+    for model in record.worst_first(report):
+        if "models" in report:
+            lines.append(f"## {model['status']}: {_escaped(wording.title(model))}\n")
+        lines += _model(model)
     lines += _table(("What", "Result"), [line[:2] for line in wording.run_overview(report)])
     return "\n".join(lines)
 
 
 def _model(report: Report) -> Iterator[str]:
-    yield f"## lnfuse: {_escaped(wording.title(report))}\n"
-    if "error" in report:
-        yield f"**Stopped:** {_escaped(report['error'])}\n"
     if "sites" not in report:
         return
     yield f"**{wording.headline(report)}.**\n"
@@ -49,6 +50,17 @@ def _model(report: Report) -> Iterator[str]:
         first, where = group[0], wording.where(group)
         skipped.append((len(group), wording.code(first), where, first["reason"], first["remedy"]))
     yield from _table(("Left", "Code", "Where", "Why", "What to do"), skipped)
+
+    if found := report.get("float16"):
+        kept = [
+            (why, len(nodes), ", ".join(nodes)) for why, nodes in float16.by_reason(found).items()
+        ]
+        if kept:
+            yield "<details><summary>The nodes in float32</summary>\n"
+            yield from _table(("Reason", "Nodes", "Names"), kept)
+            if report["target"] == "tensorrt" and "converted" not in found:
+                yield f"For trtexec 10: {_escaped(float16.trtexec_flags(found))}\n"
+            yield "</details>\n"
 
 
 def _table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> Iterator[str]:

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from importlib import resources
 
-from . import diagram, plot, record, wording
-from .record import Report
+from . import diagram, float16, plot, record, wording
+from .record import Line, Report
 from .svg import escaped
+
+_COLOURS = 8
+"""How many page.css has for the reasons to stay float32."""
 
 _HEAD = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
@@ -18,25 +21,31 @@ _HEAD = """<!doctype html>
 
 def render(report: Report) -> str:
     style = resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8")
-    body = "\n".join(part for model in record.models(report) for part in _model(model))
-    if "models" in report:
-        body += f"\n<h1>{wording.total(report)}</h1>"
+    summary = wording.total(report) if "models" in report else wording.title(report)
+    parts = [_heading(report["status"], summary), _table(wording.outcome(report))]
+    for model in record.worst_first(report):
+        if "models" in report:
+            parts.append(f"<hr>{_heading(model['status'], wording.title(model))}")
+        parts += _model(model)
+    body = "\n".join(parts)
     body += _table(wording.run_overview(report))
     versions = ", ".join(f"{name} {number}" for name, number in report["versions"].items())
     footer = f"<footer>{escaped(versions)}</footer>"
     return f"{_HEAD}\n<style>\n{style}</style></head>\n<body>\n{body}\n{footer}\n</body></html>\n"
 
 
+def _heading(status: str, text: str) -> str:
+    tone = "good" if status == record.PASSED else "bad"
+    return f'<h1><span class="{tone}">{status}</span>: {escaped(text)}</h1>'
+
+
 def _model(report: Report) -> Iterator[str]:
-    yield f"<h1>{escaped(wording.title(report))}</h1>"
-    if "error" in report:
-        yield f'<p class="bad">Stopped: {escaped(report["error"])}</p>'
     if "sites" not in report:
         return
     yield f'<p class="headline">{wording.headline(report)}</p>'
     yield _table(wording.overview(report))
-    if peaks := report.get("float16", {}).get("peaks"):
-        yield f"<h2>Peaks against float16</h2><figure>{plot.draw_peaks(peaks)}</figure>"
+    if "float16" in report:
+        yield from _float16(report["float16"], report["target"])
     measured = [site for site in report["sites"] if "error" in site.get("verification", {})]
     if measured:
         yield f"<h2>Error of each site</h2><figure>{plot.draw_errors(measured)}</figure>"
@@ -44,7 +53,24 @@ def _model(report: Report) -> Iterator[str]:
     yield from _sites("Fused", record.fused(report), report["spellings"])
 
 
-def _table(lines: Iterator[wording.Line]) -> str:
+def _float16(found: Report, target: str) -> Iterator[str]:
+    """The plot of the peaks, and under it, as its legend, the nodes that stay for each reason."""
+    groups = float16.by_reason(found)
+    classes = {why: f"kept{index % _COLOURS}" for index, why in enumerate(groups)}
+    if found["peaks"]:
+        kept = {name: (why, classes[why]) for why, names in groups.items() for name in names}
+        figure = plot.draw_peaks(found["peaks"], kept)
+        yield f"<h2>Peaks against float16</h2><figure>{figure}</figure>"
+    for why, names in groups.items():
+        label = f'<span class="{classes[why]}">●</span> {len(names):,} in float32: {why}'
+        items = "".join(f"<li>{escaped(name)}</li>" for name in names)
+        yield f"<details><summary>{label}</summary><ul>{items}</ul></details>"
+    if groups and target == "tensorrt" and "converted" not in found:
+        flags = escaped(float16.trtexec_flags(found))
+        yield f"<details><summary>For trtexec 10</summary><code>{flags}</code></details>"
+
+
+def _table(lines: Iterator[Line]) -> str:
     rows = [
         f'<tr><th>{line.label}</th><td class="{line.tone}">{escaped(line.text)}</td></tr>\n'
         for line in lines

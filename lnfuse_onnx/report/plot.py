@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ..base.limits import LARGEST_FLOAT16
@@ -16,7 +16,7 @@ _LEFT, _TOP, _BOTTOM = 56, 12, 210
 
 _MOST_GRID_LINES = 9
 _ERRORS = "sites in the order of the graph: the dot is the error, the bar its limit"
-_PEAKS = "nodes in the order of the graph: the dot is the largest value of its result"
+_PEAKS = "nodes in the order of the graph: a dot is the peak of its output, and grey is float16"
 _LEAST_PEAK = 1e-2
 
 
@@ -56,17 +56,22 @@ def draw_errors(sites: Sequence[Report]) -> str:
     return _plot(scale, marks, _ERRORS)
 
 
-def draw_peaks(peaks: Sequence[Report]) -> str:
-    """Draw a dot for each node, under the largest float16. Very small peaks lie at the bottom."""
+def draw_peaks(peaks: Sequence[Report], kept: Mapping[str, tuple[str, str]]) -> str:
+    """Draw a dot for each node, under the largest float16. Very small peaks lie at the bottom.
+
+    `kept` has the reason and the CSS class of each node that stays float32. Those are drawn on top.
+    """
     sizes = [max(entry["peak"], _LEAST_PEAK) for entry in peaks]
     scale = _LogScale.around([*sizes, LARGEST_FLOAT16])
     line = scale.y(LARGEST_FLOAT16)
     marks = [_limit(_LEFT, line, _WIDTH - _LEFT)]
     marks.append(f'<text x="{_LEFT + 30}" y="{line - 6:.0f}">{LARGEST_FLOAT16:.0f}</text>')
-    for index, (entry, size) in enumerate(zip(peaks, sizes, strict=True)):
-        x = _LEFT + (_WIDTH - _LEFT) * (index + 0.5) / len(peaks)
-        status = "failed" if size > LARGEST_FLOAT16 else "passed"
-        marks.append(_dot(x, scale.y(size), 2, status, f"{entry['node']}: {entry['peak']:,.6g}"))
+    for index in sorted(range(len(peaks)), key=lambda index: peaks[index]["node"] in kept):
+        name, x = peaks[index]["node"], _LEFT + (_WIDTH - _LEFT) * (index + 0.5) / len(peaks)
+        why, css_class = kept.get(name, ("float16", "half"))
+        tooltip = f"{name}: {peaks[index]['peak']:,.6g} ({why})"
+        radius = 2 + (name in kept) + (len(peaks) < 200)
+        marks.append(_dot(x, scale.y(sizes[index]), radius, css_class, tooltip))
     return _plot(scale, marks, _PEAKS)
 
 

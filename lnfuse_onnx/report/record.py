@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..base.codes import BY_REQUEST
 
@@ -12,7 +12,35 @@ SCHEMA_VERSION = 1
 SITE_INPUT = -1
 """The index that stands for the input of the site, among those of the nodes in a drawing."""
 
+PASSED, OBJECTED, FAILED = "passed", "objected", "failed"
+_FIRST_KEYS = ("schema_version", "status", "error", "errors")
+
 Report = dict[str, Any]
+
+
+class Line(NamedTuple):
+    """One row of a rendering."""
+
+    label: str
+    text: str
+    tone: str = ""
+    """good, doubt or bad, where the line is one of those."""
+
+
+def set_status(report: Report, exit_statuses: Iterable[int]) -> None:
+    """Give a record the worst of these statuses. It comes early among the keys, with its cause."""
+    report["status"] = (PASSED, OBJECTED, FAILED, FAILED)[max(exit_statuses, default=0)]
+    if "models" in report:
+        report["errors"] = [model["error"] for model in worst_first(report) if "error" in model]
+    first = {key: report.pop(key) for key in _FIRST_KEYS if key in report}
+    rest = dict(report)
+    report.clear()
+    report |= first | rest
+
+
+def worst_first(report: Report) -> list[Report]:
+    """The records of single models: those that failed, then those objected to, then the others."""
+    return sorted(models(report), key=lambda m: (FAILED, OBJECTED, PASSED).index(m["status"]))
 
 
 def models(report: Report) -> list[Report]:

@@ -7,21 +7,23 @@ from collections.abc import Iterator
 import click
 
 from . import record, wording
-from .record import Report
-from .wording import Line, printable
+from .record import Line, Report
+from .wording import printable
 
 _COLOURS = {"good": "green", "doubt": "yellow", "bad": "red"}
 
 
 def render(report: Report, colour: bool = False) -> str:
     # A model that stopped before it had sites has only an error, which goes to standard error.
-    examined = [model for model in record.models(report) if "sites" in model]
+    examined = [model for model in record.worst_first(report) if "sites" in model]
     blocks = [_model(model) for model in examined]
     shared = [_row(line) for line in wording.run_overview(report)]
     if shared and "models" in report:
         blocks.append("".join(shared))
     elif blocks:
         blocks[-1] += "".join(f"  {row}" for row in shared)
+    if blocks and (outcome := "".join(map(_row, wording.outcome(report)))):
+        blocks.insert(0, outcome)
     if "models" in report and blocks:
         blocks.append("")  # the total follows, after any errors
     return "\n".join(blocks) if colour else click.unstyle("\n".join(blocks))
@@ -42,7 +44,7 @@ def quiet_summary(report: Report, check: bool) -> Iterator[str]:
 
 def _model(report: Report) -> str:
     heading = printable(f"{wording.title(report)}: {wording.headline(report)}")
-    lines = (*_sites(report), *wording.overview(report, all_names=False))
+    lines = (*_sites(report), *wording.overview(report))
     return click.style(heading, bold=True) + "\n" + "".join(f"  {_row(line)}" for line in lines)
 
 

@@ -2,24 +2,13 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from ..base.words import counted, first_of
-from . import record
-from .record import Report
-
-
-class Line(NamedTuple):
-    label: str
-    text: str
-    tone: str = ""
-    """The key of its colour: good, doubt, bad, or none."""
-
+from . import float16, record
+from .record import Line, Report
 
 _TONES = {"passed": "good", "failed": "bad", "inconclusive": "doubt", "skipped": "doubt"}
-_MOST_NAMES = 8
 
 
 def printable(text: object) -> str:
@@ -46,21 +35,32 @@ def headline(report: Report) -> str:
     return _counts(report, is_done=in_memory or bool(report.get("output")))
 
 
-def total(report: Report, check: bool = False) -> str:
+def total(report: Report, check: bool = False, with_cause: bool = False) -> str:
     """The last line of a run on several models: their number, their sites, and the outcome."""
     models = record.models(report)
     sites = [site for model in models for site in model.get("sites", ())]
     is_written = any(model["output"] for model in models)
     outcomes = []
-    if failed := sum("error" in model for model in models):
-        outcomes.append(f"{failed:,} failed")
+    if failed := [model["error"] for model in models if "error" in model]:
+        outcomes.append(f"{len(failed):,} failed")
     if check and (unfused := record.with_fusions(report)):
         outcomes.append(f"--check objects to {len(unfused):,}")
     if check:
         outcome = ", ".join(outcomes) or "--check passed"
     else:
         outcome = ", ".join([*outcomes, "all written" if is_written else "none written"])
-    return f"{counted(len(models), 'model')}: {_counts({'sites': sites}, is_written)}; {outcome}"
+    line = f"{counted(len(models), 'model')}: {_counts({'sites': sites}, is_written)}; {outcome}"
+    return f"{line}. {failed[0]}" if failed and with_cause else line
+
+
+def outcome(report: Report) -> Iterator[Line]:
+    """The lines that every report opens with: what has stopped the run, with what to try."""
+    for model in record.worst_first(report):
+        if "error" in model:
+            yield Line(model["status"], model["error"], "bad")
+        elif model["status"] == record.OBJECTED:
+            text = f"{title(model)}: {headline(model)}. Run it without --check to fuse them"
+            yield Line(model["status"], text, "bad")
 
 
 def _counts(report: Report, is_done: bool) -> str:
@@ -87,8 +87,8 @@ def run_overview(report: Report) -> Iterator[Line]:
             yield Line("warning", warning, "doubt")
 
 
-def overview(report: Report, all_names: bool = True) -> Iterator[Line]:
-    """The lines on what changed and what the checks found. Without `all_names`, lists are cut."""
+def overview(report: Report) -> Iterator[Line]:
+    """The lines on what changed and what the checks found."""
     for key in ("nodes", "opset"):
         before, after = report[key]["before"], report[key]["after"]
         yield Line(key, f"{before:,} -> {after:,}" if before != after else f"{before:,}")
@@ -99,7 +99,7 @@ def overview(report: Report, all_names: bool = True) -> Iterator[Line]:
         yield _load_check(checks["load"])
     yield from _site_overflows(report)
     if "float16" in report:
-        yield from _float16(report["float16"], all_names)
+        yield from float16.overview(report["float16"], report["target"])
     for sites in record.grouped(site for site in record.fused(report) if "differs" in site):
         yield Line("approximate", f"{where(sites)}: {sites[0]['differs']}", "doubt")
     yield from map(_timing, report.get("bench", ()))
@@ -121,48 +121,6 @@ def _site_overflows(report: Report) -> Iterator[Line]:
     text = f"on made-up outliers, {share} overflow decomposed, and {after or 'none'} fused"
     yield Line("float16", text, "doubt" if after else "")
     yield Line("", "  That covers the sites alone; --float16 check judges the whole model.")
-
-
-def _float16(found: Report, all_names: bool) -> Iterator[Line]:
-    errors = {name: "not finite" if e is None else f"{e:.1e}" for name, e in found["error"].items()}
-    change = "converting" if "converted" in found else "fusing"
-    text = f"error {errors.pop('before')} before and {errors.pop('after')} after {change}"
-    text += "".join(f", {error} on {name}" for name, error in errors.items())
-    samples = counted(found["samples"], "sample") if found["samples"] else "made-up inputs"
-    tone = "good" if found["samples"] else "doubt"
-    if found["verdict"] == "broken":
-        tone = "bad"
-    text = f"{found['verdict']}: {text}, limit {found['limit']:.1e} (emulated, on {samples})"
-    yield Line("float16", text, tone)
-    if found.get("stress"):
-        yield Line("stress", ", ".join(found["stress"]))
-    if changed := found.get("changed_decisions"):
-        yield Line("decisions", f"{changed:,} would have come out otherwise, as ties may", "doubt")
-    if found.get("trials"):
-        searched = sum(node["reason"] == "search" for node in found["kept"])
-        yield Line("search", f"kept {counted(searched, 'node')}, in {found['trials']} trials")
-    if found["overflows"]:
-        yield _overflow(found["overflows"], _effect(found))
-    elif found["verdict"] == "cured" and found["overflows_before"]:
-        yield _overflow(found["overflows_before"], "in the original")
-    if kept := found["keep_float32"]:
-        is_shown = all_names or found["verdict"] == "broken" or len(kept) <= _MOST_NAMES
-        names = f"--layerPrecisions={shlex.quote(found['layer_precisions'])}"
-        names = names if is_shown else "see --report"
-        yield Line("keep float32", f"{counted(len(kept), 'node')}: {names}")
-
-
-def _effect(found: Report) -> str:
-    if "converted" in found:
-        return "these stay float32"
-    return "float16 ends at 65,504" if found["verdict"] == "broken" else "the outputs do not suffer"
-
-
-def _overflow(overflows: Sequence[Report], effect: str) -> Line:
-    first, others = overflows[0], len(overflows) - 1
-    more = f", and {others:,} more" if others else ""
-    text = f"first at {first['node']}, which reaches {first['peak']:,.0f}{more}; {effect}"
-    return Line("overflow", text, "doubt")
 
 
 def _timing(row: Report) -> Line:

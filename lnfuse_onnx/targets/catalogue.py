@@ -27,7 +27,10 @@ _TENSORRT = Target(
     plugins=True,
     reads=_FUNCTIONS,
     dtypes=FLOATS - {DOUBLE},
-    limits=(Limit(_GROUP, uses.ONE_GROUP, Effect.WRONG),),
+    limits=(
+        Limit(_GROUP, uses.ONE_GROUP, Effect.WRONG),
+        Limit(ops.STANDARD_NORMS, uses.in_type(FLOAT16), Effect.UNSTASHED),
+    ),
     opsets=range(9, 25),
 )
 

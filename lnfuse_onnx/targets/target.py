@@ -59,6 +59,7 @@ class Effect(Enum):
 
     REFUSED = "refuses {}"
     WRONG = "computes {} wrongly"
+    UNSTASHED = "may take the statistics of {} too, as it ignores stash_type"
     OFF_DEVICE = "does not run {} on its device"
     IMPRECISE = "loses precision in {}"
     SLOWER = "runs {} more slowly than the decomposed norm"

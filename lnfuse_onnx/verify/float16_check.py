@@ -81,6 +81,8 @@ class Float16Check:
         self.verdict.record |= {
             "error": {"before": _figure(_worst(before.samples)), "after": _figure(_worst(real))},
             "limit": _worst(real).limit,
+            "limits": {},
+            "worst": f"{_worst(real).kind} '{_worst(real).name}'",
             "samples": len(self.reference.plain.loader),
             "stress": [sample.stress for sample in self.reference.stress_samples],
             "outputs": [
@@ -104,6 +106,7 @@ class Float16Check:
             return outcome
         if not mode.is_emulated and (mode.is_replayed or not self.reference.decisions):
             self.verdict.record["error"][mode.provider] = _figure(_worst(real))
+            self.verdict.record["limits"][mode.provider] = _worst(real).limit
         if outcome.status == FAILED:
             return outcome
         further = [self._placement(result, run, mode)]

@@ -102,7 +102,9 @@ def test_broken_is_exit_3_and_says_what_to_keep(tmp_path, out):
     result = run(source, out, "--float16", "check", *inputs, "--report", page)
     assert (result.exit_code, out.exists()) == (3, False)
     assert "'x' overflows first" in result.stderr and "on 2 samples" in result.stdout
-    assert "--layerPrecisions=x:fp32,s/LayerNormalization:fp32" in result.stdout
+    assert "2 nodes should stay: 2 overflow" in result.stdout and "trtexec" not in result.stdout
+    said = run(source, "--float16", "check", *inputs, "--target", "tensorrt").stdout
+    assert "--fp16 --precisionConstraints=obey --layerPrecisions=node_of_x:fp32,s/Layer" in said
     assert "Peaks against float16" in page.read_text()
     assert run(source, out, "--float16", "convert", *inputs).exit_code == 0
 
@@ -224,7 +226,8 @@ def test_subgraphs_and_functions(scope):
     nodes = [node for body in (after.graph, *after.functions) for node in all_nodes(body)]
     if scope == "If":  # no sample takes this branch, so it reads float32
         [source] = next(node for node in nodes if node.op_type == "Neg").input
-        assert types(after)[source] == TensorProto.FLOAT
+        [cast] = (node for node in nodes if source in node.output)
+        assert attributes(cast) == {"to": TensorProto.FLOAT}
 
 
 def test_external_data_is_halved(tmp_path):

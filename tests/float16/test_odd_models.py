@@ -87,7 +87,7 @@ def test_an_overflow_in_a_function_that_is_called_with_two_types():
 
 def test_a_tensor_of_unknown_type_is_said_to_be_unmeasured():
     tail = "k = com.microsoft.FusedMatMul (h, w)\n y = Relu (k)"
-    [warning, _] = report(projected(tail, imports=', "com.microsoft": 1'))["warnings"]
+    [warning] = report(projected(tail, imports=', "com.microsoft": 1'))["warnings"]
     assert "FusedMatMul 'k'" in warning and "may miss an overflow" in warning
 
 

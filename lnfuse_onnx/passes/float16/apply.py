@@ -106,6 +106,10 @@ def _float16_models(rewrite: Rewrite, context: Context) -> Float16Models:
         warnings += summary.branch_warnings(search.plan)
         record |= {
             "converted": len(search.plan.new_types),
+            "bytes": {
+                "before": summary.size(rewrite.source, context.weights),
+                "after": summary.size(after, context.weights),
+            },
             "weights_in_float16": round(share, 4),
             "casts": summary.casts(after) - summary.casts(rewrite.fused),
             "trials": search.trials,

@@ -20,6 +20,7 @@ from ...graph import folding, ops
 from ...graph.build import Builder
 from ...graph.graph import Graph, Node, Tensor
 from ...graph.model import Model
+from ...targets.uses import is_branch
 from . import masks
 from .calibrate import Ranges
 from .operands import CONVERTIBLE, Tied, own_type, takes_any_type, tied
@@ -91,6 +92,7 @@ class _Conversion:
         old, made = graph.fact(name).dtype, self._made_as(graph, name)
         add, producer = Builder(graph, name), graph.producers.get(name)
         names, is_masked = {made: name}, Tensor(graph.key, name) in self._ranges.masked_from
+        casts: dict[tuple[Graph, int], str] = {}
         declared = made
         if producer and graph.is_output(name):
             declared = FLOAT16 if Tensor(graph.key, name) in self._ends else old
@@ -104,9 +106,20 @@ class _Conversion:
             needed = made if takes_any_type(consumer, index) else self._needed(consumer, index)
             if consumer.op == "Cast" and consumer in self._changes and is_masked:
                 needed = self._changes[consumer].dtype  # so that it is clipped first
-            if needed not in names:
-                names[needed] = self._cast(add, Tensor(graph.key, name), names[made], needed)
-            consumer.proto.input[index] = names[needed]
+            # A Cast for a branch goes inside it, and so runs only if the branch is taken.
+            scope = (
+                consumer.graph
+                if consumer.graph.parent is graph and is_branch(consumer.graph)
+                else graph
+            )
+            if needed not in names and (scope, needed) not in casts:
+                build = add if scope is graph else Builder(scope, name)
+                casts[scope, needed] = self._cast(
+                    build, Tensor(graph.key, name), names[made], needed
+                )
+                if scope is not graph:
+                    build.insert_after(None)
+            consumer.proto.input[index] = names.get(needed) or casts[scope, needed]
         add.insert_after(producer)
 
     def _made_as(self, graph: Graph, name: str) -> int:

@@ -13,6 +13,7 @@ from ...base import protos
 from ...base.dtypes import FLOAT, FLOAT16, FLOATS
 from ...base.limits import LARGEST_FLOAT16
 from ...base.words import counted, size_of
+from ...files.weights import Weights
 from ...graph import ops
 from ...graph.graph import Node
 from ...graph.model import Model
@@ -44,11 +45,28 @@ def all_kept(plan: Plan) -> dict[Node, Reason]:
 
 def of_kept(kept: Mapping[Node, Reason]) -> dict[str, Any]:
     labels = list(dict.fromkeys(node.label for node in kept))
+    layers = dict.fromkeys(map(_layer_name, kept))
     return {
         "kept": [{"node": node.label, "reason": reason.value} for node, reason in kept.items()],
         "keep_float32": labels,
-        "layer_precisions": ",".join(f"{name}:fp32" for name in labels if "," not in name),
+        "layer_precisions": ",".join(f"{name}:fp32" for name in layers if _is_listable(name)),
     }
+
+
+def _layer_name(node: Node) -> str:
+    """Give the name that TensorRT's parser has for a node."""
+    return node.proto.name or f"node_of_{node.outputs[0]}"
+
+
+def _is_listable(name: str) -> bool:
+    """Whether trtexec can be given a name. It splits its list at commas, and drops quotes."""
+    return "," not in name and "'" not in name
+
+
+def size(model: onnx.ModelProto, weights: Weights) -> int:
+    """Give a model's size in bytes, with the weights that are on disk."""
+    spans = set(filter(None, map(weights.span, protos.tensors(model))))
+    return model.ByteSize() + sum(span.length for span in spans)
 
 
 def peaks(model: Model, ranges: Ranges) -> list[dict[str, Any]]:
@@ -87,11 +105,10 @@ def untyped_warnings(kept: Mapping[Node, Reason]) -> Iterator[str]:
 
 def check_warnings(kept: Mapping[Node, Reason]) -> Iterator[str]:
     """Warn of what a plain converter would get wrong, and of what trtexec cannot be told."""
-    # trtexec knows a layer by its node's name, and splits its list at each comma.
-    if nodes := [node for node in kept if not node.proto.name or "," in node.proto.name]:
+    if nodes := [node for node in kept if not _is_listable(_layer_name(node))]:
         yield (
             f"--layerPrecisions cannot name {nodes[0]} ({len(nodes):,} such in all), which must "
-            "stay float32 but has no name, or a comma in it. Name it, or use --float16 convert"
+            "stay float32 but has a comma or a quote in its name. Use --float16 convert"
         )
     if risky := [(node, why.value) for node, why in kept.items() if why in BEYOND_THE_SAMPLES]:
         yield (
