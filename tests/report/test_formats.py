@@ -39,7 +39,8 @@ def test_every_kind_of_run_has_reports_that_fit_the_schema(arguments, status, tm
     result, texts = reports(tmp_path, *arguments)
     assert result.exit_code == status
     jsonschema.validate(json.loads(texts["json"]), SCHEMA)
-    assert all(("Stopped" in texts[ending]) == bool(status) for ending in ("md", "html"))
+    outcome = ["passed", "objected", "failed", "failed"][status]
+    assert texts["md"].startswith(f"# lnfuse {outcome}") and f">{outcome}<" in texts["html"]
 
 
 def test_the_record(source, out):

@@ -35,6 +35,7 @@ def session_options(settings: SessionSettings) -> Any:
     options.log_severity_level = _FATAL_ONLY
     options.enable_cpu_mem_arena = not settings.small
     options.enable_mem_reuse = settings.reuses_buffers
+    options.enable_mem_pattern = settings.optimise  # it takes a second buffer for each new shape
     options.intra_op_num_threads = 1 if settings.small else 0
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if not settings.optimise:
