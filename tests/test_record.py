@@ -318,8 +318,9 @@ def test_a_likely_pair_of_two_names_gets_a_warning(export):
     assert convert(export, [{"x": X}], float16_io=["hidden", "states"])[0]["warnings"] == []
 
 
-def test_a_dummy_cache_may_contradict_the_names_of_its_lengths():
-    ends = "float[B,S,8] x, float[B,S,8] dummy", "float[B,S,8] y, float[B,S,8] same"
-    before = model("y = MatMul (x, w)\n same = Neg (dummy)", *ends, w=weights(8, 8))
-    inputs = [{"x": X, "dummy": X[:, :0]}]
-    assert lnfuse_onnx.fuse(before, float16="convert", inputs=inputs).report["float16"]["converted"]
+@pytest.mark.parametrize("inputs", ["x, float[B,S,8] dummy", "dummy, float[B,S,8] x"])
+def test_a_dummy_cache_may_contradict_the_names_of_its_lengths(inputs):
+    """onnxruntime gives one buffer to tensors of one declared shape, and probes add many such."""
+    before = model("y = MatMul (x, w)", f"float[B,S,8] {inputs}", "float[B,S,8] y", w=weights(8, 8))
+    sample = {"x": X, "dummy": X[:, :1]}
+    assert lnfuse_onnx.fuse(before, float16="convert", inputs=sample).report["float16"]["converted"]

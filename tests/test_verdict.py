@@ -32,7 +32,9 @@ def test_a_folder_ends_on_its_total(export, tmp_path):
     assert total(export) == (0, f"{before}; none written")
     assert total(export, "--check") == (1, f"{before}; --check objects to 2")
     status, line = total(export, fused, "--strict")
-    assert status == 1 and line.startswith(f"{before}; 1 failed, none written. {export / 'b.onnx'}: --strict")
+    assert status == 1 and line.startswith(
+        f"{before}; 1 failed, none written. {export / 'b.onnx'}: --strict"
+    )
     assert total(export, fused, "--strict", "--accept", "/head/*") == (
         0,
         "2 models: 7 norms fused, 1 left decomposed (1 accepted); all written",

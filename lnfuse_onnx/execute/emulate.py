@@ -57,6 +57,23 @@ def has_type(model: Model, *dtypes: int) -> bool:
     return any(fact.dtype in dtypes for fact in facts)
 
 
+def has_narrow_types(model: onnx.ModelProto) -> bool:
+    """Whether a model may have a 16-bit float type. This costs far less than indexing it."""
+    types = {tensor.data_type for tensor in protos.tensors(model)}
+    types |= {a.i for n in protos.nodes(model) for a in n.attribute if a.name in _TYPE_ATTRIBUTES}
+    types |= {_tensor_type(value).elem_type for value in model.graph.input}
+    has_parameters = any(each.attribute or each.attribute_proto for each in model.functions)
+    return has_parameters or not WIDENED.widened.isdisjoint(types)
+
+
+def _tensor_type(value: onnx.ValueInfoProto) -> onnx.TypeProto.Tensor:
+    """Give the type of a tensor, or of those in a sequence or an optional."""
+    kind = value.type
+    while (held := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        kind = getattr(kind, held).elem_type
+    return kind.tensor_type
+
+
 def emulated(
     copy: onnx.ModelProto, weights: protos.TensorReader, precision: Precision
 ) -> onnx.ModelProto:
@@ -127,12 +144,9 @@ def _retype_declarations(graph: Graph, precision: Precision) -> None:
     declared = list(graph.proto.value_info)
     if isinstance(graph.proto, onnx.GraphProto):
         declared += [*graph.proto.input, *graph.proto.output]
-    for value in declared:
-        kind = value.type
-        while (held := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
-            kind = getattr(kind, held).elem_type
-        if kind.tensor_type.elem_type in precision.widened:
-            kind.tensor_type.elem_type = precision.width
+    for kind in map(_tensor_type, declared):
+        if kind.elem_type in precision.widened:
+            kind.elem_type = precision.width
     for node in (node for node in graph.nodes if node.op != "BitCast"):
         for attribute in node.proto.attribute:
             if attribute.name in _TYPE_ATTRIBUTES and attribute.i in precision.widened:

@@ -30,6 +30,9 @@ class SessionSettings(NamedTuple):
     reuses_buffers: bool = True
     """Whether tensors whose lengths have the same names may share memory. Those lengths can differ,
     as in a decoder's dummy cache, and nodes that we have added would then fail."""
+    in_order: bool = False
+    """Whether the nodes run in the graph's order. Otherwise the CPU provider widens all the weights
+    of a float16 model before it uses any."""
     stored: tuple[str, ...] = ()
     """The inputs that stand for constants. A provider that compiles stores what they are fed."""
     scratch: str = ""

@@ -17,7 +17,7 @@ from onnx import helper
 from ..base import limits, protos
 from ..base.dtypes import FLOAT16
 from .context import Context
-from .emulate import Precision, emulated, widened_values, with_float32_ends
+from .emulate import Precision, emulated, has_narrow_types, widened_values, with_float32_ends
 from .memory import available_memory
 from .protocol import Feeds, ProfiledNode, SessionSettings, Unrunnable
 from .session import Session
@@ -61,6 +61,7 @@ class Runner:
     """How it is emulated. With None, it runs as it is."""
     optimise: bool = False
     traced: bool = False
+    in_order: bool = False
     slack: float = 1
     """Multiplies the time that it is given."""
     _session: Session | None = field(default=None, init=False)
@@ -150,6 +151,7 @@ class Runner:
             self.optimise,
             load_only=load_only,
             traced=self.traced,
+            in_order=self.in_order,
             reuses_buffers=not self.precision,
         )
         start = limits.LOAD_SECONDS + limits.LOAD_SECONDS_PER_NODE * model.nodes
@@ -164,7 +166,7 @@ class Runner:
     def _prepared(self) -> _Prepared:
         weights = self.context.weights
         copy = protos.clone(self.model)
-        if self.precision:
+        if self.precision and has_narrow_types(copy):
             copy = emulated(copy, weights, self.precision)
         with_float32_ends(copy, weights)
         add_stand_ins(copy)

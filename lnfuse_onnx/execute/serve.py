@@ -33,7 +33,6 @@ class Server:
 
     def __init__(self) -> None:
         self.models: dict[int, Loaded] = {}
-        self._large: set[int] = set()
         self.shared_feeds: dict[int, list[Feeds]] = {}
 
     def version(self) -> str:
@@ -41,8 +40,6 @@ class Server:
 
     def load(self, number: int, module: str, model: bytes, settings: SessionSettings) -> None:
         self.models[number] = import_module(module).load(model, settings)
-        if not settings.small:
-            self._large.add(number)
 
     def run_each(self, number: int, batch: list[Feeds]) -> list[list[Any] | Unrunnable]:
         results: list[list[Any] | Unrunnable] = []
@@ -72,12 +69,9 @@ class Server:
 
     def answer(self, released: list[int], name: str, arguments: tuple[Any, ...]) -> bytes:
         """Make a call, and give its pickled result and error, one of which is None."""
-        had_large = any(number in self._large for number in released)
         for number in released:
             self.models.pop(number, None)
             self.shared_feeds.pop(number, None)
-        if had_large:
-            _return_free_memory()
         try:
             return pickle.dumps((getattr(self, name)(*arguments), None), pickle.HIGHEST_PROTOCOL)
         except LnfuseError as error:  # the provider itself is missing
@@ -109,12 +103,6 @@ def _listen(requests: queue.SimpleQueue[Any]) -> None:
             requests.put(pickle.load(sys.stdin.buffer))
     finally:
         os._exit(1)
-
-
-def _return_free_memory() -> None:
-    """Have glibc hand back what a model has freed, or the next one's mapped weights add to it."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
 
 
 def end_with(parent: int) -> None:

@@ -25,6 +25,8 @@ from .protocol import GREETING, TooSlow, Unrunnable
 # takes our module path, and so finds the same lnfuse and the same runtimes as we would.
 _START = f"import sys; sys.path[:] = sys.argv[2:]; from {__package__}.serve import main; main()"
 _NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"}
+_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(2 << 20), "MALLOC_TRIM_THRESHOLD_": str(32 << 20)}
+"""Have glibc hand back the weights of an unloaded model. By itself it learns to keep them."""
 _TICK_SECONDS = 0.1
 
 
@@ -81,7 +83,7 @@ class Worker:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
-                env=os.environ | _NO_TELEMETRY,
+                env=_MALLOC | dict(os.environ) | _NO_TELEMETRY,
             )
         except OSError as error:
             started.set_exception(error)

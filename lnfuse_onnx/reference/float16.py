@@ -178,6 +178,7 @@ class Float16Reference:
             precision=ROUNDED if mode.is_emulated else None,
             optimise=mode.provider != "cpu",
             traced=PROVIDERS[mode.provider].shows_placement,
+            in_order=mode == Mode("cpu", is_replayed=False),
             slack=EMULATION_PATIENCE if mode.is_emulated else FLOAT16_DEVICE_PATIENCE,
         )
         found = []

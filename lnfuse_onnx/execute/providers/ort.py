@@ -40,6 +40,8 @@ def session_options(settings: SessionSettings) -> Any:
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if not settings.optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if settings.in_order:
+        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
     if settings.load_only:
         options.add_session_config_entry("session.disable_prepacking", "1")
     if settings.folder:

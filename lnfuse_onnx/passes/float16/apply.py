@@ -70,7 +70,7 @@ def _float16_models(rewrite: Rewrite, context: Context) -> Float16Models:
     options = context.options
     makers = DataLoader(rewrite.original, (), context).makers()
     kinds = input_kinds(next(maker.attempts(options.seed)) for maker in makers)
-    original = fused = Flows(_typed_copy(rewrite.source, context), kinds)
+    original = fused = Flows(rewrite.original, kinds)
     if rewrite.is_changed:
         fused = Flows(_typed_copy(rewrite.fused, context), kinds)
     reference = reference_for(original.model, fused, kinds, context)
