@@ -78,10 +78,11 @@ def _shapes(given: Any) -> dict[str, tuple[int, ...]]:
 
 def _parse_tolerances(texts: Sequence[str]) -> dict[str, float]:
     """The limit for each glob in texts such as `logits=0.05`. The glob of a bare number is ""."""
-    limits = {}
+    limits: dict[str, float] = {}
     for text in texts:
         glob, _, number = str(text).rpartition("=")
         try:
+            limits.pop(glob, None)  # the last that matches counts, so it must move to the end
             limits[glob] = float(number)
         except ValueError:
             raise LnfuseError(

@@ -72,8 +72,14 @@ def _float_error(got: Array, wanted: Array, is_probability: bool, floor: float) 
     with np.errstate(over="ignore"):
         errors = gaps / np.maximum(scales, np.finfo(np.float32).tiny)
     allowance = np.where(is_score, _WORST_ALLOWANCE_OF_SCORES, _WORST_ALLOWANCE)
-    bulk = np.quantile(errors if is_masked.all() else errors[~is_masked], _BULK, method="higher")
-    return float(max(bulk, (errors / allowance).max()))
+    bulk = _bulk(errors[~is_masked])
+    if is_masked.any():  # what looks like a mask may be boxes beside their scores
+        bulk = max(bulk, _bulk(gaps) / max(float(sizes.max()), floor))
+    return max(bulk, float((errors / allowance).max()))
+
+
+def _bulk(errors: Array) -> float:
+    return float(np.quantile(errors, _BULK, method="higher"))
 
 
 def _magnitudes(array: Array) -> Array:

@@ -6,6 +6,7 @@ come out of another.
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -122,11 +123,18 @@ class Dataflow:
 
         With `selects`, a value that they select for counts as reached too.
         """
-        return _spread(sources, self._from, "target", carries, selects)
+        roles = (Role.ELEMENTS, Role.SELECTION) if selects else (Role.ELEMENTS,)
+        return _spread(sources, self._from, "target", lambda e: e.role in roles and carries(e))
 
     def backwards(self, sinks: Iterable[Value], carries: Test) -> set[Value]:
         """Give the sinks, and every value whose elements reach them along edges that carry."""
-        return _spread(sinks, self._into, "source", carries, selects=False)
+        return _spread(
+            sinks, self._into, "source", lambda e: e.role is Role.ELEMENTS and carries(e)
+        )
+
+    def dependencies(self, value: Value) -> set[Value]:
+        """Give a value, and every value that has any effect on it, if only on its shape."""
+        return _spread([value], self._into, "source", lambda edge: True)
 
     def between(self, sources: Iterable[Value], carries: Test, is_sink: Test) -> set[Operation]:
         """Give the operations on the way from a source to a sink, with both ends."""
@@ -179,21 +187,23 @@ class Dataflow:
         given: list[Value],
     ) -> None:
         """Join a node's inputs and outputs to those that its subgraph takes and gives."""
-        states = 0
-        if node.op in ("If", "Loop"):  # the condition and the trip count
-            for source in inputs[:2]:
-                for target in outputs:
-                    self._link(Edge(source, target, Role.SELECTION))
-        if node.op == "Loop":
+        states, conditions = 0, []
+        if node.op == "If":
+            conditions = inputs
+        elif node.op == "Loop":
             self.trip_counts += taken[:1]
+            conditions = [*inputs[:2], *given[:1]]
             inputs, taken, given = inputs[2:], taken[2:], given[1:]
             states = len(taken)
         elif node.op == "Scan":
             inputs = inputs[len(inputs) - len(taken) :]  # in opset 8, the lengths come first
             states = len(taken) - node.attribute("num_scan_inputs")
+        for source, target in itertools.product(conditions, outputs):
+            self._link(Edge(source, target, Role.SELECTION))
         self._hand_over(inputs, taken)
         self._hand_over(given, outputs)
         self._hand_over(given[:states], taken)
+        self._hand_over(inputs[:states], outputs)  # after no trip at all
         self.states += zip(taken[:states], given, strict=False)
 
     def _hand_over(self, sources: Sequence[Value], targets: Sequence[Value]) -> None:
@@ -207,15 +217,14 @@ class Dataflow:
 
 
 def _spread(
-    start: Iterable[Value], edges: dict[Value, list[Edge]], end: str, carries: Test, selects: bool
+    start: Iterable[Value], edges: dict[Value, list[Edge]], end: str, carries: Test
 ) -> set[Value]:
     reached = set(start)
     pending = list(reached)
     while pending:
         for edge in edges.get(pending.pop(), ()):
-            may_carry = edge.role is Role.ELEMENTS or (selects and edge.role is Role.SELECTION)
             if (value := getattr(edge, end)) not in reached:
-                if edge.role is Role.HANDOVER or (may_carry and carries(edge)):
+                if edge.role is Role.HANDOVER or carries(edge):
                     reached.add(value)
                     pending.append(value)
     return reached

@@ -35,6 +35,8 @@ _CHANGES: dict[str, tuple[Kind, Callable[[Array], Array]]] = {
     "left padding": (Kind.MASK, _padded_on_the_left),
     "right padding": (Kind.MASK, lambda mask: _padded_on_the_left(mask)[..., ::-1].copy()),
 }
+_GAINS = ("louder", "quieter")
+"""These are for floats, as an image of integers fills its range already."""
 
 
 def stress_samples(sample: Feeds, kinds: Mapping[str, Kind]) -> Iterator[tuple[str, Feeds]]:
@@ -43,7 +45,7 @@ def stress_samples(sample: Feeds, kinds: Mapping[str, Kind]) -> Iterator[tuple[s
         changed = {}
         for name in (name for name in kinds if kinds[name] is kind and name in sample):
             array = sample[name]
-            if array.ndim and array.size and (kind is Kind.MASK or array.dtype.kind in "fV"):
+            if np.ndim(array) and array.size and (array.dtype.kind in "fV" or stress not in _GAINS):
                 with np.errstate(over="ignore"):
                     changed[name] = change(array).astype(array.dtype)
         if changed:

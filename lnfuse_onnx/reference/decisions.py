@@ -32,11 +32,8 @@ class Decision(NamedTuple):
     result: str
     operand: str
     """The floats that it decides by. A random draw has none, and repeats its result here."""
-
-    @classmethod
-    def of(cls, node: Node, operand: str = "") -> Decision:
-        """A TopK's values are sorted, and so compare whatever its indices are."""
-        return cls(node, node.outputs[-1], operand or node.outputs[-1])
+    outputs: Sequence[str]
+    """Those of the model that depend on it."""
 
     @property
     def fed(self) -> str:

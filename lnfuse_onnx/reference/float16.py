@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -139,7 +140,8 @@ class Float16Reference:
     @cached_property
     def stress_samples(self) -> list[Sample]:
         """Those on which the original stays finite. They are made from the largest sample."""
-        usable = (each for each in self.real_samples("running it") if has_finite(each.expected))
+        real = self.real_samples("running it")
+        usable = (each for each in real if has_finite(each.expected) or not numbers(each.expected))
         base = max(usable, key=_elements, default=None)
         if base is None:
             raise LnfuseError(
@@ -191,7 +193,8 @@ class Float16Reference:
     def errors(self, sample: Sample, result: Result, mode: Mode) -> Errors:
         """Measure each output, and each decision that was replayed."""
         allowance = 1 if mode.is_emulated else tolerances.DEVICE_ALLOWANCE
-        place = described(sample.inputs)
+        fed = {decision.fed for decision in self.decisions}
+        place = described({n: value for n, value in sample.inputs.items() if n not in fed})
         if sample.stress:
             allowance, place = allowance * tolerances.STRESS_ALLOWANCE, f"stress ({sample.stress})"
         limit = allowance * self.limit
@@ -202,7 +205,7 @@ class Float16Reference:
         each = list(self._of_outputs(sample, outputs, allowance, is_comparable))
         changed = 0
         if recorded and not sample.stress:  # on silence, every decision is a tie
-            for count, error in self._of_decisions(recorded, sample.recorded, limit):
+            for count, error in self._of_decisions(recorded, sample.recorded, allowance):
                 changed += count
                 each.append(error)
         guide = max(error.score for error in each)
@@ -227,18 +230,19 @@ class Float16Reference:
                 yield Error(name, 0, limit)
 
     def _of_decisions(
-        self, got: list[Any], wanted: list[Any], limit: float
+        self, got: list[Any], wanted: list[Any], allowance: float
     ) -> Iterator[tuple[int, Error]]:
         """Give the changes and the error of each decision.
 
-        The error is the share that changes. A single change is a tie if the operand is right.
+        The error is the share that changes. A few changes are ties only if the operand is right.
         """
         for index, decision in enumerate(self.decisions):
             own, operand = 2 * index, 2 * index + 1
             changed, total = decision.changes(got[own], wanted[own])
             error = changed / total if changed > 1 else 0
-            if changed == 1 or decision.node.op in RANKINGS:
+            if changed or decision.node.op in RANKINGS:
                 error = max(error, float16_error(got[operand], wanted[operand], True))
+            limit = allowance * min(map(self._limit_of, decision.outputs))
             yield changed, Error(decision.node.label, error, limit, "decision")
 
     def _compared(self, expected: list[Any], outputs: list[Any]) -> float:
@@ -246,7 +250,7 @@ class Float16Reference:
         assert self.options.compare
         wanted, got = (dict(zip(self._names, each, strict=True)) for each in (expected, outputs))
         try:
-            error = self.options.compare(wanted, got)
+            error = self.options.compare(deepcopy(wanted), got)
         except Exception as cause:
             raise CallbackError(cause) from None
         try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,7 @@ import onnx
 from ...base.dtypes import FLOAT16
 from ...base.errors import LnfuseError
 from ...base.globs import matches
-from ...base.protos import clone
+from ...base.protos import clone, function_key
 from ...execute.context import Context
 from ...execute.protocol import Unrunnable
 from ...graph.graph import Node, Tensor
@@ -103,6 +103,7 @@ def _float16_models(rewrite: Rewrite, context: Context) -> Float16Models:
         after, kept = search.model, summary.all_kept(search.plan)
         share = summary.share_in_float16(after)
         warnings = list(summary.search_warnings(search, plan, share))
+        warnings += summary.default_warnings(fused.model)
         warnings += summary.branch_warnings(search.plan)
         record |= {
             "converted": len(search.plan.new_types),
@@ -149,17 +150,25 @@ def _demanded(model: Model, rewrite: Rewrite, context: Context) -> dict[Node, Re
     in_norms = [node for site in left for node in site.before]
     in_norms += [node for site in rewrite.sites if site.rule == "expand" for node in site.after]
     outputs = {Tensor(node.graph.key, node.outputs[0]) for node in in_norms}
-    demanded = {}
+    demanded: dict[Node, Reason] = {}
     for node in (node for graph in model.graphs for node in graph.nodes):
         names = (node.label, node.proto.op_type)
         rewrite.node_names.update(names)
         if any(matches(name, glob) for glob in context.options.keep_float32 for name in names):
-            demanded[node] = Reason.USER
+            demanded |= dict.fromkeys(_with_inner_nodes(node, model), Reason.USER)
         elif Tensor(node.graph.key, node.outputs[0]) in outputs:
-            demanded[node] = Reason.DECOMPOSED_NORM
+            demanded.setdefault(node, Reason.DECOMPOSED_NORM)
         elif not rewrite.target.takes_float16(use_of(node)):
-            demanded[node] = Reason.TARGET
+            demanded.setdefault(node, Reason.TARGET)
     return demanded
+
+
+def _with_inner_nodes(node: Node, model: Model) -> Iterator[Node]:
+    """Give a node, and all those of its subgraphs or of the function that it calls."""
+    yield node
+    bodies = [model.bodies[function_key(node.function)]] if node.function else node.bodies.values()
+    for inner in (inner for body in bodies for inner in body.nodes):
+        yield from _with_inner_nodes(inner, model)
 
 
 def _plainly_converted(

@@ -49,9 +49,9 @@ def exact_numbers(flows: Flows, ranges: Ranges) -> set[Operation]:
 
     found = flows.between([*counts, *tables], carries, goes_by_differences)
     found |= flows.between([*flows.fed, *flags], carries, _needs_every_digit)
-    found |= flows.between(counts - flows.data, moves, lambda edge: edge.role is Role.OUTPUT)
     # A count may outgrow float16 itself, so the node at which it meets data stays too.
     alone = [value for value in counts - flows.data if value.is_float]
+    found |= flows.between(alone, moves, lambda edge: edge.role is Role.OUTPUT)
     found |= flows.between(alone, lambda edge: False, lambda edge: edge.role is Role.ELEMENTS)
     return found - flows.heavy
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ...base.dtypes import FLOAT, FLOAT16, FLOATS
+from ...base.dtypes import BFLOAT16, FLOAT, FLOAT16, FLOATS
 from ...base.limits import LARGEST_FLOAT16
 from ...graph import ops
 from ...graph.dataflow import Operation, Role
@@ -121,6 +121,8 @@ def make_plan(
     """
     nodes = [node for graph in flows.model.graphs if graph.is_editable for node in graph.nodes]
     types = {node: dtype for node in nodes if (dtype := own_type(node))}
+    if is_float16:  # such a Cast serves an output or an operator that must be bfloat16
+        types = {n: dtype for n, dtype in types.items() if (n.op, dtype) != ("Cast", BFLOAT16)}
     reasons: dict[Node, Reason] = {}
     for node, reason in [*demanded.items(), *_risks(flows, ranges, types)]:
         reasons.setdefault(node, reason)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from functools import cache
 
 from ...execute.context import Context
 from ...graph import ops
@@ -35,20 +36,26 @@ def reference_for(
 
 
 def _decisions(flows: Flows) -> Iterator[Decision]:
-    """Give the main graph's random draws, and the decisions that it takes on data."""
+    """Give the main graph's random draws and its decisions on data, if an output needs them."""
+    dependencies = cache(flows.dependencies)
     for operation in flows.operations:
         node = operation.node
         if node.graph is not flows.model.main or not all(v.fact.dtype for v in operation.outputs):
             continue
         data = [v for v in operation.inputs.values() if v.is_float and v in flows.data]
-        if _decides(operation) and data and len(operation.outputs) == len(node.outputs):
-            yield Decision.of(node, data[-1 if node.op == "NonMaxSuppression" else 0].name)
+        if data and _decides(operation):
+            operand = data[-1 if node.op == "NonMaxSuppression" else 0]
         elif node.op in ops.RANDOM:
-            yield Decision.of(node)
+            operand = operation.outputs[-1]
+        else:
+            continue
+        result = operation.outputs[-1]  # a TopK's values are sorted, and compare without help
+        if outputs := [value.name for value in flows.outputs if result in dependencies(value)]:
+            yield Decision(node, result.name, operand.name, outputs)
 
 
 def _decides(operation: Operation) -> bool:
-    if operation.node.op == "Cast":
+    if operation.node.op in ops.CASTS:
         return not operation.outputs[0].is_float
     return operation.node.op in decisions.OPERATORS
 

@@ -29,12 +29,12 @@ _MOST_NAMED = 3
 
 def all_kept(plan: Plan) -> dict[Node, Reason]:
     """Give every node that computes in float32, in the graph's order, with its reason."""
-    kept = {}
+    kept, called = {}, {operation.node for operation in plan.flows.operations}
     for node in _computing(plan.flows.model):
         types = [node.graph.fact(name).dtype for name in (*node.inputs, *node.outputs) if name]
         if node in plan.kept:
             kept[node] = plan.kept[node]
-        elif node in plan.types or node.bodies or node.function or node.op in ops.MEASUREMENTS:
+        elif node in plan.types or node not in called or node.op in ops.MEASUREMENTS:
             continue
         elif _is_untyped(node):
             kept[node] = Reason.UNKNOWN_TYPE
@@ -100,6 +100,18 @@ def untyped_warnings(kept: Mapping[Node, Reason]) -> Iterator[str]:
             f"the type that {nodes[0]} gives is unknown ({len(nodes):,} such in all), so --float16 "
             "has no peak for it and does not convert it, and the verdict may miss an overflow "
             "there. Declare the types in value_info"
+        )
+
+
+def default_warnings(model: Model) -> Iterator[str]:
+    """Warn of the weights that keep their type because a caller may feed others in their place."""
+    main = model.main
+    stored = (tensor for tensor in model.proto.graph.initializer if tensor.data_type == FLOAT)
+    if names := [t.name for t in stored if len(t.dims) > 1 and t.name not in main.initializers]:
+        yield (
+            f"the weight '{names[0]}' stays float32 ({len(names):,} such in all), as it is also an "
+            "input of the model. Export with keep_initializers_as_inputs=False, or take it out of "
+            "the graph's inputs"
         )
 
 
