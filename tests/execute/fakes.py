@@ -1,7 +1,8 @@
 """A provider for the worker that misbehaves on request: onnxruntime's CPU provider underneath.
 
 `LNFUSE_FAKE` names a file that holds "WHAT WHEN OPERATOR": what to do, on "load" or on "run", to a
-model that has that operator. The operator `float16` stands for any, in a model with float16 weights.
+model that has that operator. The operator `float16` stands for any, in a model with float16 weights,
+and `float16:Tanh` for a Tanh that computes in float16.
 The file may hold several such lines, of which the first that applies to a model counts.
 """
 
@@ -39,6 +40,13 @@ def is_float16(model):
     return any(halves & set(node.input) for node in graph.node if node.op_type != "Cast")
 
 
+def in_float16(model, operator):
+    """Give the operator once for each of its nodes that reads float16."""
+    graph = onnx.shape_inference.infer_shapes(model).graph
+    halves = {value.name for value in graph.value_info if value.type.tensor_type.elem_type == 10}
+    return [operator for node in graph.node if node.op_type == operator and node.input[0] in halves]
+
+
 class Fake:
     def __init__(self, model, settings):
         self.what = self.when = None
@@ -47,6 +55,8 @@ class Fake:
             if operators == ["float16"]:
                 operators = [node.op_type for node in onnx.load_from_string(model).graph.node]
                 operators *= is_float16(model)
+            elif operators and operators[0].startswith("float16:"):
+                operators = in_float16(model, operators[0].removeprefix("float16:"))
             applies = any(operator.encode() in model for operator in operators)
             if applies and (when != "optimise" or settings.optimise):
                 self.what, self.when = what, when

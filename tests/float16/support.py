@@ -1,0 +1,54 @@
+"""What the float16 tests share: a small layer with a tail, and its conversion."""
+
+import numpy as np
+import onnx
+from onnx import TensorProto
+
+import lnfuse_onnx
+from tests.support import model, weights
+
+X = np.random.default_rng(0).standard_normal((4, 8)).astype(np.float32)
+W = (weights(8, 8) - 1).astype(np.float32)
+
+
+def layer(tail, inputs="", outputs="float[N,8] y", functions=(), opset=18, imports="", **constants):
+    """Make a model that starts with `h = MatMul (x, w)`. `inputs` are those beside x."""
+    header = f'<domain: "local", opset_import: ["": {opset}, "local": 1]>'
+    return model(
+        "h = MatMul (x, w)\n" + tail.replace(";", "\n"),
+        ", ".join(filter(None, ["float[N,8] x", inputs])),
+        outputs,
+        opset=opset,
+        imports=imports + ', "local": 1' * bool(functions),
+        functions="\n".join(header + each.replace(";", "\n") for each in functions),
+        **{"w": W} | constants,
+    )
+
+
+def convert(before, inputs=({"x": X},), **options):
+    """Convert, and require a valid model with the same inputs and outputs."""
+    result = lnfuse_onnx.fuse(before, float16="convert", inputs=list(inputs), **options)
+    graph = result.model.graph
+    assert (graph.input, graph.output) == (before.graph.input, before.graph.output)
+    onnx.checker.check_model(result.model, full_check=True)
+    return result
+
+
+def check(before, inputs=({"x": X},), **options):
+    """Give the report of a check, whatever its verdict."""
+    try:
+        return lnfuse_onnx.fuse(before, float16="check", inputs=list(inputs), **options).report
+    except lnfuse_onnx.VerificationError as error:
+        return error.report
+
+
+def kept(report):
+    """Give the names of the nodes that stay, as one text for each reason."""
+    found = {}
+    for entry in report["float16"]["kept"]:
+        found.setdefault(entry["reason"], []).append(entry["node"])
+    return {reason: " ".join(names) for reason, names in found.items()}
+
+
+def float16_weights(made):
+    return {each.name for each in made.graph.initializer if each.data_type == TensorProto.FLOAT16}
