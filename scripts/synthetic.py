@@ -1,5 +1,6 @@
 """Seeded models of any size, for the examples and the benchmark."""
 
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -8,10 +9,16 @@ from onnx import helper, numpy_helper
 
 
 class Net:
-    """A chain of layers. With `data`, large weights go to that file as they are made."""
+    """A chain of layers. With `data`, large weights go to that file as they are made.
 
-    def __init__(self, dtype: type = np.float32, data: Path | None = None) -> None:
+    With `shares_numbers`, equal numbers are one constant, such as the epsilon of all the norms.
+    """
+
+    def __init__(
+        self, dtype: type = np.float32, data: Path | None = None, shares_numbers: bool = False
+    ) -> None:
         self.dtype, self.data = dtype, data
+        self.number = cache(self.const) if shares_numbers else self.const
         self.nodes: list[onnx.NodeProto] = []
         self.tensors: list[onnx.TensorProto] = []
         self.rng = np.random.default_rng(0)
@@ -45,11 +52,11 @@ class Net:
 
     def norm(self, x: str, shape: list[int], axes: list[int], form: str = "torch") -> str:
         """The forms are torch, tensorflow, rms, and std, which adds epsilon after the root."""
-        scale, eps = self.const(self.rng.uniform(0.5, 1.5, shape)), self.const(1e-5)
+        scale, eps = self.const(self.rng.uniform(0.5, 1.5, shape)), self.number(1e-5)
         mean = "" if form == "rms" else self.op("ReduceMean", x, axes=axes, keepdims=1)
         d = self.op("Sub", x, mean) if mean else x
         square = (
-            self.op("Mul", d, d) if form == "tensorflow" else self.op("Pow", d, self.const(2.0))
+            self.op("Mul", d, d) if form == "tensorflow" else self.op("Pow", d, self.number(2.0))
         )
         variance = self.op("ReduceMean", square, axes=axes, keepdims=1)
         if form == "std":
@@ -117,8 +124,8 @@ def encoder(layers: int, width: int, form: str = "torch", **options: object) -> 
 
 
 def stack(norms: int, width: int, data: Path | None = None) -> onnx.ModelProto:
-    """A MatMul and a norm, again and again: ten nodes for each norm."""
-    net, x = Net(data=data), "x"
+    """A MatMul and a norm, again and again: ten nodes for each norm, and one epsilon for all."""
+    net, x = Net(data=data, shares_numbers=True), "x"
     for index in range(norms):
         net.scope = f"/layer.{index}"
         x = net.norm(net.dense(x, width, width), [width], [-1])
