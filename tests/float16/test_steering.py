@@ -121,7 +121,7 @@ def test_a_bad_limit(text, command, out):
     result = command("--float16-tolerance", text)
     assert (result.exit_code, out.exists()) == (2, False)
     assert "--float16-tolerance" in result.stderr
-    with pytest.raises(LnfuseError, match="float16[_-]tolerance"):
+    with pytest.raises(LnfuseError, match=r"float16[_-]tolerance"):
         convert(two_outputs(), float16_tolerance=text)
 
 
