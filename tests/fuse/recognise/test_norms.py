@@ -296,3 +296,32 @@ def test_lengths_of_tensors_with_one_name_in_two_scopes_differ():
         last=[-1],
     )
     assert refusal(before, opset=23)["code"] == "count-not-proven"
+
+
+@pytest.mark.parametrize(
+    "affine",
+    [
+        "t = Mul (n, g)  u = Add (n, t)  y = Add (u, b)",
+        "t = Mul (n, g)  u = Add (t, b)  y = Add (u, n)",
+        "t = Mul (n, g)  u = Sub (b, n)  y = Sub (u, t)",
+        "t = Mul (n, g)  u = Div (n, two)  w = Add (t, u)  y = Sum (w, n)",
+        "t = Mul (n, g)  u = Add (t, b)  y = Add (u, u)",
+    ],
+)
+def test_an_affine_may_read_the_normalised_value_twice(affine):
+    fused(model(CORE + affine), "LayerNormalization")
+
+
+@pytest.mark.parametrize(
+    "affine, more, left",
+    [
+        ("t = Mul (n, g)  y = Mul (n, t)", "", "Mul Mul"),
+        ("t = Relu (n)  y = Add (n, t)", "", "Relu Add"),
+        ("t = Mul (n, g)  y = Add (n, t)", ", float[2,5,8] t", "Mul Add"),
+        ("t = Mul (n, g)  y = Add (n, t)", ", float[2,5,8] n", "Mul Add"),
+        ("k = Constant <value_float = 1.01> ()  t = Mul (n, k)  y = Sub (n, t)", "", "Mul Sub"),
+    ],
+)
+def test_two_reads_stay_if_they_are_no_affine_are_needed_or_cancel(affine, more, left):
+    after = lnfuse_onnx.fuse(model(CORE + affine, outputs="float[2,5,8] y" + more)).model
+    assert [op for op in ops(after) if op != "Constant"] == ["LayerNormalization", *left.split()]

@@ -13,7 +13,7 @@ from ....match.pattern import op
 from .norm import Norm
 from .operand import ONE, ZERO, Operand, combine, joint_shape
 from .reading import read_operand
-from .step import OUTPUT, Step
+from .step import Step
 
 
 def _scaled(norm: Norm, match: Match) -> Norm | None:
@@ -53,12 +53,22 @@ def _subtracted_from(norm: Norm, match: Match) -> Norm | None:
 
 
 AFTER = (
-    Step(op("Mul", OUTPUT, "operand"), _scaled),
-    Step(op(["Add", "Sum", "Sub"], OUTPUT, "operand"), _shifted),
-    Step(op("Div", OUTPUT, "operand"), _scaled),
-    Step(op("Sub", "operand", OUTPUT), _subtracted_from),
-    Step(op("Neg", OUTPUT), _negated),
+    Step(op("Mul", "value", "operand"), _scaled),
+    Step(op(["Add", "Sum", "Sub"], "value", "operand"), _shifted),
+    Step(op("Div", "value", "operand"), _scaled),
+    Step(op("Sub", "operand", "value"), _subtracted_from),
+    Step(op("Neg", "value"), _negated),
 )
+
+
+def summed(operator: str, left: Norm, right: Norm) -> Norm | None:
+    """Fold an Add or a Sub of two affines of one norm: n · a + n · b = n · (a + b)."""
+    scale = combine(operator, left.scale, right.scale)
+    bias = combine(operator, left.bias, right.bias)
+    grown = _with_affine(replace(left, lengths={**left.lengths, **right.lengths}), scale, bias, ONE)
+    if grown is None or (_magnitude(left) > precision.SWAMPING * _magnitude(grown)).any():
+        return None  # the two nearly cancel, and folding would drop their rounding
+    return grown
 
 
 def _with_addend(norm: Norm, operator: str, name: str) -> Norm | None:

@@ -5,15 +5,16 @@ Every extent is offered. A rule picks the one that leaves the fewest nodes.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ....base.dtypes import FLOATS
 from ....graph.errors import Unreadable
+from ....graph.graph import Node
 from ....match.matcher import Matcher
 from . import affine, casts, rearranging
 from .norm import Norm
-from .step import SOURCE
+from .step import SOURCE, Step
 
 _STEPS_BEFORE = (*casts.BEFORE, *rearranging.BEFORE)
 _STEPS_AFTER = (*affine.AFTER, *casts.AFTER, *rearranging.AFTER)
@@ -58,16 +59,51 @@ def _grow_backward(norm: Norm) -> Norm | None:
 
 
 def _grow_forward(norm: Norm) -> Norm | None:
-    """The norm with the one consumer of its output absorbed."""
-    for step in _STEPS_AFTER:
-        match = Matcher(step.pattern).consuming(norm.graph, norm.output)
-        if match is None:
-            continue
-        [node] = match.nodes
-        output = node.outputs[0]
-        reads_it_twice = node.inputs.count(norm.output) > 1  # y · y is no affine of y
-        if reads_it_twice or norm.graph.fact(output).dtype not in FLOATS:
-            return None
-        if grown := step.absorb(norm, match):
-            return replace(grown, output=output, absorbed=norm.absorbed + step.counts)
+    """The norm with the one consumer of its output absorbed, or else all of them."""
+    node = norm.graph.sole_consumer(norm.output)
+    if node is None or node.inputs.count(norm.output) > 1:
+        return _grow_to_sum(norm)
+    return _absorb(norm, node, _STEPS_AFTER)
+
+
+def _absorb(norm: Norm, node: Node, steps: Sequence[Step]) -> Norm | None:
+    """The norm with a node absorbed that reads its output once."""
+    for step in steps:
+        if match := next(Matcher(step.pattern).at(node, value=norm.output), None):
+            output = node.outputs[0]
+            if norm.graph.fact(output).dtype not in FLOATS:
+                return None
+            if grown := step.absorb(norm, match):
+                return replace(grown, output=output, absorbed=norm.absorbed + step.counts)
     return None
+
+
+def _grow_to_sum(norm: Norm) -> Norm | None:
+    """The norm up to where all that reads its output is added up again, as in n + n · g."""
+    graph, reached = norm.graph, {norm.output: norm}
+    pending = dict.fromkeys(graph.consumers(norm.output))
+    while len(reached) < _MOST_EXTENTS:
+        for node in pending:
+            if node.graph is graph and not node.is_new and (grown := _affine_of(node, reached)):
+                break
+        else:
+            return None
+        del pending[node]
+        if not pending:
+            if any(map(graph.is_output, reached)):
+                return None
+            return replace(grown, absorbed=norm.absorbed + len(reached))
+        reached[grown.output] = grown
+        pending |= dict.fromkeys(graph.consumers(grown.output))
+    return None
+
+
+def _affine_of(node: Node, reached: dict[str, Norm]) -> Norm | None:
+    """The norm that ends in a node, if that is affine in the outputs of `reached` and constants."""
+    norms = [reached[name] for name in node.inputs if name in reached]
+    if len(norms) == len(node.inputs) == 2 and node.op in ("Add", "Sum", "Sub"):
+        grown = affine.summed("Sub" if node.op == "Sub" else "Add", *norms)
+        return grown and replace(grown, output=node.outputs[0])
+    grown = _absorb(norms[0], node, affine.AFTER) if len(norms) == 1 else None
+    # An operand that is known only at run time may itself come from the norm.
+    return None if not grown or grown.scale.array is None or grown.bias.array is None else grown
