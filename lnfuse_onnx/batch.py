@@ -104,6 +104,7 @@ class Batch:
         if len(self._globs) == len(records):  # or a glob may be meant for one that was not read
             warnings += idle_globs(self._globs)
         warnings += likely_mismatches(self._ends)
+        warnings += self.configuration.near_misses
         if self.configuration.path:
             warnings += self.configuration.unmatched_overrides(list(self._model_options))
             for entry in (report, *records):

@@ -212,3 +212,53 @@ def test_the_manuals_file_accepts_a_known_site():
     shutil.copy(ROOT / "models" / "mixed.onnx", "mixed.onnx")
     result = run("mixed.onnx", "--verify", "none")
     assert result.exit_code == 0 and "(1 accepted)" in result.stdout
+
+
+@pytest.mark.parametrize(
+    "key, value",
+    [
+        ("float16", '"check"'),
+        ("opset", "18"),
+        ("tolerance", "0.1"),
+        ("exclude", '"*"'),
+        ("shape", '"x=2x5x8"'),
+        ("float16-tolerance", "0.1"),
+    ],
+)
+def test_false_in_an_override_turns_an_option_off(key, value):
+    write(f'{key} = {value}\n[overrides."b.onnx"]\n{key} = false')
+    name = key.replace("-", "_")
+    assert read_settings(model="export/a.onnx")[name]
+    assert not read_settings(model="export/b.onnx")[name]
+
+
+def test_the_command_line_turns_off_what_the_file_turns_on():
+    write('float16 = "convert"\nkeep-float32 = "Add"\nopset = 18\nexclude = "*"\nreport = "r.md"')
+    result = run("export/a.onnx", "--no-float16", "--no-opset", "--no-exclude", "--no-report")
+    assert result.exit_code == 0 and "warning" not in result.output
+    assert not Path("r.md").exists()
+    assert opsets("export", "--no-float16", "--no-opset")[1] == [13, 13]
+    assert "both given" in run("export", "--opset", "18", "--no-opset").stderr
+
+
+@pytest.mark.parametrize(
+    "line, remedy", [('float16 = "off"', "write false"), ("verify = false", "model, none")]
+)
+def test_a_wrong_way_to_turn_off_is_told_the_right_one(line, remedy):
+    write(line)
+    result = run("export")
+    assert result.exit_code == 2 and remedy in result.stderr
+
+
+@pytest.mark.parametrize(
+    "table", ["tool.lnfuze", "tool.LNFuse", "tool.lnfuse-onnx", "tools.lnfuse", "lnfuse"]
+)
+def test_a_near_miss_of_the_table_gets_a_warning(table):
+    write(f"[tool.ruff]\n[tool.langfuse]\n[{table}]\nopset = 18", "pyproject.toml")
+    said = f"pyproject.toml: [{table}] is ignored. Did you mean [tool.lnfuse]?"
+    result = run("export", "--verify", "none", "--quiet")
+    assert result.exit_code == 0 and result.stderr.count("ignored") == 1 and said in result.stderr
+    result = run("export", "--config", "pyproject.toml")
+    assert result.exit_code == 2 and said in result.stderr
+    with pytest.warns(UserWarning, match="Did you mean"):
+        assert read_settings() == {}

@@ -50,6 +50,11 @@ class Option(NamedTuple):
         """Its name in a settings file, and its flag without the dashes."""
         return self.name.replace("_", "-")
 
+    @property
+    def can_be_off(self) -> bool:
+        """Whether it is off by default, so that `false` and its --no- flag can put that back."""
+        return self.default is False or self.default in (None, (), {})
+
     def validated(self, value: Any) -> Any:
         """The attribute's value for a keyword's. The caller adds the option's name to an error."""
         if self.convert:

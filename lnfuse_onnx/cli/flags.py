@@ -12,11 +12,12 @@ from ..options import FLAGS
 
 
 def parameters() -> Iterator[click.Option]:
-    """A flag for each option. A switch has a hidden --no- form too, to undo a settings file."""
+    """A flag for each option. A hidden --no- form turns off what a settings file turns on."""
     for key, option in FLAGS.items():
+        if option.can_be_off:
+            yield click.Option([f"--no-{key}"], is_flag=True, hidden=True)
         if option.type is bool:
             yield click.Option([f"--{key}"], is_flag=True, help=option.help)
-            yield click.Option([f"--no-{key}"], is_flag=True, hidden=True)
             continue
         kind = option.type if option.type in (int, float) else str
         yield click.Option(
@@ -38,10 +39,10 @@ def given(params: dict[str, Any]) -> dict[str, Any]:
             with naming(f"--{key}"):
                 keywords[option.name] = option.parse(value) if option.parse else value
                 option.validated(keywords[option.name])
-        if option.type is bool and params[f"no_{option.name}"]:
+        if option.can_be_off and params[f"no_{option.name}"]:
             if option.name in keywords:
                 raise click.UsageError(f"--{key} and --no-{key} are both given. Choose one")
-            keywords[option.name] = False
+            keywords[option.name] = option.default
     return keywords
 
 

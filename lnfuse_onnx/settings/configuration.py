@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
@@ -18,6 +19,7 @@ from .file import Table
 
 _NO_MODEL_RUNS = {"verify": "none", "float16": None, "bench": False}
 """The options that can have a model run, each with the value that does not."""
+_FLOAT16_ONLY = {"keep_float32", "float16_tolerance", "float16_io"}
 
 
 @dataclass
@@ -30,15 +32,18 @@ class Configuration:
     overrides: dict[str, Table] = field(default_factory=dict)
     """By glob, in the file's order."""
     command_line: Table = field(default_factory=dict)
+    near_misses: list[str] = field(default_factory=list)
+    """A warning for each table that was passed over for its misspelt name."""
 
     @classmethod
     def load(cls, named: str | os.PathLike[str] | None) -> Configuration:
         """Read and check the named file, or else the nearest one."""
-        path, table = file.read(named)
+        path, table, near_misses = file.read(named)
         if path is None:
-            return cls()
+            return cls(near_misses=near_misses)
         overrides = _overrides(table.pop("overrides", {}), path)
-        return cls(path, keys.keywords(table, str(path), path.parent), overrides)
+        shared = keys.keywords(table, str(path), path.parent)
+        return cls(path, shared, overrides, near_misses=near_misses)
 
     def take_command_line(self, given: Table) -> None:
         """Add the top layer. `--check` turns off the file's reports, and what would run a model."""
@@ -60,6 +65,9 @@ class Configuration:
         options: Table = {}
         for layer in (self.shared, *(self.overrides[glob] for glob in globs), self.command_line):
             options = _without_contradictions(options, layer) | layer
+        if "float16" in options and not options["float16"]:  # it has been turned off
+            for name in _FLOAT16_ONLY - self.command_line.keys():
+                options.pop(name, None)
         return {name: value for name, value in options.items() if not OPTIONS[name].per_run}
 
     @contextlib.contextmanager
@@ -112,6 +120,8 @@ def read_settings(
     overrides that match it apply.
     """
     configuration = Configuration.load(path)
+    for message in configuration.near_misses:
+        warnings.warn(message, stacklevel=2)
     if model is not None and configuration.overrides and Path(model).is_dir():
         raise LnfuseError(
             f"{model} is a folder, and {configuration.path} has overrides, which give each model "

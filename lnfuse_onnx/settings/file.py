@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import difflib
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +18,22 @@ else:
 
 Table = dict[str, Any]
 _OWN, _SHARED = "lnfuse.toml", "pyproject.toml"
+_NEAR = 0.8
+"""The similarity of a name of six letters to itself with one of them wrong, rounded down."""
 
 
-def read(named: str | os.PathLike[str] | None) -> tuple[Path | None, Table]:
-    """The named file, or else the nearest from the current folder upwards, and its settings."""
+def read(named: str | os.PathLike[str] | None) -> tuple[Path | None, Table, list[str]]:
+    """The named file or else the nearest one upwards, its settings, and warnings from the way."""
+    warnings: list[str] = []
     for path in _candidates() if named is None else [Path(named)]:
-        if (table := _table(path)) is not None:
-            return path, table
+        document = _document(path)
+        warnings += _near_misses(path, document)
+        if (table := _table(path, document)) is not None:
+            return path, table, warnings
     if named is not None:
-        raise LnfuseError(f"{named} has no [tool.lnfuse] table. Add one, or name another file")
-    return None, {}
+        missing = f"{named} has no [tool.lnfuse] table. Add one, or name another file"
+        raise LnfuseError(warnings[0] if warnings else missing)
+    return None, {}, warnings
 
 
 def _candidates() -> list[Path]:
@@ -38,9 +46,25 @@ def _candidates() -> list[Path]:
     return [Path(os.path.relpath(path)) for path in paths if os.path.lexists(path)]
 
 
-def _table(path: Path) -> Table | None:
+def _near_misses(path: Path, document: Table) -> Iterator[str]:
+    """Warn of each table that is not [tool.lnfuse], but seems to be meant for it."""
+    for key, inner in document.items():
+        names = [key] if _resembles(key, "lnfuse") else []
+        if _resembles(key, "tool") and isinstance(inner, dict):
+            names = [f"{key}.{name}" for name in inner if _resembles(name, "lnfuse")]
+        for name in names:
+            if name != "tool.lnfuse":
+                yield f"{path}: [{name}] is ignored. Did you mean [tool.lnfuse]?"
+
+
+def _resembles(word: str, right: str) -> bool:
+    word = word.lower()
+    is_near = difflib.SequenceMatcher(None, word, right).ratio() >= _NEAR
+    return right in word or (is_near and len(word) <= len(right) + 1)  # langfuse is another tool
+
+
+def _table(path: Path, document: Table) -> Table | None:
     """The settings in a file, or None for a pyproject.toml that has no [tool.lnfuse]."""
-    document = _document(path)
     tools = document.get("tool")
     table = tools.get("lnfuse") if isinstance(tools, dict) else None
     if table is None:

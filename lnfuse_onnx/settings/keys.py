@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,10 @@ def _advice(key: str, value: Any) -> str:
 
 
 def _keyword(option: Option, value: Any, folder: Path) -> Any:
+    if value is False and option.can_be_off:
+        return copy.copy(option.default)
+    if value in ("none", "off", "no", "false") and option.default is None:
+        raise LnfuseError(f"{value!r}. To turn it off, write false, without quotes")
     if not option.repeatable:
         return _item(option, value, folder)
     if option.parse and isinstance(value, dict):
