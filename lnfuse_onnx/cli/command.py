@@ -14,7 +14,7 @@ from typing import Any
 import click
 
 from .. import __version__
-from ..base import signals
+from ..base import address_space, signals
 from ..base.errors import LnfuseError
 from ..options import FLAGS, Options
 from ..report import record
@@ -72,7 +72,7 @@ def main(paths: tuple[str, ...], config: tuple[str, ...], no_config: bool, **par
       lnfuse --check --strict a.onnx b.onnx        exit 1 if any norm is decomposed
 
     IN and OUT are models or folders. Without OUT, lnfuse only reports.
-    A switch that the settings file turns on is turned off with --no-, as in --no-strict.
+    What the settings file turns on is turned off with --no-, as in --no-strict or --no-float16.
     """
     try:
         configuration = _configuration(config, no_config, flags.given(params))
@@ -126,7 +126,6 @@ def _run(
     stop: signals.StopHandler,
 ) -> tuple[int, Report | None, list[str]]:
     """Run the batch, and give its exit status, its report and its errors."""
-    from ..execute import worker
 
     def announce(report: Report) -> None:
         progress("")
@@ -135,8 +134,11 @@ def _run(
 
     try:
         with _working():
-            worker.current()  # it starts while we import onnx
-            from ..batch import Batch
+            with address_space.importing():
+                from ..execute import worker
+
+                worker.current()  # it starts while we import onnx
+                from ..batch import Batch
 
             options = Options(**configuration.files())
             hashes = printer.as_json or bool(options.report)

@@ -7,7 +7,7 @@ import math
 import os
 from pathlib import Path
 
-from ..base import limits
+from ..base import address_space, limits
 from ..graph.model import Model
 from .protocol import Unrunnable
 
@@ -36,9 +36,4 @@ def available_memory() -> float:
     for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         with contextlib.suppress(OSError, ValueError):
             room = min(room, int(Path(limit).read_text()))
-    with contextlib.suppress(ImportError):
-        import resource
-
-        if (cap := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-            room = min(room, cap)
-    return room
+    return min(room, address_space.limit())

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import weakref
 from collections.abc import Callable
 from functools import lru_cache
-from tempfile import TemporaryDirectory
 from typing import Any
 
+from ..base import address_space
 from ..base.errors import LnfuseError
 from ..base.limits import START_SECONDS
 from ..base.providers import PROVIDERS
+from ..files.scratch import ScratchFolder
 from . import worker
 from .protocol import PROVIDER_MODULES, Feeds, ProfiledNode, SessionSettings, Unrunnable
 
@@ -98,8 +100,9 @@ class Session:
             with contextlib.ExitStack() as stack:
                 settings, seconds = self._settings, self._seconds
                 if settings.traced or self._compiles:  # a killed worker could not remove it
-                    folder = TemporaryDirectory(prefix="lnfuse-", ignore_cleanup_errors=True)
-                    settings = settings._replace(scratch=stack.enter_context(folder))
+                    folder = ScratchFolder()
+                    stack.callback(lambda: folder.remove())  # which also keeps it until then
+                    settings = settings._replace(scratch=str(folder.path))
                 if self._compiles:  # for now, it only imports the provider
                     seconds = START_SECONDS
                     weakref.finalize(self, stack.pop_all().close)
@@ -119,7 +122,11 @@ def version() -> str:
 def _version(child: worker.Worker) -> str:
     try:
         return str(child.call(START_SECONDS, "version"))
-    except Unrunnable as cause:
+    except (Unrunnable, LnfuseError) as cause:
+        if address_space.limit() < math.inf:
+            raise address_space.shortage("onnxruntime does not start") from None
+        if isinstance(cause, LnfuseError):
+            raise
         raise LnfuseError(
             f"onnxruntime does not start: {cause}. Check that `python -c 'import onnxruntime'` "
             "works, and otherwise install it again"

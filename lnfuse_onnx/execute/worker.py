@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import atexit
 import contextlib
 import math
@@ -16,9 +17,11 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
+from pathlib import Path
 from typing import IO, Any
 
-from ..base.errors import LnfuseError
+from ..base.errors import LnfuseError, first_line
+from ..base.limits import START_SECONDS
 from .protocol import GREETING, TooSlow, Unrunnable
 
 # A library cannot count on a `__main__` guard, so multiprocessing is of no use here. The child
@@ -57,19 +60,21 @@ class Worker:
     def __init__(self) -> None:
         self.released: list[int] = []
         """Models and shared feeds that are no longer needed. The next call tells the child."""
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the child)
+        self._log = _open_log()
         self._awaited: deque[Reply] = deque()
         self._seconds_left = math.inf
         self._greeted = self._overdue = False
         started: Future[subprocess.Popen[bytes]] = Future()
-        threading.Thread(target=self._supervise, args=(started,), daemon=True).start()
         try:
-            self._process = started.result()
-        except OSError as error:
+            # Thread.start would wait for ever for a thread that runs out of memory as it begins.
+            _thread.start_new_thread(self._supervise, (started,))
+            self._process = started.result(START_SECONDS)
+        except Exception as error:
             self._log.close()
+            cause = getattr(error, "strerror", None) or first_line(error)
             raise LnfuseError(
-                f"the worker process does not start ({sys.executable}: {error.strerror}). "
-                "Check that this Python may be run"
+                f"the worker process does not start ({sys.executable}: {cause}). Check that this "
+                "Python may be run, and the limits on memory and processes in `ulimit -a`"
             ) from None
 
     def _supervise(self, started: Future[subprocess.Popen[bytes]]) -> None:
@@ -85,16 +90,17 @@ class Worker:
                 stderr=self._log,
                 env=_MALLOC | dict(os.environ) | _NO_TELEMETRY,
             )
-        except OSError as error:
+        except Exception as error:
             started.set_exception(error)
             return
         started.set_result(process)
-        while process.poll() is None:
-            time.sleep(_TICK_SECONDS)
-            self._seconds_left -= _TICK_SECONDS  # so the time under Ctrl-Z does not count
-            if self._seconds_left < 0:
-                self._overdue = True
-                process.kill()
+        try:
+            while process.poll() is None and not self._overdue:
+                time.sleep(_TICK_SECONDS)
+                self._seconds_left -= _TICK_SECONDS  # so the time under Ctrl-Z does not count
+                self._overdue = self._seconds_left < 0
+        finally:  # also if this thread runs out of memory, as no deadline would then be kept
+            process.kill()
 
     @property
     def alive(self) -> bool:
@@ -167,6 +173,14 @@ class Worker:
         how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
         last_line = "".join(f": {line.strip()[:200]}" for line in log.strip().splitlines()[-1:])
         return Unrunnable(f"the runtime crashed ({how}{last_line})")
+
+
+def _open_log() -> IO[bytes]:
+    """Open a file for what the child prints. It only explains a crash, so a run can do without."""
+    try:
+        return tempfile.TemporaryFile()
+    except OSError:
+        return Path(os.devnull).open("r+b")
 
 
 _current: Worker | None = None

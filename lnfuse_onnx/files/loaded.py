@@ -13,6 +13,8 @@ from typing import BinaryIO, NamedTuple, overload
 from ..base.errors import LnfuseError
 
 _CHUNK = 1 << 20
+_MOST_READ = 1 << 30
+"""One system call is sure to give only so many bytes."""
 
 
 class Stamp(NamedTuple):
@@ -72,8 +74,11 @@ class LoadedFile:
             return self._read(file, offset, length)
 
     def _read(self, file: BinaryIO, offset: int, length: int) -> bytes:
-        file.seek(offset)
-        data = file.read(length)
+        if hasattr(os, "pread") and length < _MOST_READ:  # a forked child shares the position
+            data = os.pread(file.fileno(), length, offset)
+        else:
+            file.seek(offset)
+            data = file.read(length)
         if len(data) != length or Stamp.of(os.fstat(file.fileno())) != self.stamp:
             raise changed(self.path)
         return data

@@ -1,12 +1,13 @@
-"""A temporary file for bytes that are too many to keep in memory."""
+"""Temporary files and folders, which only the process that made them removes."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import tempfile
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ..base.errors import LnfuseError
@@ -22,11 +23,12 @@ class ScratchFile(LoadedFile):
     """
 
     def __init__(self, model: Path) -> None:
-        folder = Path(tempfile.gettempdir()).resolve()
-        if folder.anchor != model.anchor:
-            folder = model.parent
-        descriptor, name = tempfile.mkstemp(prefix=".lnfuse-", suffix=".tmp", dir=folder)
-        self.remove = weakref.finalize(self, _remove, Path(name))
+        with _creating():
+            folder = Path(tempfile.gettempdir()).resolve()
+            if folder.anchor != model.anchor:
+                folder = model.parent
+            descriptor, name = tempfile.mkstemp(prefix=".lnfuse-", suffix=".tmp", dir=folder)
+        self.remove = weakref.finalize(self, _remove, Path(name), os.getpid())
         os.close(descriptor)
         super().__init__(Path(name))
         self.close()
@@ -48,6 +50,28 @@ class ScratchFile(LoadedFile):
             self.size = self.stamp.size
 
 
-def _remove(path: Path) -> None:
+class ScratchFolder:
+    """A temporary folder, removed by `remove`, when it is dropped, or when the process ends."""
+
+    def __init__(self) -> None:
+        with _creating():
+            self.path = Path(tempfile.mkdtemp(prefix="lnfuse-"))
+        self.remove = weakref.finalize(self, _remove, self.path, os.getpid())
+
+
+@contextlib.contextmanager
+def _creating() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise LnfuseError(
+            f"cannot write a temporary file: {error.strerror}. Set TMPDIR to a writable folder"
+        ) from None
+
+
+def _remove(path: Path, creator: int) -> None:
+    if os.getpid() != creator:  # a forked child inherits the finalizer, but not the file
+        return
+    shutil.rmtree(path, ignore_errors=True)
     with contextlib.suppress(OSError):
         path.unlink()

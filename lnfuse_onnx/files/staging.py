@@ -28,6 +28,7 @@ class Staging:
         self._folders: list[Path] = []
         self._expected: list[tuple[Path, Stamp | None]] = []
         self._needed: list[tuple[Path, Stamp | None]] = []
+        self._creator = os.getpid()
         self.written: dict[Path, Stamp | None] = {}
         """Each path that is written, and the stamp of its new file."""
 
@@ -35,6 +36,8 @@ class Staging:
         return self
 
     def __exit__(self, *error: object) -> None:
+        if os.getpid() != self._creator:  # a forked child leaves its parent's files alone
+            return
         for temporary, _ in self._files:
             with contextlib.suppress(OSError):
                 temporary.unlink()

@@ -1,0 +1,41 @@
+"""The limit that `ulimit -v` sets on a process, and what to say when it is too low."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+from .errors import LnfuseError, first_line
+from .words import size_of
+
+_LEAST = 240e6
+"""With less, numpy's matrix library may end the process as it is imported, and Python may hang."""
+
+
+def limit() -> float:
+    """Give the bytes of address space that this process may have."""
+    with contextlib.suppress(ImportError):
+        import resource
+
+        if (cap := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+            return cap
+    return math.inf
+
+
+def shortage(cause: str) -> LnfuseError:
+    """Give the error for something that has failed under a limit."""
+    return LnfuseError(f"{cause}. Raise `ulimit -v`, which allows only {size_of(limit())}")
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """Refuse a limit that is too low for the libraries, and blame any other if they fail."""
+    if limit() < _LEAST:
+        raise shortage("there is too little memory to start")
+    try:
+        yield
+    except Exception as error:  # a library that is short of memory can raise anything
+        if limit() == math.inf or isinstance(error, LnfuseError):
+            raise
+        raise shortage(f"a library does not load ({first_line(error)})") from None
