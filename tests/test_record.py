@@ -324,3 +324,21 @@ def test_a_dummy_cache_may_contradict_the_names_of_its_lengths(inputs):
     before = model("y = MatMul (x, w)", f"float[B,S,8] {inputs}", "float[B,S,8] y", w=weights(8, 8))
     sample = {"x": X, "dummy": X[:, :1]}
     assert lnfuse_onnx.fuse(before, float16="convert", inputs=sample).report["float16"]["converted"]
+
+
+def test_a_cache_computes_alike_with_and_without_float16_ends():
+    """The search may not keep the cache's Concat, or the two files would round differently."""
+    body = """k = MatMul (x, w)
+        far = Add (k, large)
+        near = Sub (far, large)
+        present = Concat <axis = 1> (past, near)
+        y = MatMul (present, v)"""
+    ends = "float[B,S,8] x, float[B,P,64] past", "float[B,T,8] y, float[B,T,64] present"
+    before = model(body, *ends, w=W, v=W.T, large=3000.0)
+    sample = {"x": X, "past": (X @ W).astype(np.float32)}
+    reports = (
+        lnfuse_onnx.fuse(before, float16="convert", inputs=sample, float16_io=io).report
+        for io in ((), "p*")
+    )
+    for report in reports:
+        assert [each["node"] for each in report["float16"]["kept"]] == ["far", "near"]

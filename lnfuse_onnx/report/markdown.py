@@ -25,7 +25,7 @@ def render(report: Report) -> str:
     summary = wording.total(report) if "models" in report else wording.title(report)
     lines = [f"# lnfuse {report['status']}: {_escaped(summary)}\n"]
     lines += (f"**{line.label}:** {_escaped(line.text)}\n" for line in wording.outcome(report))
-    for model in record.worst_first(report):
+    for model in (each for each in record.worst_first(report) if "sites" in each):
         if "models" in report:
             lines.append(f"## {model['status']}: {_escaped(wording.title(model))}\n")
         lines += _model(model)
@@ -34,8 +34,6 @@ def render(report: Report) -> str:
 
 
 def _model(report: Report) -> Iterator[str]:
-    if "sites" not in report:
-        return
     yield f"**{wording.headline(report)}.**\n"
     yield from _table(("What", "Result"), [line[:2] for line in wording.overview(report)])
 

@@ -23,7 +23,7 @@ def render(report: Report) -> str:
     style = resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8")
     summary = wording.total(report) if "models" in report else wording.title(report)
     parts = [_heading(report["status"], summary), _table(wording.outcome(report))]
-    for model in record.worst_first(report):
+    for model in (each for each in record.worst_first(report) if "sites" in each):
         if "models" in report:
             parts.append(f"<hr>{_heading(model['status'], wording.title(model))}")
         parts += _model(model)
@@ -40,8 +40,6 @@ def _heading(status: str, text: str) -> str:
 
 
 def _model(report: Report) -> Iterator[str]:
-    if "sites" not in report:
-        return
     yield f'<p class="headline">{wording.headline(report)}</p>'
     yield _table(wording.overview(report))
     if "float16" in report:

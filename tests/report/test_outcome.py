@@ -35,7 +35,11 @@ def test_the_last_of_three_models_fails_and_each_report_opens_with_it(folder, tm
         "passed",
         "failed",
     ]
-    assert re.findall(r"^## (\w+)", markdown, re.MULTILINE) == ["failed", "passed", "passed"]
+    assert re.findall(r"^(?:\*\*|## )(failed|passed)", markdown, re.MULTILINE) == [
+        "failed",
+        "passed",
+        "passed",
+    ]
 
 
 @pytest.mark.parametrize(

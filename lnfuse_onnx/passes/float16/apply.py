@@ -31,7 +31,7 @@ from .flows import Flows
 from .operands import own_type
 from .plan import Plan, make_plan
 from .reasons import Reason
-from .reference import reference_for
+from .reference import cache_inputs, reference_for
 from .search import Search
 
 
@@ -84,7 +84,10 @@ def _float16_models(rewrite: Rewrite, context: Context) -> Float16Models:
         plan = plan.keeping((node for node in plan.types if not is_float16), Reason.UNMEASURED)
     narrowed = ends.narrowed_ends(fused, _io_globs(context))
     ends.refuse_misfits(narrowed, ranges)
-    plan = replace(plan, pinned=ends.moving(fused, narrowed))
+    # A cache is moved in float16 with or without --float16-io, so that both files compute alike.
+    caches = cache_inputs(fused) if not any(options.float16_tolerance) else set()
+    moved = [*narrowed, *(value for value in fused.fed if value.name in caches)]
+    plan = replace(plan, pinned=ends.moving(fused, moved))
     boundary = ends.with_branch_outputs(narrowed)
     record: dict[str, Any] = {
         "overflows": summary.overflows(fused.model, ranges, is_float16),

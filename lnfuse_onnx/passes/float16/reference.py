@@ -30,7 +30,7 @@ def reference_for(
         lambda edge: moves(edge) or edge.op in _KEEPS_PROBABILITIES,
     )
     names = {value.name for value in fused.outputs if value in probabilities}
-    caches = _caches(fused)
+    caches = cache_inputs(fused)
     stressed = {name: kind for name, kind in kinds.items() if name not in caches}
     return Float16Reference(original, context, replayed, stressed, names)
 
@@ -60,7 +60,7 @@ def _decides(operation: Operation) -> bool:
     return operation.node.op in decisions.OPERATORS
 
 
-def _caches(flows: Flows) -> set[str]:
+def cache_inputs(flows: Flows) -> set[str]:
     """Give the inputs that the model extends, uses and hands back. They are no signals."""
     extended = []
     for operation in flows.operations:
