@@ -57,9 +57,10 @@ def verify(rewrite: Rewrite, context: Context) -> Verification:
         try:
             _check_float16(result, rewrite)
         except Unrunnable as cause:
+            remedy = "Give it more memory" if cause.for_memory else "Check --inputs"
             raise LnfuseError(
-                f"--float16 must run the model in onnxruntime, and cannot: {cause}. Check "
-                "--inputs, or leave --float16 out"
+                f"--float16 must run the model in onnxruntime, and cannot: {cause}. {remedy}, or "
+                "leave --float16 out"
             ) from None
     return result
 

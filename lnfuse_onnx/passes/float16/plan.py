@@ -41,7 +41,7 @@ class Plan:
     chosen: Mapping[Node, Reason]
     """Those of them that are to be float32 for a reason of their own."""
     pinned: Collection[Node] = ()
-    """The nodes that move a cache, or a float16 input or output. Unless chosen, they are float16 too."""
+    """The nodes that move a cache or a float16 end. Unless chosen, they are float16 too."""
 
     def keeping(self, nodes: Iterable[Node], reason: Reason) -> Plan:
         return replace(self, chosen={**dict.fromkeys(nodes, reason), **self.chosen})
