@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+import back_end_models
 import numpy as np
 import onnx
 from onnx import helper
@@ -119,6 +120,8 @@ def given_inputs(file: Path) -> Feeds:
 
 
 def subjects(paths: list[str], only: str) -> Iterator[Subject]:
+    if not paths:
+        yield from (Subject(name, m, {}) for name, m in back_end_models.models() if only in name)
     for path in map(Path, paths):
         for file in sorted(path.glob("*.onnx")) if path.is_dir() else [path]:
             if only in file.name:

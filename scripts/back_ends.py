@@ -2,7 +2,8 @@
 """Print the table of targets: what fusing does to models in each back end.
 
 Each back end is installed into an environment of its own under FOLDER, unless --python has them.
-MODELS are folders of models, or single files. A folder's manifest.json may give the inputs:
+The models are those of back_end_models.py, or else MODELS: folders of models, or single files.
+A folder's manifest.json may give the inputs:
 [{"file": …, "inputs": {NAME: {"shape", "dtype", "low", "high"}}}]. The exit status is 1 if a model
 that worked in a back end stops working with its target.
 """
@@ -77,7 +78,7 @@ def show(rows: list[dict]) -> None:
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", metavar="FOLDER", type=Path)
-    parser.add_argument("models", metavar="MODELS", nargs="+")
+    parser.add_argument("models", metavar="MODELS", nargs="*")
     parser.add_argument("--python", type=Path, help="use this Python, and install nothing")
     parser.add_argument("--back-end", action="append", choices=NAMES, help="repeatable")
     parser.add_argument("--only", default="", help="only the models with this in their name")
