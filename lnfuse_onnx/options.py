@@ -26,7 +26,7 @@ _ON = ", ".join(sorted(rule.name for rule in RULES if rule.default))
 _OFF = ", ".join(sorted(rule.name for rule in RULES if not rule.default))
 
 _TARGETS = ["onnx", "onnxruntime", "tensorrt", "ncnn", "mmdeploy"]
-_TARGETS += ["pnnx", "qnn", "openvino", "opencv", "tvm"]
+_TARGETS += ["cuda", "webgpu", "pnnx", "qnn", "openvino", "opencv", "tvm"]
 """The names in targets/catalogue.py, which --help must not wait for, as it imports onnx."""
 
 

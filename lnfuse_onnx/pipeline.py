@@ -77,7 +77,8 @@ def process(
         verification = verify(rewrite, context)
 
     report = {"target": options.target, **findings(rewrite, verification)}
-    report["warnings"][:0] = [*rewrite.warnings(), *_sample_warnings(options, rewrite)]
+    warnings = [*rewrite.warnings(), *rewrite.opset_warnings, *_sample_warnings(options, rewrite)]
+    report["warnings"][:0] = warnings
     return Processed(
         rewrite.written, report, verification.objection, _tried_globs(context, rewrite)
     )

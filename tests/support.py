@@ -11,6 +11,8 @@ from onnx import helper, numpy_helper
 
 import lnfuse_onnx
 from lnfuse_onnx.cli import main
+from lnfuse_onnx.execute.protocol import SessionSettings
+from lnfuse_onnx.execute.session import Session
 
 ROOT = Path(__file__).parent.parent
 EXAMPLE = ROOT / "models" / "encoder.onnx"
@@ -148,6 +150,13 @@ def refusal(before, **options):
     [site] = result.report["sites"]
     assert site["status"] == "skipped"
     return site
+
+
+def on_cpu(made, provider):
+    """The operators that a provider hands to the CPU."""
+    traced = Session(made.SerializeToString(), provider, SessionSettings(traced=True), 60)
+    traced.run(feeds(made), 60)
+    return {node.op for node in traced.profile() if not node.on_device}
 
 
 def saved(made, path):

@@ -46,6 +46,8 @@ class Server:
         for feeds in batch:
             try:
                 results.append(self.models[number].run(feeds))
+            except LnfuseError:  # the device or its libraries are at fault, and not the model
+                raise
             except Exception as error:  # the runtimes' errors share no other base
                 results.append(Unrunnable(first_line(error)))
         return results

@@ -13,7 +13,6 @@ import onnx
 
 from ..base.errors import LnfuseError
 from ..base.limits import SITE_SECONDS, START_SECONDS
-from ..base.providers import PROVIDERS
 from .protocol import SessionSettings, Unrunnable
 from .session import Session
 
@@ -34,17 +33,16 @@ def newest_opset() -> int:
 
 
 def require(provider: str) -> None:
-    """Make sure that a provider is installed, and has its device."""
+    """Make sure that a provider is installed, and that its device works."""
     if provider == "cpu":
         return
     try:
         session = Session(_negation(17), provider, SessionSettings(small=True), START_SECONDS)
-        if PROVIDERS[provider].compiles:
-            session.run({"x": np.ones(1, np.float32)}, SITE_SECONDS)
+        session.run({"x": np.ones(1, np.float32)}, START_SECONDS)
     except Unrunnable as cause:
         raise LnfuseError(
-            f"--provider {provider} does not load even a model of one node: {cause}. Check the "
-            f"installation of {provider.upper()}, or use --provider cpu"
+            f"--provider {provider} does not run even a model of one node: {cause}. Check the "
+            f"device and the installation of {provider.upper()}, or use --provider cpu"
         ) from None
 
 

@@ -58,6 +58,7 @@ class Rewrite:
     """Whether it is one of several models, and --float16 has found no sample for it."""
     adapted: list[Node] = field(default_factory=list)
     """The nodes that were rewritten for another opset."""
+    opset_warnings: list[str] = field(default_factory=list)
     warnings: Callable[[], Iterable[str]] = tuple
     notes: Callable[[], Iterable[str]] = tuple
     """These two describe the final nodes, and so are asked for after the last pass."""

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from ..base.dtypes import DOUBLE, FLOAT, FLOAT16, FLOATS
 from ..graph import ops
 from . import uses
+from .kernels import DEVICES
 from .target import FUSED, NOT_STANDARD, Effect, Limit, Target
 
 _LAYER = frozenset({ops.LAYER_NORM})
@@ -17,10 +20,12 @@ _FUNCTIONS = frozenset({ops.GATED_NORM})
 
 _SLOW_TRANSPOSES = Limit(uses.OVER_LAST_AXES | _INSTANCE, uses.BETWEEN_TRANSPOSES, Effect.SLOWER)
 
-ANY_RUNTIME = Target("onnx", extra=_FUNCTIONS, reads=NOT_STANDARD)
+ANY_RUNTIME = Target("onnx", extra=_FUNCTIONS, reads=NOT_STANDARD, devices=DEVICES)
 """The default target. It does not know who will load the output, so what the model has may stay."""
 
-_ONNXRUNTIME = Target("onnxruntime", extra=_FUNCTIONS | ops.ONNXRUNTIME_NORMS)
+_ONNXRUNTIME = Target("onnxruntime", extra=_FUNCTIONS | ops.ONNXRUNTIME_NORMS, devices=DEVICES)
+
+_GPUS = [replace(_ONNXRUNTIME, name=name, device=name, devices=()) for name in DEVICES]
 
 _TENSORRT = Target(
     "tensorrt",
@@ -104,4 +109,5 @@ _TVM = Target(
 
 BACK_ENDS = (_ONNXRUNTIME, _TENSORRT, _MMDEPLOY, _PNNX, _QNN, _OPENVINO, _OPENCV, _TVM)
 
-TARGETS = {target.name: target for target in (ANY_RUNTIME, *BACK_ENDS)} | {"mmdeploy": _MMDEPLOY}
+TARGETS = {target.name: target for target in (ANY_RUNTIME, *BACK_ENDS, *_GPUS)}
+TARGETS["mmdeploy"] = _MMDEPLOY

@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 from ..base.dtypes import FLOAT, FLOAT16, FLOATS, type_name
 from ..graph import ops
+from ..graph.graph import Node
 from ..graph.site import Declined
-from .uses import Condition, Use
+from . import kernels
+from .uses import Condition, Use, use_of
 
 NOT_STANDARD = ops.NORMS - ops.STANDARD_NORMS
 FUSED = ops.NORMS | {"Gelu"}
@@ -103,6 +105,12 @@ class Target:
     """Whether it runs operators of any name in the standard domain, at any opset."""
     needs_initializers: bool = False
     """Whether a Constant node will not do for a norm's scale or bias."""
+    device: str = ""
+    """The GPU provider that every node must stay on, by its table of kernels."""
+    devices: tuple[str, ...] = ()
+    """The GPU providers that may load the output. A node that leaves one gets a warning."""
+    opset: int = 0
+    """The opset in which a new node needs a kernel, unless its operator needs a higher one."""
     note: str = ""
     """A line for the summary."""
 
@@ -134,8 +142,11 @@ class Target:
             return self._wrong_type(use, self.dtypes)
         return self._beyond([limit for limit in self.limits if limit.effect.is_failure], use)
 
-    def takes_float16(self, use: Use) -> bool:
+    def takes_float16(self, node: Node) -> bool:
         """Whether it has no objection to a node in float16 that it does not have already."""
+        use = use_of(node)
+        if self.device and use.dtype != FLOAT16 and not kernels.runs_in_float16(self.device, node):
+            return False
         in_float16 = use._replace(dtype=FLOAT16)
         return self.objection(in_float16) is None or self.objection(use) is not None
 
@@ -146,6 +157,10 @@ class Target:
             return Objection(text, use.name, "one that has")
         if use.dtype not in (allowed := operator.dtypes & self.dtypes):
             return self._wrong_type(use, allowed)
+        opset = max(self.opset, operator.opset)
+        if self.device and not kernels.has_kernel(self.device, use.op, opset, (use.dtype,)):
+            what = f"{use.name} in {type_name(use.dtype)} at opset {opset}"
+            return Objection(f"the target {self.name} has no kernel for {what}", what, "a kernel")
         return self._beyond(self.limits, use)
 
     def _wrong_type(self, use: Use, allowed: frozenset[int]) -> Objection:

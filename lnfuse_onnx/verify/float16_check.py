@@ -9,7 +9,6 @@ from typing import Any
 
 import onnx
 
-from ..base.errors import LnfuseError, VerificationError
 from ..execute.protocol import Unrunnable
 from ..passes.rewrite import Float16Models
 from ..reference.float16 import EMULATED, Error, Errors, Mode, Run
@@ -27,7 +26,8 @@ class Verdict:
     notes: list[str] = field(default_factory=list)
     load: Outcome | None = None
     """The load check of a converted model."""
-    objection: LnfuseError | None = None
+    failure: Outcome | None = None
+    """Why the model is broken in float16."""
 
 
 class Float16Check:
@@ -55,9 +55,7 @@ class Float16Check:
         elif self.is_converted:
             verdict.load = Outcome(SKIPPED, "the float16 model is broken")
         if outcome.status == FAILED:
-            verdict.record["verdict"] = BROKEN
-            cause = f"the model is broken in float16: {outcome.reason}"
-            verdict.objection = VerificationError(f"{cause}{self.models.advice}")
+            verdict.record["verdict"], verdict.failure = BROKEN, outcome
         else:
             verdict.record["verdict"] = CURED if _worst(before.samples).score > 1 else SAFE
         if all(mode.provider == "cpu" for mode in modes):

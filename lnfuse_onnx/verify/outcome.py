@@ -22,6 +22,9 @@ class Outcome:
     details: dict[str, Any] = field(default_factory=dict)
     """Further keys for the report."""
     warnings: list[str] = field(default_factory=list)
+    moved: Collection[str] = ()
+    moved_from: str = ""
+    """The operators that went to the CPU, if that is why it failed, and the provider they left."""
 
     @property
     def severity(self) -> tuple[int, float]:
@@ -91,7 +94,8 @@ def judge(result: Measurement, original: Measurement | None = None) -> Outcome:
         return Outcome(INCONCLUSIVE, f"{fault}; but the original fails there too", details=details)
     if fault:
         error = math.inf if result.moved else result.error
-        return Outcome(FAILED, fault, error, result.limit, details)
+        failure = Outcome(FAILED, fault, error, result.limit, details)
+        return replace(failure, moved=result.moved, moved_from=result.provider)
     if result.doubt:
         return Outcome(INCONCLUSIVE, result.doubt, result.error, result.limit, details)
     if result.excuse:

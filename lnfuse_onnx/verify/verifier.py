@@ -15,6 +15,7 @@ from ..execute.protocol import Unrunnable
 from ..graph.site import Site
 from ..passes.rewrite import Rewrite
 from ..reference.samples import Contradicted, Reference, SlowToLoad, described, shapes_of
+from . import placement_advice
 from .bench import bench
 from .float16_check import Float16Check, Verdict
 from .load_check import Expectation, check_loading
@@ -81,7 +82,7 @@ def _check_fused_model(result: Verification, rewrite: Rewrite, context: Context)
         result.sites, result.each = check.run(fused, rewrite.adapted)
         _check_whole_model(result, rewrite, reference)
     result.model.warnings += [*reference.loader.warnings, *filter(None, [reference.warning])]
-    result.objection = _objection(result, options.verify)
+    result.objection = _objection(result, rewrite, options.verify)
     if options.bench and not result.objection:
         try:
             for name in options.provider:
@@ -160,15 +161,25 @@ def _check_float16(result: Verification, rewrite: Rewrite) -> None:
         raise models
     assert models
     verdict = result.float16 = Float16Check(models, rewrite.fused).run()
-    result.load, result.objection = verdict.load or result.load, verdict.objection
+    result.load = verdict.load or result.load
+    if failure := verdict.failure:
+        advice = models.advice
+        if failure.moved and rewrite.is_converted:
+            advice = f". {placement_advice.after_float16(failure, rewrite)}"
+        elif failure.moved:
+            advice = f". {placement_advice.after_fusing(failure, rewrite)}"
+        cause = f"the model is broken in float16: {failure.reason}"
+        result.objection = VerificationError(cause + advice)
 
 
-def _objection(result: Verification, mode: str) -> LnfuseError | None:
+def _objection(result: Verification, rewrite: Rewrite, mode: str) -> LnfuseError | None:
     for outcome in (result.sites, result.model, result.load):
         if outcome.status == FAILED:
             remedy = "--exclude leaves a site as it is"
             if outcome is result.load:
                 remedy = f"Try a lower --opset, or none; {remedy}"
+            elif outcome.moved:
+                remedy = placement_advice.after_fusing(outcome, rewrite, outcome is result.sites)
             return VerificationError(f"verification failed: {outcome.reason}. {remedy}")
     for what, outcome in (("site", result.sites), ("model", result.model)):
         if mode == "model" and outcome.status != PASSED:

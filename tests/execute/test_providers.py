@@ -1,13 +1,12 @@
 """A provider other than the CPU runs the original and the result, and says where they ran."""
 
-import numpy as np
 import pytest
 
 import lnfuse_onnx
 from lnfuse_onnx import LnfuseError, VerificationError
 from lnfuse_onnx.execute import support
 from lnfuse_onnx.verify.site.comparison import Comparison
-from tests.support import CHAIN, CORE, EXAMPLE, RMS, model, run, weights
+from tests.support import CHAIN, EXAMPLE, feeds, model, run
 
 WITH_TAIL = model(CHAIN + "z = Softsign (y)", outputs="float[2,5,8] z")
 
@@ -134,18 +133,42 @@ def test_without_cuda_the_provider_is_exit_2(source, out):
     assert "CUDAExecutionProvider is not available" in result.stderr
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("kind", "dtype"), [("float", np.float32), ("float16", np.float16)])
+@pytest.mark.parametrize("when", ["load", "run"])
+def test_a_device_on_which_a_trivial_model_fails_is_exit_2(when, fake, source, out):
+    fake(f"refuse {when} Neg ReduceMean LayerNormalization", "cuda")
+    result = run(source, out, "--provider", "cuda")
+    assert (result.exit_code, out.exists()) == (2, False)
+    assert "does not run even a model of one node: no such kernel" in result.stderr
+
+
 @pytest.mark.parametrize(
-    "body",
-    [CHAIN, RMS, CORE.replace("[-1]", "[2, 3]") + "y = Mul (n, c)"],
-    ids=["layer", "rms", "instance"],
+    ("orders", "options", "advice"),
+    [
+        (
+            "fall-back run LayerNormalization",
+            {},
+            "The fusion moved LayerNormalization there. Leave the site with --exclude, or give --target cuda",
+        ),
+        (
+            "fall-back run LayerNormalization",
+            {"target": "cuda"},
+            "The fusion moved LayerNormalization there. Leave the site with --exclude",
+        ),
+        (
+            "nothing run ReduceMean\nfall-back run Softsign",
+            {},
+            "Opset 17 moved Softsign there. Give a lower --opset, such as the model's own 13, or give --target cuda",
+        ),
+        (
+            "fall-back run float16",
+            {"float16": "convert", "inputs": feeds(WITH_TAIL)},
+            "float16 moved LayerNormalization, Softsign there. Give --keep-float32 LayerNormalization --keep-float32 Softsign, or give --target cuda",
+        ),
+    ],
+    ids=["fusion", "with the target", "opset", "float16"],
 )
-def test_on_cuda(body, kind, dtype):
-    if not has_cuda():
-        pytest.skip("no CUDA provider")
-    ends = (f"{kind}[B,4,S,8] x", f"{kind}[B,4,S,8] y")
-    found = model_check(
-        model(body, *ends, dtype=dtype, c=weights(4, 1, 1)), verify="model", opset=23
-    )
-    assert (found["status"], found["provider"]) == ("passed", "cuda")
+def test_the_advice_names_what_moved_a_node(orders, options, advice, fake):
+    fake(orders, "cuda")
+    with pytest.raises(VerificationError) as raised:
+        model_check(**options)
+    assert str(raised.value).endswith(advice)

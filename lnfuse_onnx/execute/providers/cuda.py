@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import sys
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from ...base.errors import first_line
-from ..protocol import SessionSettings
+from ..protocol import Feeds, SessionSettings, Unrunnable
 from .ort import OrtModel, onnxruntime, session_options, unavailable
 
 _NAME = "CUDAExecutionProvider"
@@ -19,9 +22,35 @@ _INSTALL = (
 )
 
 
+class CudaModel(OrtModel):
+    def run(self, feeds: Feeds) -> list[Any]:
+        with _blaming_the_machine():  # cuDNN and most of the memory are asked for only now
+            return super().run(feeds)
+
+
+@contextlib.contextmanager
+def _blaming_the_machine() -> Iterator[None]:
+    """Turn a refusal that is no fault of the model into an error that ends the run."""
+    try:
+        yield
+    except Unrunnable as refusal:
+        said = str(refusal)
+        if "driver version is insufficient" in said or "unsupported toolchain" in said:
+            remedy = "Update it, or install an onnxruntime-gpu for an older CUDA"
+            raise unavailable(_NAME, f"NVIDIA's driver is too old ({said})", remedy) from None
+        if "cuDNN is unavailable" in said:
+            remedy = 'Run `pip install "onnxruntime-gpu[cuda,cudnn]"`'
+            raise unavailable(_NAME, f"cuDNN is missing ({said})", remedy) from None
+        if refusal.for_memory or "_ALLOC_FAILED" in said:
+            remedy = "See what holds it with `nvidia-smi`, or give --verify sites"
+            raise unavailable(_NAME, f"the GPU is out of memory ({said})", remedy) from None
+        raise
+
+
 def load(model: bytes, settings: SessionSettings) -> OrtModel:
     _require_installation()
-    loaded = OrtModel(model, session_options(settings), _NAME, use_tf32="0")
+    with _blaming_the_machine():
+        loaded = CudaModel(model, session_options(settings), _NAME, use_tf32="0")
     if _NAME not in loaded.session.get_providers():  # it falls back with only a warning
         raise unavailable(_NAME, _missing_library() or "onnxruntime fell back to the CPU", _INSTALL)
     return loaded

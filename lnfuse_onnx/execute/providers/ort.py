@@ -27,6 +27,13 @@ _NODE_EVENT = re.compile(r'"ph" : "X","name" :"(.*?)_kernel_time","args"')
 _OP = re.compile(r'"op_name" : "([^"]*)"')
 _RESULT = re.compile(r'"output_type_shape" : \[\{"(\w+)":\[([\d,]*)\]')
 
+# What surrounds the cause in a message: a status code, a C++ signature, and CUDA's trace.
+_CLUTTER = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : "
+    r"|/\S+\.(?:cc|h|cu):\d+ [^()]*::[^()\s]*\([^()]*\)(?: const)?(?: \[with [^\]]*\])? "
+    r"| ; GPU=.*"
+)
+
 _plugins: set[str] = set()
 
 
@@ -109,4 +116,4 @@ class OrtModel:
 
 
 def _refusal(error: Exception) -> Unrunnable:
-    return Unrunnable(re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", first_line(error)))
+    return Unrunnable(first_line(RuntimeError(_CLUTTER.sub("", str(error) or repr(error)))))

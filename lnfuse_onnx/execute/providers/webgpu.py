@@ -17,7 +17,7 @@ _GET_ADAPTER = (
 
 
 def load(model: bytes, settings: SessionSettings) -> OrtModel:
-    _register()
+    register()
     if not devices(_NAME):
         raise unavailable(_NAME, "it finds no adapter", _GET_ADAPTER)
     try:
@@ -32,7 +32,7 @@ def load(model: bytes, settings: SessionSettings) -> OrtModel:
 
 
 @cache
-def _register() -> None:
+def register() -> None:
     try:
         import onnxruntime_ep_webgpu as plugin
     except ImportError:

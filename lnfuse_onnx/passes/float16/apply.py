@@ -22,7 +22,6 @@ from ...infer.inference import infer
 from ...inputs.kinds import input_kinds
 from ...inputs.loader import DataLoader
 from ...reference.samples import Reference
-from ...targets.uses import use_of
 from ..rewrite import Float16Models, Rewrite
 from . import ends, summary
 from .calibrate import Ranges, calibrate
@@ -161,7 +160,7 @@ def _demanded(model: Model, rewrite: Rewrite, context: Context) -> dict[Node, Re
             demanded |= dict.fromkeys(_with_inner_nodes(node, model), Reason.USER)
         elif Tensor(node.graph.key, node.outputs[0]) in outputs:
             demanded.setdefault(node, Reason.DECOMPOSED_NORM)
-        elif not rewrite.target.takes_float16(use_of(node)):
+        elif not rewrite.target.takes_float16(node) and own_type(node):
             demanded.setdefault(node, Reason.TARGET)
     return demanded
 

@@ -167,6 +167,7 @@ def _summary(named: list[tuple[str, Outcome]], fusions: int) -> Outcome:
         "not_run": sum(outcome.status == SKIPPED for _, outcome in named),
     }
     summary = Outcome(status, reason, found.error, found.limit, counts)
+    summary.moved, summary.moved_from = found.moved, found.moved_from
     if warned := [(where, outcome.warnings[0]) for where, outcome in named if outcome.warnings]:
         where, warning = warned[0]
         summary.warnings.append(f"{first_of(where, len(warned))}: {warning}")

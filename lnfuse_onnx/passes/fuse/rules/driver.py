@@ -16,7 +16,7 @@ from ....graph.model import Model
 from ....graph.site import Declined, Refusal, Site, locate, prefix
 from ....match.matcher import Matcher
 from ....options import Options
-from ....targets import compatibility
+from ....targets import compatibility, kernels
 from ....targets.catalogue import ANY_RUNTIME, TARGETS
 from ..emit.sketch import Sketch
 from . import constants, legalise
@@ -31,11 +31,13 @@ Search = Sequence[tuple[Proposer, Matcher]]
 class Driver:
     def __init__(self, model: Model, options: Options) -> None:
         self.model, self.options = model, options
-        self.target = TARGETS[options.target]
-        if options.float16:
-            self.target = self.target.at_any_speed()
         self.opset = options.opset or model.opset
         """The lowest opset that the output can have, given what has been built so far."""
+        self.target = replace(TARGETS[options.target], opset=self.opset)
+        if options.float16:
+            self.target = self.target.at_any_speed()
+        self._moves = cache(lambda opset: kernels.moves([self.target.device], self._nodes(), opset))
+        """Says which nodes an opset would move from the target's GPU to the CPU."""
         self._custom = [as_proposer(rule) for rule in options.rules]
         if options.expand:
             self._built_in = [Proposer.of(EXPAND)]
@@ -215,9 +217,13 @@ class Driver:
         if needed > opset and (asked or target.keeps_opset or on_request_only):
             remedy = f"Run with --opset {needed}"
             if on_request_only and target.name == ANY_RUNTIME.name:
-                remedy += ", or with --target onnxruntime"
+                remedy += ", or with --target onnxruntime. That opset can move nodes off a GPU, "
+                remedy += "which --target cuda or webgpu avoids"
             found = f"the output's opset is {opset}"
             raise Declined("opset-too-low", found, f"{needed} for {op}", remedy=remedy)
+        if needed > opset and target.device and (moves := self._moves(needed)):
+            found = f"{op} needs opset {needed}, which moves to the CPU: {moves}"
+            raise Declined("target-unsupported", found, "a kernel for each node in that opset")
         if max(needed, opset) not in target.opsets:
             allowed = f"one from {target.opsets[0]} to {target.opsets[-1]} for {target.name}"
             raise Declined("target-unsupported", f"the model's opset is {opset}", allowed)

@@ -1,0 +1,110 @@
+"""Which nodes onnxruntime's GPU providers have a kernel for. It runs the others on the CPU.
+
+scripts/kernel_table.py writes each table from the provider itself. A line holds an operator, the
+first and the last version of it that a kernel serves, and the types of each type parameter.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import cache
+from pathlib import Path
+
+from onnx import TensorProto
+
+from ..base.dtypes import FLOAT, FLOAT16, FLOATS
+from ..base.words import first_of
+from ..graph.graph import Node
+from ..graph.ops import GATED_NORM
+from ..graph.schemas import formal_at, schema_of
+
+DEVICES = ("cuda", "webgpu")
+
+
+@cache
+def _table(device: str) -> dict[str, list[str]]:
+    """Give the lines of each operator, unparsed, as a model needs few of them."""
+    table = defaultdict(list)
+    for line in Path(__file__).with_name(f"{device}.kernels").read_text("ascii").splitlines():
+        op, _, rest = line.partition(" ")
+        table[op].append(rest)
+    return dict(table)
+
+
+def source(device: str) -> str:
+    """Give the package and the version that a table is from."""
+    return _table(device)["#"][0]
+
+
+@cache
+def has_kernel(device: str, op: str, opset: int, inputs: tuple[int, ...], output: int = 0) -> bool:
+    """Whether a device runs an operator on inputs and a first output of these types, 0 for any."""
+    if op == GATED_NORM:  # a local function, whose nodes are inlined
+        return True
+    bound, version = {"T": inputs[0] if inputs else 0}, 1  # for one of onnxruntime's own
+    if schema := schema_of(op, opset):
+        version, bound = schema.since_version, {}
+        for formals, dtypes in ((schema.inputs, inputs), (schema.outputs, (output,))):
+            if formals:
+                bound |= {formal_at(formals, i).type_str: t for i, t in enumerate(dtypes) if t}
+    names = {key: TensorProto.DataType.Name(dtype).lower() for key, dtype in bound.items() if dtype}
+    for first, last, *constraints in map(str.split, _table(device).get(op, ())):
+        allowed = (constraint.split("=") for constraint in constraints)
+        fits = all(names[key] in types.split(",") for key, types in allowed if key in names)
+        if fits and int(first) <= version <= int(last):
+            return True
+    return False
+
+
+def _types(node: Node) -> list[int]:
+    """Give the types of a node's inputs, and then that of its first output."""
+    return [node.graph.fact(name).dtype for name in (*node.inputs, node.outputs[0])]
+
+
+def _runs(device: str, op: str, opset: int, types: Sequence[int]) -> bool:
+    return has_kernel(device, op, opset, tuple(types[:-1]), types[-1])
+
+
+def runs_in_float16(device: str, node: Node) -> bool:
+    """Whether a device has a kernel for a node whose float32 tensors become float16."""
+    types = [FLOAT16 if dtype == FLOAT else dtype for dtype in _types(node)]
+    return _runs(device, node.op, node.graph.opset, types)
+
+
+def moved(device: str, nodes: Iterable[Node], opset: int) -> list[Node]:
+    """Give the nodes that have a kernel in their own opset, and none in this one."""
+    return [
+        node
+        for node in nodes
+        if _changes(node.op, node.graph.opset, opset)
+        and _computes(node)
+        and not _runs(device, node.op, opset, _types(node))
+        and _runs(device, node.op, node.graph.opset, _types(node))
+    ]
+
+
+@cache
+def _changes(op: str, start: int, end: int) -> bool:
+    """Whether an operator has another version in another opset. One that is gone is rewritten."""
+    old, new = schema_of(op, start), schema_of(op, end)
+    return bool(old and new and not new.deprecated and old.since_version != new.since_version)
+
+
+def _computes(node: Node) -> bool:
+    """Whether a node may work on floats. Arithmetic on shapes is left to the CPU in any case."""
+    result = node.graph.fact(node.outputs[0])
+    return result.value is None and (not result.dtype or not FLOATS.isdisjoint(_types(node)))
+
+
+def moves(devices: Iterable[str], nodes: Sequence[Node], opset: int) -> str:
+    """Say which nodes an opset moves to the CPU, as in "Sin 's' on webgpu". Empty if none."""
+    phrases = []
+    for device in devices:
+        by_op = defaultdict(list)
+        for node in moved(device, nodes, opset):
+            by_op[node.op].append(node)
+        names = [first_of(alike[0], len(alike)) for alike in by_op.values()]
+        if names:
+            phrases.append(f"{', '.join(names)} on {device}")
+    return "; ".join(phrases)
