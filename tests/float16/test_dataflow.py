@@ -86,12 +86,28 @@ def test_the_states(body, states):
     assert [taken.name + given.name for taken, given in flow(body).states] == states
 
 
+def test_what_is_left_out_is_no_value():
+    dataflow = flow(
+        '"", k = Dropout (x, "", c)  y = Loop ("", c, u) <body = l (int64 i, bool on, float[4] a) => (bool on, float[4] a) {p = Neg (a)}>'
+    )
+    first = dataflow.operations[0]
+    assert (list(first.inputs), names(first.outputs)) == ([0, 2], "k")
+    assert names(dataflow.dependencies(*dataflow.outputs)) == "a c on u y"
+
+
 def test_between_gives_the_ways_that_are_open_and_end_in_a_sink():
     dataflow = flow(
         """a = Neg (x)  aside = Abs (a)  shut = Relu (a)  beyond = Abs (shut)  other = Abs (u)
-        m = Sum (a, beyond, other)  s = Sin (m)  y = Neg (s)"""
+        m = Sum (a, beyond, shut, other)  s = Sin (m)  y = Neg (s)"""
     )
     found = dataflow.between(
         named(dataflow, "a"), lambda edge: edge.op != "Relu", lambda edge: edge.op == "Sin"
     )
     assert sorted(operation.node.label for operation in found) == ["a", "m", "s"]
+
+
+def test_between_leaves_out_a_source_whose_own_way_is_shut():
+    dataflow = flow("a = Neg (x)  b = Neg (u)  m = Div (a, b)  y = Sin (m)")
+    sources = named(dataflow, "a") + named(dataflow, "b")
+    found = dataflow.between(sources, lambda e: e.position == 0, lambda e: e.op == "Sin")
+    assert sorted(operation.node.label for operation in found) == ["a", "m", "y"]

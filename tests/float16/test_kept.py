@@ -20,6 +20,7 @@ INPUTS = {
     "shown": ("bool[N,8] shown", np.tile(~HIDE, (4, 1))),
     "added": ("float[N,8] added", np.tile(HIDE * np.float32(-1e4), (4, 1))),
     "image": ("uint8[N,1,8] image", np.arange(32, dtype=np.uint8).reshape(4, 1, 8)),
+    "flag": ("bool[1] flag", np.array([True])),
     "other": ("float[N,8] other", X[::-1].copy()),
 }
 CONSTANTS = {
@@ -57,6 +58,8 @@ CONSTANTS = {
     "stop": False,
     "cube": [-1, 2, 4],
     "flat": [-1, 8],
+    "heads": [1, 1, 4, 8],
+    "hide4": ~np.tri(4, dtype=bool),
     "ones": np.ones(2),
 }
 
@@ -196,7 +199,54 @@ CASES = {
         ["F (p, f) => (c) {c = Mul (p, f)}"],
         exact_numbers="s c",
     ),
+    "a count for a TopK": case(
+        "d = Shape <end = 1> (h); y, i = TopK <axis = 0> (h, d); z = Softmax (y)"
+    ),
+    "a count that is only added": case(
+        "a = Add (h, places); k = Relu (a); y = MatMul (k, v)", exact_numbers="a"
+    ),
+    "a table of positions": case(
+        "c = Cast <to = 1> (table); p = ReduceMax (c);" + ROTATE, exact_numbers="c p a s"
+    ),
+    "a flag": case("c = Cast <to = 1> (flag); y = Mul (h, c)"),
+    "a comparison ends a count": case(
+        "f = Less (places, three); c = Cast <to = 1> (f); y = Mul (h, c)", exact_numbers="f"
+    ),
+    "the size of a weight": case("l = Size (w); c = Cast <to = 1> (l); y = Div (h, c)"),
+    "an input that is rounded by a Cast": case(
+        "k = Mul (x, three); i = Cast <to = 7> (k); y = Relu (h)", exact_numbers="k"
+    ),
+    "an input that is only widened": case(
+        "k = Mul (x, three); i = Cast <to = 11> (k); y = Relu (h)"
+    ),
     # Guards
+    "a square that is moved and scaled": case(
+        "q = Mul (h, h); t = Identity (q); d = Div (t, three); y = Sqrt (d)", guard="q t d y"
+    ),
+    "a square that is divided by data": case(
+        "q = Mul (h, h); e = Cosh (x); d = Div (q, e); y = Sqrt (d)"
+    ),
+    "a square that is made large": case(
+        "q = Mul (h, h); c = Cosh (q); y = Log (c)", overflow="c y"
+    ),
+    "a sigmoid that is made large": case("s = Sigmoid (h); c = Cosh (s); y = Log (c)"),
+    "a square of a square": case("q = Mul (h, h); y = Pow (q, two)"),
+    "a square as an exponent": case("q = Mul (h, h); y = Pow (half, q)"),
+    "a root is no square": case("a = Abs (h); r = Pow (a, half); y = Sqrt (r)"),
+    "a root does not divide": case("s = Sigmoid (h); y = Pow (s, half)"),
+    "an unknown power may divide": case(
+        "s = Sigmoid (h); t = Tanh (x); y = Pow (s, t)", guard="s y"
+    ),
+    "an exponent that is handed in and changed": case(
+        "s = Sigmoid (h); y = local.F (s, half)",
+        ["F (a, n) => (c) {m = Neg (n); c = Pow (a, m)}"],
+        guard="s c",
+        feeds_float32="m",
+    ),
+    "an exponent that is handed in twice": case(
+        "s = Sigmoid (h); k = local.F (s, half); j = local.F (k, two); y = Neg (j)",
+        ["F (a, n) => (c) {m = Identity (n); c = Pow (a, m)}"],
+    ),
     "a log of a power": case(
         "q = Mul (h, h); e = Add (q, tiny); l = Log (e); y = MatMul (l, v)", guard="q e l"
     ),
@@ -226,6 +276,12 @@ CASES = {
         "y = Neg (k)",
         guard="e p j k",
     ),
+    "a reciprocal that is scaled": case(
+        "a = Abs (h); e = Add (a, small); p = Reciprocal (e); j = Mul (p, half); k = Mul (j, h);"
+        "y = Neg (k)",
+        guard="e p j k",
+    ),
+    "a sum of a tensor and itself": case("a = Abs (h); q = Add (a, a); y = Sqrt (q)"),
     "a log of a sigmoid": case("s = Sigmoid (h); l = Log (s); y = Neg (l)", guard="s l"),
     "a root of a sigmoid": case("s = Sigmoid (h); y = Sqrt (s)"),
     "a layer after a sigmoid": case("s = Sigmoid (h); m = MatMul (s, filters); y = Log (m)"),
@@ -265,6 +321,30 @@ CASES = {
         "k = Add (h, causal); m = Where (shown, nought, lowest); a = Add (k, m);" + ATTEND,
         mask="k m a s",
     ),
+    "a mask that is cast to a flag": case(
+        "m = Where (hide, low, nought); f = Cast <to = 9> (m); y = Where (f, nought, h)", mask="m"
+    ),
+    "a mask that is only measured": case(
+        "a = Add (h, causal); d = Shape (a); s = Softmax (a); y = Reshape (s, d)"
+    ),
+    "a mask for an Attention": case(
+        "q = Reshape (h, heads); m = Where (hide4, low, nought); a = Attention (q, q, q, m);"
+        "y = Reshape (a, flat)",
+        opset=23,
+    ),
+    "a mask that is clipped by the model": case(
+        "k = Add (h, causal); a = Clip (k, minus_half);" + ATTEND, mask="k a"
+    ),
+    "a mask times data": case(
+        "m = Where (hide, low, nought); p = Sigmoid (x); a = Mul (m, p);" + ATTEND,
+        mask="m",
+        overflow="a s",
+    ),
+    "a fixed mask and two sums": case("k = Add (h, causal); a = Add (k, x);" + ATTEND),
+    "padding and a fixed bias": case(
+        "m = Where (shown, h, low); a = Add (m, small_angles);" + ATTEND
+    ),
+    "a mask as an output": case("y = Where (hide, minus_1e4, h)", mask="y"),
     "an open end of a Clip": case("y = Clip (h, nought, highest)"),
     # Running sums
     "a mean": case("m = ReduceMean (h, first); y = Sub (h, m)", running_sum="m"),
@@ -298,6 +378,13 @@ CASES = {
     ),
     "a state of a Loop": case(
         "y = " + loop("h", "k = Relu (h); new = Add (old, k)"), running_sum="new"
+    ),
+    "a state that is only moved": case(
+        "y = " + loop("h", "k = Relu (h); new = Where (hide, old, k)")
+    ),
+    "a total as an output": case(
+        "m = ReduceSum (h, first); t = Identity (m); k = Mul (t, half); y = Neg (k)",
+        running_sum="m t k y",
     ),
     "a state that is squashed": case("y = " + loop("h", "k = Add (old, h); new = Tanh (k)")),
     "a state that passes a layer": case("y = " + loop("h", "new = MatMul (old, v)")),

@@ -62,6 +62,15 @@ def test_a_tiny_probability_may_double():
     assert float16_error(20 * wanted, wanted, is_probability=True) > LIMIT
 
 
+def test_a_product_with_a_probability_that_exceeds_one_is_none():
+    wanted = uniform(1, 2, 4000)
+    assert float16_error(changed(wanted, 0, by=0.1), wanted, is_probability=True) < LIMIT
+
+
+def test_integers_give_no_scale():
+    assert overall_scale([np.arange(9), np.float32([2])]) == 2
+
+
 @pytest.mark.parametrize(("is_probability", "allowed"), [(False, 10), (True, 3)])
 def test_one_element_may_be_further_off_than_the_bulk(is_probability, allowed):
     wanted = uniform(0.5, 1, 4000)

@@ -8,7 +8,7 @@ from onnx import TensorProto
 
 import lnfuse_onnx
 from tests.float16.support import W, X, check, convert, float16_weights, kept, layer
-from tests.support import all_nodes, model, ops, session, skip_on_old_runtime, weights
+from tests.support import RMS, all_nodes, model, ops, session, skip_on_old_runtime, weights
 
 HALF = W.astype(np.float16)
 MICROSOFT = ', "com.microsoft": 1'
@@ -183,6 +183,34 @@ def test_a_subgraph_keeps_the_types_of_its_ends():
     assert (new.input, new.output, float16_weights(after)) == (old.input, old.output, {"w"})
 
 
+def test_a_weight_in_a_constant_node_is_converted():
+    before = layer("y = Relu (h)")
+    constant = onnx.helper.make_node("Constant", [], ["w"], value=before.graph.initializer.pop())
+    before.graph.node.insert(0, constant)
+    assert convert(before).report["float16"]["weights_in_float16"] == 1
+
+
+def test_a_weight_is_converted_if_it_is_measured_but_not_if_it_is_an_output():
+    measured = layer("y = Relu (h); z = Shape (w)", outputs="float[N,8] y, int64[2] z")
+    assert float16_weights(convert(measured).model) == {"w"}
+    given = layer("y = Relu (h)", outputs="float[N,8] y, float[8,8] w")
+    assert float16_weights(convert(given).model) == set()
+
+
+def test_a_large_number_that_is_no_mask_is_not_clipped():
+    after = convert(layer("y = Sub (h, large)", large=40000.0)).model
+    got = session(after).run(None, {"x": X})[0]
+    np.testing.assert_allclose(got, X @ W - 40000, atol=0.01)
+
+
+def test_strict_objects_before_any_conversion():
+    before = layer(RMS.replace("(x", "(h").replace(" x)", " h)"), opset=13)
+    with pytest.raises(lnfuse_onnx.LnfuseError, match="--strict") as caught:
+        convert(before, strict=True)
+    assert "float16" not in caught.value.report
+    assert "float16" in convert(layer("y = Relu (h)"), strict=True).report
+
+
 SEQUENCE = "s = SplitToSequence (h);"
 ODD = {
     "a sequence as an output": (layer("y = SplitToSequence (h)", outputs="seq(float[1,8]) y"), {}),
@@ -221,6 +249,10 @@ ODD = {
             first=[0],
             gates=weights(1, 24, 8) - 1,
         ),
+        {},
+    ),
+    "a call that leaves an input out": (
+        layer("y = local.F (h)", functions=["F (a, low) => (c) {c = Clip (a, low)}"]),
         {},
     ),
     "a function with attributes": (
