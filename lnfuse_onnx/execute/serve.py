@@ -87,6 +87,7 @@ def main() -> None:
     end_with(parent=int(sys.argv[1]))
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what a runtime prints goes to the log, and not into the replies
+    _widen(pipe=replies.fileno())
     replies.write(GREETING)
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests,), daemon=True).start()
@@ -96,6 +97,15 @@ def main() -> None:
     while True:
         replies.write(server.answer(*requests.get()))
         replies.flush()
+
+
+def _widen(pipe: int) -> None:
+    """Let a pipe hold many replies, so that we can work ahead of the parent."""
+    if sys.platform == "linux":
+        import fcntl
+
+        with contextlib.suppress(OSError):  # the system may allow less
+            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 1 << 20)
 
 
 def _listen(requests: queue.SimpleQueue[Any]) -> None:

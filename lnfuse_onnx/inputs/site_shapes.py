@@ -9,6 +9,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ import numpy as np
 from ..base.dtypes import Array, numpy_type
 from ..graph.facts import Fact
 from ..graph.site import Boundary
-from ..graph.sizes import Shape, Size, substitute, symbols, unknown
+from ..graph.sizes import Dim, Shape, Size, substitute, symbols, unknown
 
 _WORTH_SHORTENING = 4096
 """Data with more elements than this is first tried with shorter axes."""
@@ -57,20 +58,21 @@ def trials(boundary: Boundary, hints: Sequence[int]) -> Iterator[Trial]:
     any_rank_unknown = any(fact.shape is None for fact in facts)
     ranks = _RANKS if any_rank_unknown else _RANKS[:1]
     # A choice has one list of lengths for each sizing. After the first, all lengths are alike.
-    choices: list[Sequence[Sequence[int]]] = [_LENGTHS]
+    choices: list[Sequence[tuple[int, ...]]] = [_LENGTHS]
     for length in dict.fromkeys([6, *hints, 1]):
-        choices.append([[length]])
+        choices.append([(length,)])
+    ties = tuple(boundary.lengths.items())
 
     for choice, rank in itertools.product(choices, ranks):
-        guess = tuple(unknown() for _ in range(rank))
-        shapes = [guess if fact.shape is None else fact.shape for fact in facts]
+        guess = tuple(unknown() for _ in range(rank if any_rank_unknown else 0))
+        shapes = tuple(guess if fact.shape is None else fact.shape for fact in facts)
         short = _shortened(shapes, boundary)
         if short != shapes:
-            yield Trial([_sizing(short, boundary, lengths) for lengths in choice], shortened=True)
-        yield Trial([_sizing(shapes, boundary, lengths) for lengths in choice], shortened=False)
+            yield Trial([_sizing(short, ties, lengths) for lengths in choice], shortened=True)
+        yield Trial([_sizing(shapes, ties, lengths) for lengths in choice], shortened=False)
 
 
-def _shortened(shapes: list[Shape], boundary: Boundary) -> list[Shape]:
+def _shortened(shapes: tuple[Shape, ...], boundary: Boundary) -> tuple[Shape, ...]:
     """The shapes, with large data cut down along the axes that the site does not depend on."""
     data, parameters = shapes[: boundary.data], shapes[boundary.data :]
     if all(_static_elements(shape) <= _WORTH_SHORTENING for shape in data):
@@ -82,19 +84,23 @@ def _shortened(shapes: list[Shape], boundary: Boundary) -> list[Shape]:
             if isinstance(dim, int) and axis not in boundary.fixed:
                 dims[axis] = min(dim, 2 - axis)  # 3, 4, 5, … from the last, so neighbours differ
         shortened.append(tuple(dims))
-    return [*shortened, *parameters]
+    return (*shortened, *parameters)
 
 
 def _static_elements(shape: Shape) -> int:
     return math.prod(dim for dim in shape if isinstance(dim, int))
 
 
-def _sizing(shapes: list[Shape], boundary: Boundary, offered: Sequence[int]) -> Sizing:
-    """Give the dynamic lengths the `offered` numbers in turn, within what the site requires."""
+@lru_cache(maxsize=64)  # nearly all the sites of a model have the same
+def _sizing(
+    shapes: tuple[Shape, ...], ties: tuple[tuple[str, Dim], ...], offered: tuple[int, ...]
+) -> Sizing:
+    """Give the dynamic lengths the `offered` numbers in turn. `ties` are a boundary's `lengths`."""
+    tied = dict(ties)
 
     def required(dim: Any) -> Any:
         """Twice, as a length can be tied to one that is tied to a third."""
-        return substitute(substitute(dim, boundary.lengths), boundary.lengths)
+        return substitute(substitute(dim, tied), tied)
 
     dims = [required(dim) for shape in shapes for dim in shape]
     lengths: dict[str, Any] = dict(zip(symbols(dims), itertools.cycle(offered)))
@@ -105,7 +111,7 @@ def _sizing(shapes: list[Shape], boundary: Boundary, offered: Sequence[int]) -> 
         if divisor > 1:  # what a Reshape divides must be divisible
             dividend, _ = max(dim.powers, key=lambda factor: factor[1])
             lengths[dividend] *= divisor
-    lengths |= {symbol: _number(required(unknown(symbol)), lengths) for symbol in boundary.lengths}
+    lengths |= {symbol: _number(required(unknown(symbol)), lengths) for symbol in tied}
 
     numeric = [tuple(int(_number(dim, lengths)) for dim in shape) for shape in shapes]
     return Sizing(numeric, lengths)

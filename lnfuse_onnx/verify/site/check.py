@@ -25,10 +25,15 @@ from .comparison import Comparison
 from .cut import Cut, OutsideTensor
 from .runner import Shared
 
+_GROUP_ELEMENTS = 1 << 13
+_MOST_IN_A_GROUP = 16
+
 
 class _Started(NamedTuple):
     comparison: Comparison
     trials: Iterator[Trial]
+    elements: int
+    """In the inputs of its first trial."""
 
 
 class SiteCheck:
@@ -76,13 +81,13 @@ class SiteCheck:
         return Boundary(key, inputs, outputs, fixed=())
 
     def _check_each(self, boundaries: Iterable[Boundary], *, stressed: bool) -> Iterator[Outcome]:
-        """Check each site. The next is started first, so that the worker runs it in the meantime.
+        """Check each site. The next few are started first, for the worker to run in the meantime.
 
         `stressed` is for fusions. A node whose opset was changed must simply do as before.
         """
         started = (self._start(boundary, stressed) for boundary in boundaries)
-        for site, _ in itertools.pairwise(itertools.chain(started, [Outcome(PASSED)])):
-            yield self._finish(site)
+        for group, _ in itertools.pairwise(itertools.chain(_groups(started), [[]])):
+            yield from map(self._finish, group)
 
     def _start(self, boundary: Boundary, stressed: bool) -> _Started | Outcome:
         try:
@@ -103,7 +108,8 @@ class SiteCheck:
         ways = trials(boundary, list(_demanded_lengths(before, after)))
         first = next(ways)
         comparison.start(first.sizings)
-        return _Started(comparison, itertools.chain([first], ways))
+        elements = sum(sizing.elements for sizing in first.sizings)
+        return _Started(comparison, itertools.chain([first], ways), elements)
 
     def _finish(self, started: _Started | Outcome) -> Outcome:
         if isinstance(started, Outcome):
@@ -154,6 +160,19 @@ class SiteCheck:
         if tensor in site.names or tensor.name not in scope.defined:
             return False
         return folding.stored(scope, tensor.name) is None
+
+
+def _groups(sites: Iterable[_Started | Outcome]) -> Iterator[list[_Started | Outcome]]:
+    """Group small sites, so that we and the worker need not wait for each other at each one."""
+    group: list[_Started | Outcome] = []
+    elements = 0
+    for site in sites:
+        group.append(site)
+        elements += site.elements if isinstance(site, _Started) else 0
+        if elements >= _GROUP_ELEMENTS or len(group) == _MOST_IN_A_GROUP:
+            yield group
+            group, elements = [], 0
+    yield group
 
 
 def _summary(named: list[tuple[str, Outcome]], fusions: int) -> Outcome:

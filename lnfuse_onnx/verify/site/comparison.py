@@ -108,7 +108,6 @@ class Comparison:
     def batches(
         self, sizings: Sequence[Sizing], computed_in: int | None = None
     ) -> Iterator[list[Case]]:
-        rng = np.random.default_rng(self.options.seed)
         regimes = list(site_values.REGIMES) if self.stressed else [ORDINARY]
         if self.boundary.approximate:
             regimes = [ORDINARY, LARGE_MEAN, OUTLIERS]
@@ -118,6 +117,7 @@ class Comparison:
             sizings = sizings[:1]
 
         def cases() -> Iterator[Case]:
+            rng = np.random.default_rng(self.options.seed)
             for sizing in sizings:
                 yield from site_values.cases(self.boundary, sizing, regimes, rng, computed_in)
 

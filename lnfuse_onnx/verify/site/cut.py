@@ -35,7 +35,10 @@ class Cut:
         forbidden: Callable[[Tensor], bool] = lambda tensor: False,
     ) -> None:
         self.graph = graph
-        self.names = {Tensor.seen_from(graph, name): f"t{i}" for i, name in enumerate(inputs)}
+        self.names: dict[tuple[tuple[str, ...], str], str] = {
+            Tensor.seen_from(graph, name): f"t{i}" for i, name in enumerate(inputs)
+        }
+        """By `Tensor`. A plain tuple finds the same entry, and is quicker to make."""
         self.inputs = list(self.names.values())
         self.constants: dict[str, Constant] = {}
         self.lengths: dict[str, Fact] = {}
@@ -46,7 +49,7 @@ class Cut:
 
     def name_of(self, graph: Graph, name: str) -> str:
         """A tensor's name in the cut; empty if it is not part of it."""
-        return self.names.get(Tensor.seen_from(graph, name), "")
+        return self.names.get(((graph.scope_of(name) or graph).key, name), "")
 
     def _collect(self, outputs: Sequence[str], forbidden: Callable[[Tensor], bool]) -> None:
         pending = [(self.graph, name) for name in outputs]
@@ -54,9 +57,10 @@ class Cut:
         measuring = []
         while pending:
             graph, name = pending.pop()
-            scope, tensor = graph.scope_of(name) or graph, Tensor.seen_from(graph, name)
-            if not name or tensor in self.names:
+            scope = graph.scope_of(name) or graph
+            if not name or (scope.key, name) in self.names:
                 continue
+            tensor = Tensor(scope.key, name)
             if forbidden(tensor):
                 raise OutsideTensor(name)
             short = self.names[tensor] = f"t{len(self.names)}"

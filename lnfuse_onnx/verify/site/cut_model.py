@@ -60,7 +60,7 @@ def model_key(cut: Cut, types: Sequence[int]) -> tuple[object, ...]:
         if isinstance(value, Cut):
             constants.append((name, dtype))
         elif helper.np_dtype_to_tensor_dtype(value.dtype) in FLOATS:
-            constants.append((name, value.dtype.name))
+            constants.append((name, value.dtype))
         else:
             constants.append(numpy_helper.from_array(value, name).SerializeToString())
     lengths = tuple((name, fact.dtype) for name, fact in cut.lengths.items())
@@ -76,7 +76,7 @@ def _node_key(cut: Cut, node: Node) -> tuple[object, ...]:
         parts.append((bool(name), cut.name_of(graph, name), fact.dtype, fact.rank))
     if node.bodies:
         parts += (cut.name_of(graph, name) for name in node.reads())
-    for attribute in proto.attribute:
+    for attribute in proto.attribute[:]:
         if (choice := node.choices(attribute)[0]) is not None:
             parts.append((attribute.name, choice.SerializeToString()))
     return tuple(parts)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -73,7 +73,6 @@ class CutRunner:
     def __init__(self, cut: Cut, types: Sequence[int], shared: Shared) -> None:
         self.cut, self.types = cut, types
         self.shared = shared
-        self._computed: dict[str, Array] = {}
         self._models: dict[Hashable, bytes] = shared.models.once(model_key(cut, types), dict)
         self._started: dict[tuple[object, ...], tuple[Sequence[Case], Reply]] = {}
         """The cases are kept, as the keys hold their identities."""
@@ -111,16 +110,15 @@ class CutRunner:
         """Run several cases in one call. One that does not run gives its error."""
         if not cases:
             return []
-        session = self.shared.session(
-            self._model(precision, outputs), provider, self._settings(provider)
-        )
-        if isinstance(session, Unrunnable):
-            return [session] * len(cases)
         _, reply = self._started.pop((precision, provider, *outputs, *map(id, cases)), (None, None))
         try:
             if reply and reply.arrives():
                 flat = iter(reply.result())
             else:
+                model = self._model(precision, outputs)
+                session = self.shared.session(model, provider, self._settings(provider))
+                if isinstance(session, Unrunnable):
+                    return [session] * len(cases)
                 flat = iter(session.run_each(self._feeds(cases, precision), SITE_SECONDS))
         except Unrunnable as cause:
             return [cause] * len(cases)
@@ -132,10 +130,10 @@ class CutRunner:
 
     def shapes(self, case: Case, names: Sequence[str]) -> list[tuple[int, ...]]:
         """Give the shapes of some tensors of the cut. Only those that are not fed need a run."""
-        case = case.first_draw()
-        [values] = self._feeds([case], OWN)
+        values = dict(zip(self.cut.inputs, case.draws[0], strict=True))
+        values |= self._fixed(case.sizing, OWN)
         if computed := [name for name in dict.fromkeys(names) if name not in values]:
-            [results] = self.run(case, OWN, outputs=computed)
+            [results] = self.run(case.first_draw(), OWN, outputs=computed)
             values |= zip(computed, results, strict=True)
         return [values[name].shape for name in names]
 
@@ -194,24 +192,37 @@ class CutRunner:
     def _fixed(self, sizing: Sizing, precision: Precision) -> Feeds:
         """The values of the lengths and of the float constants."""
         feeds = {name: sizing.values(fact) for name, fact in self.cut.lengths.items()}
-        for name, (value, dtype) in self.cut.constants.items():
-            array = self._compute(name, value, dtype) if isinstance(value, Cut) else value
-            if array.dtype not in _FLOAT_TYPES:
-                continue
-            is_widened = not precision.rounded and sizing.shapes
-            if is_widened and array.size and (array == array.flat[0]).all():
+        feeds |= self._float_constants
+        if not precision.rounded and sizing.shapes:
+            for name, number in self._uniform_constants.items():
                 # A stored 1/N is rounded, and a large mean magnifies that without bound.
-                exact = unrounded(float(array.flat[0]), _FLOAT_TYPES[array.dtype], sizing.shapes[0])
-                array = np.full(array.shape, exact)
-            feeds[name] = array
+                exact = unrounded(number, _FLOAT_TYPES[feeds[name].dtype], sizing.shapes[0])
+                if exact != number:
+                    feeds[name] = np.full(feeds[name].shape, exact)
         return feeds
 
-    def _compute(self, name: str, constant: Cut, dtype: int) -> Array:
-        if name not in self._computed:
-            once = Case("", Sizing([], {}), [[]])
-            [[value]] = CutRunner(constant, [], self.shared).run(once, ROUNDED)
-            self._computed[name] = value.astype(numpy_type(dtype))
-        return self._computed[name]
+    @cached_property
+    def _float_constants(self) -> Feeds:
+        arrays = {}
+        for name, (value, dtype) in self.cut.constants.items():
+            array = self._compute(value, dtype) if isinstance(value, Cut) else value
+            if array.dtype in _FLOAT_TYPES:
+                arrays[name] = array
+        return arrays
+
+    @cached_property
+    def _uniform_constants(self) -> dict[str, float]:
+        """The number of each float constant whose elements are all equal."""
+        numbers = {}
+        for name, array in self._float_constants.items():
+            if array.size == 1 or (array.size and (array == array.flat[0]).all()):
+                numbers[name] = float(array.flat[0])
+        return numbers
+
+    def _compute(self, constant: Cut, dtype: int) -> Array:
+        once = Case("", Sizing([], {}), [[]])
+        [[value]] = CutRunner(constant, [], self.shared).run(once, ROUNDED)
+        return np.asarray(value, numpy_type(dtype))
 
 
 def _drawn_feeds(names: Sequence[str], cases: Sequence[Case], precision: Precision) -> list[Feeds]:
