@@ -20,7 +20,7 @@ def overview(found: Report, target: str) -> Iterator[Line]:
         yield Line("converted", f"{sizes}, {share}, {counted(found['casts'], 'Cast')} added")
     if kept := found["kept"]:
         counts = ", ".join(f"{len(nodes):,} {why}" for why, nodes in by_reason(found).items())
-        verb = "stay" if "converted" in found else "should stay"
+        verb = "should stay" if "converted" not in found else "stay" if len(kept) > 1 else "stays"
         yield Line("float32", f"{counted(len(kept), 'node')} {verb}: {counts}")
     if found.get("trials"):
         yield Line("search", f"took {counted(found['trials'], 'trial')}")

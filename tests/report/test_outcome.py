@@ -60,6 +60,13 @@ def test_the_status_in_python():
     assert caught.value.report["status"] == "objected"
 
 
+def test_one_node_that_stays_is_in_the_singular(tmp_path, out):
+    source = saved(model("y = Celu (x)"), tmp_path / "in.onnx")
+    np.save(sample := tmp_path / "x.npy", np.ones((2, 5, 8)))
+    said = run(source, out, "--float16", "convert", "--inputs", sample).stdout
+    assert "1 node stays: 1 no-float16-form" in said
+
+
 def test_a_conversion_says_what_it_gained_and_what_stays(tmp_path, out):
     body = RMS + "k = MatMul (y, w)\n z = Celu (k)"
     source = saved(
