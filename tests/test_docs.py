@@ -123,7 +123,8 @@ def test_every_code_flag_and_rule_is_documented():
         REMEDIES
     )
     flags = [name for option in main.params for name in option.opts if name.startswith("--")]
-    assert all(flag in page("docs/command-line.md") for flag in flags)
+    flags = {flag.replace("--no-", "--") for flag in flags}  # one row stands for the --no- forms
+    assert {flag for flag in flags if flag not in page("docs/command-line.md")} == set()
     assert all(
         f"| `{rule.name}` | {'on' if rule.default else 'off'} |" in page("docs/rules.md")
         for rule in RULES

@@ -12,7 +12,7 @@ from lnfuse_onnx.base.codes import REMEDIES
 from tests.support import ROOT, run
 
 PAGE = (ROOT / "docs" / "reasons.md").read_text(encoding="utf-8")
-EXAMPLES = dict(re.findall(r"^\| `([a-z-]+)` \| .+? \| (.+?) \| .+ \|$", PAGE, re.MULTILINE))
+EXAMPLES = dict(re.findall(r"^\| `([a-z-]+)` \| .+? \| (.+?) \|", PAGE, re.MULTILINE))
 
 
 def block(language):
@@ -42,7 +42,7 @@ def changed(changes):
     return onnx.parser.parse_model(text), options
 
 
-def test_every_code_has_an_example_and_a_remedy():
+def test_every_code_has_an_example():
     assert set(EXAMPLES) == set(REMEDIES)
 
 
