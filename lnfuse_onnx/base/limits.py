@@ -1,4 +1,4 @@
-"""Bounds on the work that one file can ask for. `docs/files.md` lists them."""
+"""Bounds on the work that one file can ask for. `docs/files.md` lists the main ones."""
 
 MAX_NODES = 2_000_000
 """Nodes in a model, with a function's body counted once for each call."""
