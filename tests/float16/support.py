@@ -5,6 +5,10 @@ import onnx
 from onnx import TensorProto
 
 import lnfuse_onnx
+from lnfuse_onnx.files.weights import Weights
+from lnfuse_onnx.graph.model import Model
+from lnfuse_onnx.infer.inference import infer
+from lnfuse_onnx.passes.float16.flows import Flows
 from tests.support import model, weights
 
 X = np.random.default_rng(0).standard_normal((4, 8)).astype(np.float32)
@@ -23,6 +27,17 @@ def layer(tail, inputs="", outputs="float[N,8] y", functions=(), opset=18, impor
         functions="\n".join(header + each.replace(";", "\n") for each in functions),
         **{"w": W} | constants,
     )
+
+
+def typed(made):
+    infer(indexed := Model(made, Weights()))
+    return indexed
+
+
+def flows_of(made):
+    """Give a model's flows, and its values by name."""
+    flows = Flows(typed(made), {})
+    return flows, {value.name: value for value in flows.values}
 
 
 def convert(before, inputs=({"x": X},), **options):

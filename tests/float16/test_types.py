@@ -309,3 +309,12 @@ def test_a_malformed_node_is_refused(node, field):
     before.graph.node[-1].ClearField(field)
     with pytest.raises(lnfuse_onnx.LnfuseError, match="the original cannot be loaded"):
         convert(before)
+
+
+@pytest.mark.parametrize(
+    "tail", ["a = Where (hide, low, h); y = Softmax (a)", "y = Where (hide, low, h)"]
+)
+def test_the_mask_of_a_float16_model_is_no_overflow(tail):
+    before = half_model(tail, hide=np.arange(8) > 5, low=-65504.0)
+    result = convert(before, HALF_SAMPLES)
+    assert (result.model, result.report["float16"]["overflows"]) == (before, [])

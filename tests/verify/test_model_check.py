@@ -187,3 +187,22 @@ def test_noise_in_channels_that_are_tiny_beside_another_leaves_a_pass():
 
 def test_the_optimiser_is_not_blamed_for_the_rounding_of_a_float16_model():
     assert lnfuse_onnx.fuse(HALF, float16="check", inputs={"x": X}).report["warnings"] == []
+
+
+def test_the_optimiser_is_not_blamed_for_the_overflow_of_a_float16_model():
+    ends = ("float16[2,5,8] x", "float16[2,5,8] z")
+    before = model(CHAIN + "z = Mul (y, large)", *ends, dtype=np.float16, large=6e4)
+    report = failure(before, float16="check", inputs={"x": X})
+    assert report["float16"]["verdict"] == "broken"
+    assert report["verification"]["load"] == {"status": "passed", "provider": "cpu"}
+    assert not any("optimiser" in warning for warning in report["warnings"])
+
+
+def test_float16_is_blamed_for_a_move_to_the_cpu_only_if_something_was_converted(fake):
+    options = {"float16": "convert", "inputs": {"x": X}, "provider": "cuda", "verify": "none"}
+    fake("fall-back run float16:LayerNormalization", "cuda")
+    with pytest.raises(VerificationError, match="Give --keep-float32 LayerNormalization"):
+        lnfuse_onnx.fuse(model(), **options)
+    fake("fall-back run LayerNormalization", "cuda")
+    with pytest.raises(VerificationError, match="The fusion moved LayerNormalization"):
+        lnfuse_onnx.fuse(HALF, **options)

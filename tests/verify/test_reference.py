@@ -5,11 +5,13 @@ import pytest
 
 import lnfuse_onnx
 from lnfuse_onnx import LnfuseError, Rule, op
+from lnfuse_onnx.execute.protocol import TooSlow
+from lnfuse_onnx.execute.runner import Runner
 from lnfuse_onnx.reference import samples
 from lnfuse_onnx.reference.noise import perturbed_inputs
 from tests.support import CHAIN, CORE, model
 from tests.verify.test_checks import check, picky
-from tests.verify.test_watching import BRANCHES, branching
+from tests.verify.test_watching import BRANCHES, branching, scoped
 
 X = np.random.default_rng(0).standard_normal((2, 5, 8)).astype(np.float32)
 DYNAMIC = ("float[B,S,8] x", "float[] z")
@@ -120,3 +122,36 @@ def test_only_floats_that_are_no_mask_are_perturbed():
     assert [name for name in inputs if moved[name] is not inputs[name]] == ["x"]
     np.testing.assert_array_equal(np.nextafter(moved["x"], X), X)
     assert (moved["x"] != X).all()
+
+
+BESIDE_A_LOOP = model(
+    CHAIN + "z = Loop (twice, go) <body = a (int64 i, bool on) => (bool more, float[] r)"
+    "{more = Identity (on)\n r = Neg (y)}>",
+    outputs="float[] z",
+    twice=2,
+    go=True,
+)
+
+
+@pytest.mark.parametrize(
+    ("before", "slow_runs", "status"),
+    [
+        (scoped("loop"), 1, "passed"),
+        (scoped("loop"), 2, "skipped"),
+        (scoped("branch"), 1, "skipped"),
+        (BESIDE_A_LOOP, 1, "skipped"),
+    ],
+    ids=["a traced loop", "slow when not traced too", "no loop", "not traced"],
+)
+def test_only_a_loop_that_tracing_slows_gets_more_time(before, slow_runs, status, monkeypatch):
+    slacks, real = [], Runner.run
+
+    def run(runner, inputs, slack=1):
+        slacks.append(slack)
+        if len(slacks) <= slow_runs:
+            raise TooSlow("it took too long")
+        return real(runner, inputs, slack)
+
+    monkeypatch.setattr(Runner, "run", run)
+    assert check(before)["status"] == status
+    assert (max(slacks) > 1) == (status == "passed")

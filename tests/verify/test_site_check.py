@@ -262,3 +262,24 @@ def test_the_ends_of_a_site_of_integers_are_not_perturbed():
     body = CHAIN + "k = Mul (y, huge)\n z = Sin (k)\n j = Neg (i)"
     before = model(body, "float[2,5,8] x, int64[2] i", "float[2,5,8] z, int64[2] j", huge=1e7)
     assert check(before, rules=[same("Neg", "x")])["status"] == "inconclusive"
+
+
+def test_a_norm_that_cannot_be_made_exact_is_excused_only_at_the_large_mean(fake):
+    fake("refuse load lnfuse/Cast\nswamp run LayerNormalization")
+    report = lnfuse_onnx.fuse(model(), verify="sites").report
+    assert "imprecise on large mean" in report["warnings"][-1]
+    fake("refuse load lnfuse/Cast\ncreep run LayerNormalization")
+    with pytest.raises(VerificationError, match=r"on ordinary .* error 5\.0e-04"):
+        site(model())
+
+
+def test_a_replacement_may_not_drop_rounding_that_is_meant():
+    def rounding(kind, dtype, big):
+        ends = (f"{kind}[4,8] x", f"{kind}[4,8] y")
+        return model("u = Add (x, big)\n y = Sub (u, big)", *ends, dtype=dtype, big=big)
+
+    rule = Rule("plain", op("Sub", op("Add", "x", "c"), "c"), lambda build, match: match["x"])
+    before = rounding("float", np.float32, 1.5 * 2**23)
+    with pytest.raises(VerificationError, match="the original's own rounding changes its results"):
+        site(before, rule)
+    assert site(before, rule, tolerance=0.1)["status"] == "passed"

@@ -1,0 +1,86 @@
+"""The steps of the search, on errors that a test gives in place of runs."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from lnfuse_onnx.base.dtypes import FLOAT
+from lnfuse_onnx.passes.float16.plan import Plan
+from lnfuse_onnx.passes.float16.search import MOST_TRIALS, Search
+from lnfuse_onnx.reference.float16 import Error, Errors, Mode, Run, Sample
+from tests.float16.support import flows_of
+from tests.float16.test_search import stack
+
+
+def searched(score, samples=("",), provider="cpu", depth=8):
+    """Search layers h1, k1, h2, k2 and so on, and give the nodes that stay and the trials.
+
+    `score` gets the names of the float16 nodes and a sample's index. `samples` has the stress of each.
+    """
+    flows, _ = flows_of(stack(dict.fromkeys(range(1, depth + 1), "OUT = Relu (IN)"), depth))
+    types = dict.fromkeys(flows.model.main.nodes, FLOAT)
+    given = [Sample({"index": index}, [], [], stress) for index, stress in enumerate(samples)]
+
+    def run(plan, mode, chosen=given):
+        halves = {node.label for node in plan.new_types}
+        errors = ((each.stress, score(halves, each.inputs["index"])) for each in chosen)
+        return Run([Errors("", stress, [Error("y", error, 1)]) for stress, error in errors], set())
+
+    reference = SimpleNamespace(
+        modes=[Mode(provider)],
+        samples=lambda doing: iter(given),
+        run=run,
+        run_all=run,
+        context=SimpleNamespace(progress=lambda doing: None),
+    )
+    search = Search(Plan(flows, types, {}), lambda plan: plan, reference)
+    search.run()
+    return {node.label for node in search.plan.chosen}, search.trials
+
+
+def harms(*of_each_sample):
+    """Give a score to which each float16 node adds its own, beside a little rounding."""
+
+    def score(halves, index):
+        return sum(of_each_sample[index].get(name, 0.01) ** 2 for name in halves) ** 0.5
+
+    return score
+
+
+@pytest.mark.parametrize("pair", [{"h3", "k6"}, {"h7", "k2"}])
+def test_of_two_nodes_that_do_harm_only_together_one_stays(pair):
+    kept, _ = searched(lambda halves, index: 50 if pair <= halves else 0.01 * len(halves) ** 0.5)
+    assert len(kept) == 1 and kept < pair
+
+
+def test_a_device_gets_fewer_trials_for_a_sample():
+    score = harms({f"h{index}": 5 for index in range(1, 24, 2)})
+    on_cpu, on_device = (searched(score, provider=name, depth=24)[1] for name in ("cpu", "cuda"))
+    assert on_device <= 40 < on_cpu <= MOST_TRIALS
+
+
+@pytest.mark.parametrize(
+    ("samples", "each", "kept"),
+    [
+        ([""], [{"h2": 0.9}], set()),
+        (["", ""], [{"h2": 5}, {"h5": 0.7}], {"h2", "h5"}),
+        (["", "silence"], [{"h2": 5}, {"h5": 0.9}], {"h2"}),
+        (["", "", "", ""], [{"h2": 5}, {}, {}, {"h5": 0.9}], {"h2"}),
+        (["", "", "", ""], [{"h2": 5}, {}, {}, {"h5": 2}], {"h2", "h5"}),
+        (["silence"], [{"h2": 5, "h5": 0.7}], {"h2"}),
+    ],
+    ids=["within", "little room", "stress", "held out", "held out and beyond", "room under stress"],
+)
+def test_a_model_that_needs_mending_gets_room_on_the_samples_searched(samples, each, kept):
+    assert searched(harms(*each), samples)[0] == kept
+
+
+def test_a_sample_is_searched_on_once_if_it_is_then_within_the_limit():
+    plain = harms({"h2": 5})
+    kept, trials = searched(lambda halves, index: 0.7 + plain(halves, index))
+    assert kept == {"h2"} and trials < 30
+
+
+def test_the_search_ends_if_every_node_would_have_to_stay():
+    kept, trials = searched(lambda halves, index: 5 * bool(halves), depth=2)
+    assert kept == set() and trials < 30
