@@ -146,8 +146,9 @@ def typical_error(actual: Any, expected: Any) -> float:
     for got, wanted in zip(numbers(actual), numbers(expected), strict=False):
         if got.shape == wanted.shape and np.isfinite(wanted).all() and wanted.any():
             gaps = np.abs(np.subtract(got, wanted, dtype=np.float64)).ravel()
-            gap = np.sort(gaps)[gaps.size // 2]  # np.median is slow where many values are equal
-            worst = max(worst, float(gap / np.abs(wanted, dtype=np.float64).mean()))
+            gaps.sort()  # np.median is slow where many values are equal
+            size = np.abs(wanted, dtype=np.float64).sum() / wanted.size
+            worst = max(worst, float(gaps[gaps.size // 2] / size))
     return worst
 
 

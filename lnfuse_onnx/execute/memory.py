@@ -16,7 +16,7 @@ def refuse_huge_tensors(model: Model) -> None:
     """Raise Unrunnable if the model is known to compute a tensor that is too large."""
     for graph in model.graphs:
         shapes = {name: graph.fact(name).shape or () for name in graph.producers}
-        sparse = [a.sparse_tensor for node in graph.nodes for a in node.proto.attribute]
+        sparse = [a.sparse_tensor for node in graph.nodes for a in node.proto.attribute[:]]
         sparse += getattr(graph.proto, "sparse_initializer", ())
         shapes |= {tensor.values.name: tuple(tensor.dims) for tensor in sparse if tensor.dims}
         for name, shape in shapes.items():

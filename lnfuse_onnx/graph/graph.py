@@ -301,12 +301,20 @@ class Graph:
     def _sort(self) -> None:
         """Sort the nodes topologically, and number their positions from 0."""
         nodes = sorted(self.nodes, key=lambda node: node.position)
-        places = {node: place for place, node in enumerate(nodes)}
-        producers = (filter(None, map(self.producers.get, node.reads())) for node in nodes)
-        needs = [{places[producer] for producer in found} for found in producers]
-        self.nodes = dict.fromkeys(topological_order(nodes, needs))
+        if not all(map(self._follows_its_producers, nodes)):
+            places = {node: place for place, node in enumerate(nodes)}
+            producers = (filter(None, map(self.producers.get, node.reads())) for node in nodes)
+            needs = [{places[producer] for producer in found} for found in producers]
+            nodes = topological_order(nodes, needs)
+        self.nodes = dict.fromkeys(nodes)
         for position, node in enumerate(self.nodes):
             node.position = position
+
+    def _follows_its_producers(self, node: Node) -> bool:
+        for name in node.reads() if node.bodies else node.inputs:
+            if (producer := self.producers.get(name)) and producer.position >= node.position:
+                return False
+        return True
 
     @property
     def is_editable(self) -> bool:

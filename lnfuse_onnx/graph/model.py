@@ -120,8 +120,8 @@ def count_nodes(graph: onnx.GraphProto, functions: dict[FunctionKey, onnx.Functi
                 if (key, depth) not in known:
                     known[key, depth] = count(functions[key], depth + 1)
                 total += known[key, depth] - 1
-            for _, inner in subgraphs(node.attribute[:]):
-                total += count(inner, depth + 1)
+        attributes = [attribute for node in body.node for attribute in node.attribute[:]]
+        total += sum(count(inner, depth + 1) for _, inner in subgraphs(attributes))
         _check_size(total)
         return total
 

@@ -16,8 +16,6 @@ def topological_order(nodes: list[T], needs: list[set[int]]) -> list[T]:
 
     `needs` holds the positions of each node's producers.
     """
-    if all(max(need, default=-1) < position for position, need in enumerate(needs)):
-        return nodes
     sorter = TopologicalSorter(dict(enumerate(needs)))
     try:
         sorter.prepare()

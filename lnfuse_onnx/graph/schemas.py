@@ -22,7 +22,7 @@ class Slots(NamedTuple):
     """The inputs of an operator, or its outputs."""
 
     required: tuple[int, ...]
-    """The positions that must have a name."""
+    """The positions that must have a name, in order."""
     fewest: int = 0
     most: int = sys.maxsize
     all_named: bool = False
@@ -31,9 +31,10 @@ class Slots(NamedTuple):
     def admit(self, names: Sequence[str]) -> bool:
         if not self.fewest <= len(names) <= self.most:
             return False
-        if self.all_named and not all(names):
-            return False
-        return all(index < len(names) and names[index] for index in self.required)
+        if all(names):
+            return not self.required or self.required[-1] < len(names)
+        named = {index for index, name in enumerate(names) if name}
+        return not self.all_named and named.issuperset(self.required)
 
 
 class Interface(NamedTuple):

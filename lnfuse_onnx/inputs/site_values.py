@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -33,8 +34,7 @@ class Case(NamedTuple):
     """Several sets of random inputs, each in its own type."""
 
     def __str__(self) -> str:
-        shapes = " ".join(str(list(shape)) for shape in self.sizing.shapes[:2])
-        return f"{self.regime} inputs {shapes}"
+        return f"{self.regime} inputs {_as_text(*self.sizing.shapes[:2])}"
 
     def first_draw(self) -> Case:
         return self._replace(draws=self.draws[:1])
@@ -73,6 +73,11 @@ def cases(
             data, parameters = draws[0][: boundary.data], draws[0][boundary.data :]
             draws.append([*map(_all_zero, data), *parameters])
         yield Case(regime, sizing, draws)
+
+
+@lru_cache(maxsize=64)
+def _as_text(*shapes: tuple[int, ...]) -> str:
+    return " ".join(str(list(shape)) for shape in shapes)
 
 
 def _is_float(array: Array) -> bool:

@@ -82,13 +82,17 @@ class Pattern:
         """The operator types that the last node of a match can have; None for any."""
         return frozenset()  # a tensor or a constant alone covers no node
 
+    def may_end_in(self, node: Node) -> bool:
+        """Whether the last node of a match can be of this one's type."""
+        return self.roots is None or node.op in self.roots
+
 
 class Matcher:
     """Tries one pattern on nodes. In each method, `given` binds names to tensors beforehand."""
 
     def __init__(self, pattern: Pattern) -> None:
         self.pattern = pattern
-        self._roots = pattern.roots
+        self.may_end_in = pattern.may_end_in
         self._progress: tuple[float, int] = (0, 0)
         self._stopped: tuple[Match, Node | None, Reason] | None = None
 
@@ -133,7 +137,3 @@ class Matcher:
         if progress > self._progress:
             self._progress = progress
             self._stopped = (match, node, reason)
-
-    def may_end_in(self, node: Node) -> bool:
-        """Whether the last node of a match can be of this one's type."""
-        return self._roots is None or node.op in self._roots

@@ -86,8 +86,9 @@ def use_of(node: Node) -> Use:
     """The use that a node makes of its operator. What cannot be read is taken to be harmless."""
     graph = node.graph
     source = graph.fact(node.input(0))
-    use = Use(node.op, source.dtype, source.rank, outputs=len(node.outputs))
-    use = use._replace(in_branch=is_branch(graph))
+    use = Use(
+        node.op, source.dtype, source.rank, outputs=len(node.outputs), in_branch=is_branch(graph)
+    )
     if node.op in OVER_LAST_AXES | ops.CHANNEL_NORMS:
         with suppress(Unreadable):
             affine = filter(None, node.inputs[1:])

@@ -164,3 +164,20 @@ def test_a_replacement_with_a_subgraph_is_judged(taken, right):
     with contextlib.nullcontext() if right else pytest.raises(VerificationError, match="error"):
         result = lnfuse_onnx.fuse(model("y = Neg (x)"), rules=rules, verify="sites")
         assert result.report["verification"]["sites"]["status"] == "passed"
+
+
+@pytest.mark.parametrize("wrong", [0, 15, 16, 39])
+def test_one_wrong_site_among_many_like_ones_is_found(wrong):
+    names = ["x", *(f"n{index}" for index in range(39)), "y"]
+    body = "\n".join(
+        f"[norm{index}] {names[index + 1]} = LayerNormalization ({names[index]}, g, b)"
+        for index in range(40)
+    )
+    ends = ("float[B,S,8] x", "float[B,S,8] y")
+    chain = model(body, *ends, opset=17, g=weights(8), b=weights(8, seed=1))
+
+    def replace(build, match):
+        return one_channel_times(1.01 if match["x"] == names[wrong] else 1)(build, match)
+
+    with pytest.raises(VerificationError, match=f"site norm{wrong}: "):
+        lnfuse_onnx.fuse(chain, rules=[Rule("scaled", NORM, replace)], verify="sites")

@@ -69,6 +69,8 @@ def _grow_forward(norm: Norm) -> Norm | None:
 def _absorb(norm: Norm, node: Node, steps: Sequence[Step]) -> Norm | None:
     """The norm with a node absorbed that reads its output once."""
     for step in steps:
+        if not step.pattern.may_end_in(node):
+            continue
         if match := next(Matcher(step.pattern).at(node, value=norm.output), None):
             output = node.outputs[0]
             if norm.graph.fact(output).dtype not in FLOATS:

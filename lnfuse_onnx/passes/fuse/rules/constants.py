@@ -26,8 +26,8 @@ def constant_nodes(graphs: Sequence[Graph]) -> set[Node]:
 
     for graph in graphs:
         for node in graph.nodes:
-            if node.bodies or node.proto.domain not in STANDARD or is_random(node.proto):
+            if not all(is_constant(graph, name) for name in filter(None, node.inputs)):
                 continue
-            if all(is_constant(graph, name) for name in filter(None, node.inputs)):
+            if not node.bodies and node.proto.domain in STANDARD and not is_random(node.proto):
                 found.add(node)
     return found

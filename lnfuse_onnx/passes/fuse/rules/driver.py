@@ -114,7 +114,9 @@ class Driver:
         found: dict[Graph, list[Site]] = {graph: [] for graph in self._graphs}
         anchors = [node for graph in self._graphs for node in reversed(graph.nodes)]
         matchers = {matcher for _, matcher in search} | set(self._suggestions.untried.values())
-        anchors = [node for node in anchors if any(m.may_end_in(node) for m in matchers)]
+        by_op = {node.op: node for node in anchors}
+        ends = {op for op, node in by_op.items() if any(m.may_end_in(node) for m in matchers)}
+        anchors = [node for node in anchors if node.op in ends]
         # Constants come last, when the opset is settled.
         for node in sorted(anchors, key=self._constant.__contains__):
             if node in node.graph.nodes and node not in self._claimed:
