@@ -19,6 +19,7 @@ from ....options import Options
 from ....targets import compatibility, kernels
 from ....targets.catalogue import ANY_RUNTIME, TARGETS
 from ..emit.sketch import Sketch
+from ..recognise.known import KnownCores
 from . import constants, legalise
 from .advice import Suggestions, useless_rules
 from .custom import as_proposer
@@ -58,6 +59,7 @@ class Driver:
         self._suggestions = Suggestions(options, self._matcher)
         self.excluded: set[str] = set()
         """The locations that --exclude has matched. Not each of them becomes a site's."""
+        self._cores = KnownCores()
         self._claimed: set[Node] = set()
         self._remedies: dict[Node, str] = {}
         """The remedy for each norm operator that stays although the target objects to it."""
@@ -127,7 +129,7 @@ class Driver:
         return sites
 
     def _visit(self, anchor: Node, search: Search) -> list[Site]:
-        memo: Memo = {}
+        memo: Memo = {KnownCores: self._cores}
         self._suggestions.try_at(anchor, memo, self._could_build)
         sites = self._sites_at(anchor, search, memo)
         for site in sites:
