@@ -107,6 +107,16 @@ class Operand:
 
         return self._mapped(move)
 
+    def within_rank(self, rank: int) -> Operand | None:
+        """This operand without the leading axes of length 1 that it has beyond a rank."""
+
+        def trim(leaf: Operand) -> Operand | None:
+            if leaf.shape is None or len(leaf.shape) <= rank:
+                return leaf
+            return leaf.reshaped(leaf.shape[-rank:]) if set(leaf.shape[:-rank]) == {1} else None
+
+        return self if len(self.shape or ()) <= rank else self._mapped(trim)
+
     def reshaped(self, shape: Shape) -> Operand | None:
         """The same elements in another shape, unless that cannot be shown to hold them."""
         if self.array is not None:

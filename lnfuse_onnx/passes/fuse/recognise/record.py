@@ -33,6 +33,9 @@ def record(algebra: Algebra, proof: Proof, value: Value, last: Node) -> Norm | R
         return Refusal("shape-unknown", found, "that rank, for a Transpose", last)
 
     scale, bias = _operand(algebra, proof.scale), _operand(algebra, proof.bias)
+    if scale and bias and not algebra.unranked:  # a Squeeze may have taken axes that they added
+        rank = max(len(algebra.shape), len(value.layout))
+        scale, bias = scale.within_rank(rank), bias.within_rank(rank)
     if scale is None or bias is None:
         return _rearranged_inside(last)
     shape = algebra.shape[axes[0] :] if algebra.unranked else algebra.shape
