@@ -77,3 +77,6 @@ RMS_NORMS = frozenset({RMS_NORM, SIMPLIFIED_NORM, SKIP_RMS_NORM})
 def short_name(op: str) -> str:
     """An operator's name in reports. mmdeploy's keeps its domain, lest it pass for ONNX's own."""
     return op if op == MMDEPLOY_NORM else op.rpartition("::")[2]
+
+
+WINDOWS = frozenset({"BlackmanWindow", "HammingWindow", "HannWindow"})

@@ -12,11 +12,11 @@ import onnx
 from onnx import TensorProto
 
 from ..base.dtypes import BOOL, FLOATS, Array, numpy_type
-from ..base.limits import MAX_GENERATED, MAX_RANK
+from ..base.limits import MAX_GENERATED, MAX_RANK, WINDOW_LENGTH
 from ..execute.protocol import Feeds, Unrunnable
 from ..graph.graph import Node
 from ..graph.model import Model
-from ..graph.ops import CASTS, RESHAPES
+from ..graph.ops import CASTS, RESHAPES, WINDOWS
 from ..graph.site import Boundary
 from ..graph.sizes import substitute
 from .signature import Dimension, Signature, dimensions
@@ -221,6 +221,8 @@ class InputMaker:
             return np.full(shape, length or 1)
         if words & {"position", "positions"} and shape:
             return np.broadcast_to(np.arange(shape[-1]), shape)
+        if any(node.op in WINDOWS for node in self._consumers(name, through=CASTS | RESHAPES)):
+            return np.full(shape, WINDOW_LENGTH)
         bound = 256 if dtype == TensorProto.UINT8 else self._index_bound(name)
         return rng.integers(0, bound, shape)
 

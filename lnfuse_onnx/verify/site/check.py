@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...base.limits import MAX_GENERATED
+from ...base.limits import MAX_GENERATED, WINDOW_LENGTH
 from ...base.providers import PROVIDERS
 from ...base.words import first_of
 from ...execute.context import Context
 from ...execute.protocol import Unrunnable
-from ...graph import folding
+from ...graph import folding, ops
 from ...graph.graph import Node, Tensor
 from ...graph.model import Model
 from ...graph.site import Boundary, Site, free_inputs
@@ -78,6 +78,9 @@ class SiteCheck:
         for producer in filter(None, map(scope.original_producer, list(inputs))):
             if producer.op == "Constant":  # one whose value comes from a function's caller
                 inputs.pop(producer.outputs[0], None)
+        if node.op in ops.WINDOWS:
+            length = np.array(WINDOW_LENGTH)
+            inputs = {name: fact._replace(value=length) for name, fact in inputs.items()}
         return Boundary(key, inputs, outputs, fixed=())
 
     def _check_each(self, boundaries: Iterable[Boundary], *, stressed: bool) -> Iterator[Outcome]:
