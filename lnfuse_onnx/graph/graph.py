@@ -225,6 +225,8 @@ class Graph:
         self.root: Graph = parent.root if parent else self
         self.calls: list[dict[str, onnx.AttributeProto]] = []
         """For a function's body, the attributes of its calls, with no set of them twice."""
+        self.omitted: dict[str, bool] = {}
+        """The inputs of a function that some call leaves out, each with whether all do."""
         self.call_count = 1
         """How many copies of a function's body there would be, with every call inlined."""
         self.facts: dict[str, Fact] = {}
@@ -357,6 +359,10 @@ class Graph:
 
     def fact(self, name: str) -> Fact:
         return self.facts.get(name) or (self.scope_of(name) or self).facts.get(name, UNKNOWN)
+
+    def omission(self, name: str) -> bool | None:
+        """Whether all calls of its function leave a tensor out, or only some. None if none does."""
+        return (self.scope_of(name) or self).omitted.get(name) if self.root.omitted else None
 
     def trailing(self, name: str, axis: int) -> Size:
         """The length of a negative axis of a tensor whose rank is unknown."""

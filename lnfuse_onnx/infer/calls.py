@@ -46,6 +46,16 @@ def arguments(node: Node, body: Graph) -> list[Fact]:
     return [node.graph.fact(node.input(index)) for index in range(len(body.inputs))]
 
 
+def omitted(body: Graph, callers: Sequence[Node]) -> dict[str, bool]:
+    """The inputs that some of these calls leave out, each with whether all of them do."""
+    found = {}
+    for index, name in enumerate(body.inputs):
+        omissions = {not n.input(index) or n.graph.omission(n.input(index)) for n in callers}
+        if omissions != {None}:
+            found[name] = omissions == {True}
+    return found
+
+
 def bindings(node: Node) -> Iterator[Attributes]:
     """The attributes that a call visits, for each call of the function that it is in."""
     assert node.function

@@ -119,6 +119,7 @@ class _Inference:
             merged: dict[Shape, Dim] = {}
             columns = zip(*(calls.arguments(node, body) for node in callers), strict=True)
             body.calls = calls.distinct(bound for node in callers for bound in calls.bindings(node))
+            body.omitted = calls.omitted(body, callers)
             body.call_count = sum(node.graph.root.call_count for node in callers)
             self.graph(body, [common(column, merged) for column in columns])
         model.sometimes_one = self.ones.symbols()

@@ -67,8 +67,10 @@ class Rewrite:
 
     @property
     def is_changed(self) -> bool:
-        """Whether anything was fused, or the opset changes."""
-        return self.opset != self.model.opset or any(site.boundary for site in self.sites)
+        """Whether anything was fused, or the opset or the IR version changes."""
+        versions = self.opset, self.model.proto.ir_version
+        has_fusions = any(site.boundary for site in self.sites)
+        return has_fusions or versions != (self.model.opset, self.source.ir_version)
 
     @property
     def unaccepted(self) -> list[Site]:

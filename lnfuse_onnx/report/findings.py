@@ -41,6 +41,7 @@ def findings(rewrite: Rewrite, verification: Verification) -> Report:
     outcomes = {"sites": verification.sites, "model": verification.model, "load": verification.load}
     record: Report = {
         "opset": {"before": rewrite.model.opset, "after": rewrite.opset},
+        "ir_version": {"before": rewrite.source.ir_version, "after": written.ir_version},
         "nodes": {
             "before": rewrite.model.size,
             "after": count_nodes(written.graph, functions_of(written)),

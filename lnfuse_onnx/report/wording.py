@@ -92,6 +92,8 @@ def overview(report: Report) -> Iterator[Line]:
     for key in ("nodes", "opset"):
         before, after = report[key]["before"], report[key]["after"]
         yield Line(key, f"{before:,} -> {after:,}" if before != after else f"{before:,}")
+    if (ir := report["ir_version"])["after"] < ir["before"]:
+        yield Line("IR version", f"{ir['before']} -> {ir['after']}")
     checks = report["verification"]
     yield _check("site check", checks["sites"])
     yield from _model_check(report)

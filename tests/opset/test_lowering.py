@@ -149,7 +149,9 @@ def test_every_rewrite_has_a_case():
     tested = {node.op_type for opset, _, body in ALL for node in case(opset, body).graph.node}
     assert {*SUBSTITUTES, *(op for op, _ in LOWERING_ADAPTERS)} - tested == {
         "BitShift",
+        "Gemm",  # these three change in an opset that onnxruntime does not run
         "HammingWindow",
+        "MeanVarianceNormalization",
     }
 
 
@@ -191,7 +193,7 @@ def test_a_split_by_sizes_that_are_fed():
         (16, "y = RoiAlign (x, rois, one)", "half_pixel"),
         (16, "y = GridSample (x, grid)", "no such operator"),
         (19, "y = AveragePool <kernel_shape = [2, 2], dilations = [2, 2]> (x)", "dilations"),
-        (15, "y, a, d = BatchNormalization <training_mode = 1> (x, c, c, c, c)", "training_mode"),
+        (15, "y, a, d = BatchNormalization (x, c, c, c, c)", "outside training"),
         (13, "t = Cast <to = 9> (fed)\n y = Dropout (x, step, t)", "training mode"),
         (13, "y = Cast <to = 16> (x)", "bfloat16"),
         (14, "s = SequenceConstruct (x)\n y = Identity (s)", "sequence"),

@@ -9,6 +9,7 @@ from ...execute.session import version
 from ...targets import kernels
 from ..rewrite import Rewrite
 from .change import change_opset
+from .ir import lower_ir_version
 from .lowering import LOWEST
 
 
@@ -16,7 +17,10 @@ def apply(rewrite: Rewrite, context: Context) -> None:
     _check_placement(rewrite)
     if rewrite.is_changed:
         plugins = rewrite.target.plugins
-        rewrite.adapted = change_opset(rewrite.model, rewrite.opset, support.loads, plugins)
+        sites = rewrite.sites if context.options.expand else []
+        rewrite.adapted = change_opset(rewrite.model, rewrite.opset, support.loads, plugins, sites)
+    if context.options.opset:
+        lower_ir_version(rewrite.model)
     rewrite.model.commit()
 
 

@@ -3,29 +3,37 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 import onnx
+from onnx import helper
 
 from ...base.errors import LnfuseError
 from ...base.protos import STANDARD
 from ...graph.errors import Malformed, Unreadable, Varies
 from ...graph.graph import Node
 from ...graph.model import Model
-from .edit import ConvertError
+from ...graph.site import Refusal, Site
+from .edit import ConvertError, NodeEdit
 from .experimental import EXPERIMENTAL
-from .ir import lower_ir_version, raise_ir_version
+from .ir import raise_ir_version
 from .kernels import KernelCheck, Loads
-from .lowering import NORMS, lower_node
+from .lowering import NORMS, is_redefined, lower_node
+from .pools import erase_contradicted_lengths
 from .raising import has_adapter, raise_node
+from .types import is_required
 
 Refusals = list[tuple[Node, str]]
 """Nodes that cannot be converted, each with the cause."""
 
 
-def change_opset(model: Model, opset: int, loads: Loads, plugins: bool = False) -> list[Node]:
+def change_opset(
+    model: Model, opset: int, loads: Loads, plugins: bool = False, expanded: Sequence[Site] = ()
+) -> list[Node]:
     """Bring every node to `opset`, and give the old nodes that were rewritten on the way.
 
     With `plugins`, a node that onnx knows in no opset is found by its name, and stays as it is.
+    `expanded` has the sites of --expand, which say why a norm is still there.
     """
     lowering = opset < model.opset
     nodes = [node for graph in model.graphs for node in graph.nodes if _is_standard(node)]
@@ -34,6 +42,7 @@ def change_opset(model: Model, opset: int, loads: Loads, plugins: bool = False) 
     kernels = KernelCheck(loads)
     changed: list[Node] = []
     refusals: Refusals = []
+    left = {site.before[-1]: site.refusal for site in expanded if site.before}
     # Backwards, so that an input which becomes an attribute is gone before its producer's turn.
     for node in reversed(nodes):
         if node.opset is None or node not in node.graph.nodes:
@@ -44,12 +53,14 @@ def change_opset(model: Model, opset: int, loads: Loads, plugins: bool = False) 
             if _change(node, node.opset, opset, kernels) and not node.is_new:
                 changed.append(node)
         except (ConvertError, Unreadable) as error:
-            refusals.append((node, _cause(node, error)))
+            refusals.append((node, _cause(node, error, left.get(node))))
     if refusals:
-        raise LnfuseError(_explanation(refusals[::-1], opset, lowering))
+        raise LnfuseError(_explanation(refusals[::-1], opset, lowering, bool(expanded)))
+    if model.opset < 22 <= opset:
+        erase_contradicted_lengths(model.main)
+    if opset < 14 <= model.opset:
+        _declare_scan_ranks(nodes)
     _set_imports(model.proto, opset, lowering)
-    if lowering:
-        lower_ir_version(model)
     raise_ir_version(model, opset)
     return changed[::-1]
 
@@ -66,14 +77,46 @@ def _is_plugin(node: Node) -> bool:
 
 def _change(node: Node, start: int, end: int, kernels: KernelCheck) -> bool:
     """Write a node in another opset, and say whether that needs to be verified."""
-    if start < end:
-        new = [raise_node(node, start, end)]
-        rewritten = has_adapter(node.proto.op_type, start, end)
-    else:
-        new = lower_node(node, start, end)
-        rewritten = new != [node]
+    op, omissions = node.proto.op_type, [node.graph.omission(name) for name in node.inputs]
+    is_adapted = has_adapter(op, start, end) if start < end else is_redefined(op, start, end)
+    if is_adapted and any(omissions):
+        _change(_without_omitted_inputs(node, start), start, end, kernels)
+        return False  # the site check would feed those inputs, so it is left to the model check
+    new = [raise_node(node, start, end)] if start < end else lower_node(node, start, end)
+    rewritten = is_adapted if start < end else new != [node]
+    for index in (index for index, omission in enumerate(omissions) if omission is False):
+        if rewritten or is_required(op, end, index) > is_required(op, start, index):
+            raise Varies(f"whether it is given '{node.inputs[index]}' differs between calls")
     kernels.require(node, start, new, end)
     return rewritten
+
+
+def _without_omitted_inputs(node: Node, opset: int) -> Node:
+    """Leave out of a node the inputs that every call of its function leaves out."""
+    edit = NodeEdit(node, opset)
+    edit.proto.input[:] = ["" if node.graph.omission(name) else name for name in node.inputs]
+    while edit.proto.input[-1:] == [""]:
+        edit.proto.input.pop()
+    own, _ = edit.apply()
+    assert own
+    return own
+
+
+def _declare_scan_ranks(nodes: Sequence[Node]) -> None:
+    """Give the outputs of each Scan's body a rank, without which onnxruntime does not run it.
+
+    Before opset 14, it cannot infer one through a Reshape whose target is computed.
+    """
+    for body in (body for node in nodes if node.op == "Scan" for body in node.bodies.values()):
+        assert isinstance(body.proto, onnx.GraphProto)
+        for value in body.proto.output:
+            fact = body.fact(value.name)
+            if (
+                fact.dtype
+                and fact.rank is not None
+                and not value.type.tensor_type.HasField("shape")
+            ):
+                value.type.CopyFrom(helper.make_tensor_type_proto(fact.dtype, [None] * fact.rank))
 
 
 def _set_imports(model: onnx.ModelProto, opset: int, lowering: bool) -> None:
@@ -83,15 +126,16 @@ def _set_imports(model: onnx.ModelProto, opset: int, lowering: bool) -> None:
                 entry.version = opset if lowering else max(entry.version, opset)
 
 
-def _cause(node: Node, error: Exception) -> str:
+def _cause(node: Node, error: Exception, unexpanded: Refusal | None) -> str:
     """The cause of a refusal, in words that do not name the node, so that like nodes share it."""
-    cause = str(error).replace(f" of {node}", "")
-    if isinstance(error, Varies) and "between calls" in cause:
+    cause = f"{error}, and --expand leaves it, as {unexpanded.found}" if unexpanded else str(error)
+    cause = cause.replace(f" of {node}", "")
+    if (unexpanded or isinstance(error, Varies)) and "between calls" in cause:
         return f"{cause}; onnx.inliner.inline_local_functions gives each call its own nodes"
     return f"it is malformed ({cause})" if isinstance(error, Malformed) else cause
 
 
-def _explanation(refusals: Refusals, opset: int, lowering: bool) -> str:
+def _explanation(refusals: Refusals, opset: int, lowering: bool, is_expanded: bool) -> str:
     """One sentence for each operator and cause, which names all of its nodes."""
     groups: dict[tuple[str, int | None, str], list[str]] = defaultdict(list)
     for node, cause in refusals:
@@ -102,7 +146,7 @@ def _explanation(refusals: Refusals, opset: int, lowering: bool) -> str:
         sentences.append(
             f"{op} {', '.join(names)} cannot be {verb} from opset {start} to {opset}: {cause}."
         )
-    others = sum(node.op not in NORMS for node, _ in refusals)
+    others = sum(is_expanded or node.op not in NORMS for node, _ in refusals)
     remedies = []
     if lowering and others < len(refusals):
         remedies.append("add --expand, which writes norms as primitive operators")

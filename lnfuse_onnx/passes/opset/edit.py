@@ -215,10 +215,15 @@ class NodeEdit:
             raise ConvertError(why)
         del self.proto.output[1:]
 
+    def take_output(self) -> tuple[str, str]:
+        """Rename the first output, so that a new node can make it. Gives the old and new names."""
+        output = self.proto.output[0]
+        self.proto.output[0] = self.node.graph.model.new_name(f"{output}/inner")
+        return output, self.proto.output[0]
+
     def follow_with(self, op_type: str, *others: str, position: int = 0, **attributes: Any) -> None:
         """Pass the first output through a new node, at `position` among its other inputs."""
-        output = self.proto.output[0]
-        inner = self.proto.output[0] = self.node.graph.model.new_name(f"{output}/inner")
+        output, inner = self.take_output()
         inputs = (*others[:position], inner, *others[position:])
         self.after.op(op_type, *inputs, output=output, **attributes)
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Set
 from functools import partial, reduce
 from typing import NamedTuple
 
 from ...graph.errors import Malformed
 from ...graph.node import einsum_terms
+from ...graph.sizes import Dim, unknown
 from .edit import ConvertError, NodeEdit
 
 
@@ -19,11 +22,11 @@ def einsum(edit: NodeEdit) -> None:
     terms, wanted = _parsed(edit)
     if any(len(set(term.labels)) < len(term.labels) for term in terms):
         raise ConvertError("it takes a diagonal")
-    _require_equal_sums(edit, terms, wanted)
+    uneven = _uneven_labels(edit, terms)
     result, *rest = terms
     for index, term in enumerate(rest, 1):
         needed = wanted + "".join(later.labels for later in rest[index:])
-        result = _product(edit, result, term, needed)
+        result = _product(edit, result, term, needed, uneven)
     edit.replace_by(_arranged(edit, _summed(edit, result, wanted), wanted))
 
 
@@ -48,13 +51,26 @@ def _parsed(edit: NodeEdit) -> tuple[list[Term], str]:
     return terms, wanted
 
 
-def _require_equal_sums(edit: NodeEdit, terms: list[Term], wanted: str) -> None:
-    """Refuse an Einsum that broadcasts an axis which it sums over, as MatMul cannot."""
-    is_one: dict[str, bool] = {}
+def _uneven_labels(edit: NodeEdit, terms: list[Term]) -> set[str]:
+    """The labels that may broadcast, as their lengths are not known to be equal."""
+    lengths: dict[str, set[Dim]] = defaultdict(set)
     for index, term in enumerate(terms):
-        for label, length in zip(term.labels, edit.fact(index).shape or (), strict=False):
-            if label not in wanted and is_one.setdefault(label, length == 1) != (length == 1):
-                raise ConvertError("it broadcasts an axis that it sums over")
+        shape = edit.fact(index).shape or [unknown() for _ in term.labels]
+        for label, length in zip(term.labels, shape, strict=True):
+            lengths[label].add(length)
+    return {label for label, found in lengths.items() if len(found) > 1}
+
+
+def _stretched(edit: NodeEdit, term: Term, other: Term, labels: Set[str]) -> Term:
+    """The term, broadcast to the other's lengths along those of these axes that may be 1."""
+    shape = edit.node.graph.fact(term.tensor).shape or ()
+    fixed = {c for c, n in zip(term.labels, shape, strict=False) if isinstance(n, int) and n != 1}
+    if not (open_labels := "".join(sorted(labels - fixed))):
+        return term
+    lengths = dict(zip(open_labels, _lengths(edit, other, open_labels), strict=True))
+    target = [lengths.get(label) or edit.ints([1]) for label in term.labels]
+    expanded = edit.before.op("Expand", term.tensor, edit.before.op("Concat", *target, axis=0))
+    return Term(expanded, term.labels)
 
 
 def _summed(edit: NodeEdit, term: Term, needed: str) -> Term:
@@ -83,7 +99,7 @@ def _lengths(edit: NodeEdit, term: Term, labels: str) -> list[str]:
 
 def _reshaped(edit: NodeEdit, tensor: str, lengths: list[str]) -> str:
     shape = edit.before.op("Concat", *lengths, axis=0) if lengths else edit.ints([])
-    return edit.before.op("Reshape", tensor, shape)
+    return edit.before.op("Reshape", tensor, shape, allowzero=1)
 
 
 def _matrices(edit: NodeEdit, term: Term, batch: str, rows: str, columns: str) -> str:
@@ -98,7 +114,7 @@ def _matrices(edit: NodeEdit, term: Term, batch: str, rows: str, columns: str) -
     return _reshaped(edit, tensor, lengths)
 
 
-def _product(edit: NodeEdit, left: Term, right: Term, needed: str) -> Term:
+def _product(edit: NodeEdit, left: Term, right: Term, needed: str, uneven: Set[str]) -> Term:
     left = _summed(edit, left, needed + right.labels)
     right = _summed(edit, right, needed + left.labels)
     shared = [label for label in left.labels if label in right.labels]
@@ -106,6 +122,9 @@ def _product(edit: NodeEdit, left: Term, right: Term, needed: str) -> Term:
     inner = "".join(label for label in shared if label not in needed)
     rows = "".join(label for label in left.labels if label not in shared)
     columns = "".join(label for label in right.labels if label not in shared)
+    # A MatMul broadcasts its batch, but not the axis that it sums over.
+    left = _stretched(edit, left, right, uneven & set(inner))
+    right = _stretched(edit, right, left, uneven & set(inner))
     product = edit.before.op(
         "MatMul",
         _matrices(edit, left, batch, rows, inner),

@@ -34,7 +34,9 @@ def raise_ir_version(model: Model, opset: int) -> None:
 def lower_ir_version(model: Model) -> None:
     """Lower the IR version as far as the model's contents allow, as old back ends check it."""
     proto = model.proto
-    needs = [helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True)]
+    imports = list(proto.opset_import)
+    imports += (entry for function in proto.functions for entry in function.opset_import)
+    needs = [helper.find_min_ir_version_for(imports, ignore_unknown=True)]
     needs += _needs_of_structure(proto)
     needs += (_need_of_element(tensor.data_type) for tensor in protos.tensors(proto))
     for graph in model.graphs:
@@ -42,6 +44,7 @@ def lower_ir_version(model: Model) -> None:
         values = list(graph.proto.value_info)
         if isinstance(graph.proto, onnx.GraphProto):
             values += [*graph.proto.input, *graph.proto.output]
+            needs.append(6 if graph.proto.sparse_initializer else 0)
         needs += (_need_of_type(value.type) for value in values)
     proto.ir_version = min(proto.ir_version, max(needs))
 

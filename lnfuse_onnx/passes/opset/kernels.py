@@ -52,15 +52,23 @@ def _one_node_model(node: Node, opset: int) -> bytes:
     proto.output[:] = [names[name] for name in node.outputs]
     graph = onnx.GraphProto(name="alone", node=[proto])
     for name in dict.fromkeys(filter(None, node.inputs)):
-        fact = node.graph.fact(name)
-        shape = None if fact.shape is None else [None] * len(fact.shape)
-        dtype = fact.dtype or _likely_type(proto.op_type, opset, node.inputs.index(name))
-        graph.input.append(helper.make_tensor_value_info(names[name], dtype, shape))
+        graph.input.add(name=names[name], type=_input_type(node, name, opset))
     graph.output.extend(onnx.ValueInfoProto(name=name) for name in filter(None, proto.output))
     model = onnx.ModelProto(graph=graph, opset_import=[helper.make_opsetid("", opset)])
     model.ir_version = runnable_ir(model)
     return model.SerializeToString()
 
 
-def _likely_type(op: str, opset: int, index: int) -> int:
-    return FLOAT if accepts(op, opset, FLOAT, index) else INT64
+def _input_type(node: Node, name: str, opset: int) -> onnx.TypeProto:
+    """The type of an input or, where that is unknown, a likely one that the operator takes."""
+    fact, op, index = node.graph.fact(name), node.proto.op_type, node.inputs.index(name)
+    shape = None if fact.shape is None else [None] * len(fact.shape)
+    if fact.dtype:
+        return helper.make_tensor_type_proto(fact.dtype, shape)
+    for dtype in (FLOAT, INT64):
+        if accepts(op, opset, dtype, index):
+            return helper.make_tensor_type_proto(dtype, shape)
+    tensor = helper.make_tensor_type_proto(FLOAT, None)
+    if op.startswith("Optional"):
+        return helper.make_optional_type_proto(tensor)
+    return helper.make_sequence_type_proto(tensor)

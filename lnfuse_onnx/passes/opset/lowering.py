@@ -25,6 +25,12 @@ NORMS = ops.STANDARD_NORMS - {ops.INSTANCE_NORM}
 """The norms that early opsets lack. Only `--expand` writes them out: onnx's bodies lose digits."""
 
 
+def is_redefined(op: str, start: int, end: int) -> bool:
+    """Whether the earlier opset has another definition of an operator, or none."""
+    schema = schema_of(op, start)
+    return schema is not None and schema.since_version > end
+
+
 def lower_node(node: Node, start: int, end: int) -> list[Node]:
     """The nodes that stand for a node in the earlier opset: itself, if it means the same."""
     op = node.proto.op_type
@@ -56,6 +62,8 @@ def lower_node(node: Node, start: int, end: int) -> list[Node]:
 
 
 def _lower_part(part: Node, start: int, end: int) -> list[Node]:
+    if part.op == "Reshape":  # a rewrite may give it allowzero, whatever opset it starts from
+        start = max(start, 14)
     try:
         return lower_node(part, start, end)
     except ConvertError as error:

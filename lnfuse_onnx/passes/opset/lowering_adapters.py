@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 
 from ...graph import ops
-from . import numeric, structural
+from . import numeric, pools, structural
 from .edit import ConvertError, NodeEdit
 from .raising_adapters import LATE_REDUCTIONS
 
@@ -72,7 +72,7 @@ LOWERING_ADAPTERS: dict[tuple[str, int], Callable[[NodeEdit], None]] = {
     ("Split", 13): structural.split_13,
     ("Relu", 14): numeric.relu,
     ("Reshape", 14): structural.reshape,
-    ("BatchNormalization", 14): numeric.batch_norm,
+    ("BatchNormalization", 14): numeric.batch_norm_14,
     ("BatchNormalization", 15): numeric.batch_norm,
     ("Shape", 15): structural.shape,
     ("RoiAlign", 16): _roi_align,
@@ -89,7 +89,7 @@ LOWERING_ADAPTERS: dict[tuple[str, int], Callable[[NodeEdit], None]] = {
     ("DFT", 20): _dft,
     ("GridSample", 20): _grid_sample,
     ("QuantizeLinear", 21): numeric.quantize_21,
-    **{(op, 22): structural.ceil_mode for op in ("AveragePool", "LpPool", "MaxPool")},
+    **{(op, 22): pools.lower_ceil_mode for op in pools.POOLS},
     ("DequantizeLinear", 23): partial(numeric.drop_scale_type, "output_dtype"),
     ("QuantizeLinear", 23): partial(numeric.drop_scale_type, "precision"),
     **{(op, 24): numeric.cast_24 for op in ops.CASTS},
@@ -97,7 +97,9 @@ LOWERING_ADAPTERS: dict[tuple[str, int], Callable[[NodeEdit], None]] = {
     ("Attention", 25): _attention_scores,
     ("BitShift", 28): numeric.bit_shift,
     ("Mod", 28): numeric.mod,
+    ("Gemm", 29): numeric.gemm,
     ("HammingWindow", 29): _hamming_window,
+    ("MeanVarianceNormalization", 29): numeric.mean_variance_norm,
 }
 """The adapters, by operator and by the opset in which it changed."""
 

@@ -6,6 +6,7 @@ import numpy as np
 from onnx import TensorProto
 
 from ...base.dtypes import DOUBLE, FLOAT, FLOAT16, FLOATS, INT64, numpy_type, promoted, rounded
+from ...graph.errors import Malformed
 from ...graph.node import axis_index
 from ...graph.sizes import static
 from .edit import ConvertError, NodeEdit
@@ -75,6 +76,61 @@ def batch_norm(edit: NodeEdit) -> None:
     dtypes = {edit.fact(index).dtype for index in range(len(edit.node.inputs))}
     if len(dtypes) > 1 and dtypes <= FLOATS and not any(edit.proto.output[1:]):
         _compute_in(edit, promoted(*dtypes))
+
+
+def batch_norm_14(edit: NodeEdit) -> None:
+    """Replace `training_mode` by five outputs, which mean training before opset 14."""
+    outputs, model = edit.proto.output, edit.node.graph.model
+    if edit.pop("training_mode", 0):
+        later = [*outputs[1:], "", "", "", ""][:4]
+        outputs[1:] = [name or model.new_name(f"{outputs[0]}/statistic") for name in later]
+    elif any(outputs[1:]):
+        raise Malformed("it gives running statistics outside training")
+    batch_norm(edit)
+
+
+def gemm(edit: NodeEdit) -> None:
+    """Write a MatMul unless the first input is a matrix, as it must be before opset 29."""
+    alpha, beta = edit.get("alpha", 1.0), edit.get("beta", 1.0)
+    if not beta:  # not even a NaN in the third input counts
+        del edit.proto.input[2:]
+    if edit.rank == 2:
+        return
+    before, after, (left, right, *addend) = edit.before, edit.after, filter(None, edit.proto.input)
+
+    def times(factor: float, name: str) -> str:
+        if factor == 1:
+            return name
+        if edit.known_type() not in FLOATS and not factor.is_integer():
+            raise ConvertError("it takes only matrices there, and scales integers by a fraction")
+        return after.op("Mul", name, after.constant(np.array(factor), numpy_type(edit.dtype)))
+
+    if edit.get("transA") and (rank := edit.known_rank()) > 1:
+        left = before.op("Transpose", left, perm=[*range(rank - 2), rank - 1, rank - 2])
+    if edit.get("transB"):
+        right = before.op("Transpose", right, perm=[1, 0])
+    edit.become("MatMul", left, right)
+    if addend or alpha != 1:
+        output, product = edit.take_output()
+        scaled = times(alpha, product)
+        after.finish(after.op("Add", scaled, times(beta, *addend)) if addend else scaled, output)
+
+
+def mean_variance_norm(edit: NodeEdit) -> None:
+    """Write out opset 29's formula. The older kernel adds no epsilon, and so may give NaN."""
+    build, dtype, axes = edit.before, edit.known_type(), edit.get("axes", [0, 2, 3])
+    wide = promoted(dtype, FLOAT)
+    over = [edit.ints(axes)] if axes else []
+
+    def cast(name: str, to: int) -> str:
+        return name if wide == dtype else build.op("Cast", name, to=to)
+
+    data = cast(edit.node.inputs[0], wide)
+    centred = build.op("Sub", data, build.op("ReduceMean", data, *over))
+    variance = build.op("ReduceMean", build.op("Mul", centred, centred), *over)
+    epsilon = build.constant(edit.get("epsilon", 1e-9), numpy_type(wide))
+    divisor = build.op("Add", build.op("Sqrt", variance), epsilon)
+    edit.replace_by(cast(build.op("Div", centred, divisor), dtype))
 
 
 def mod(edit: NodeEdit) -> None:

@@ -17,6 +17,7 @@ from ...graph.errors import Malformed
 from ...graph.sizes import static
 from .edit import ConvertError, NodeEdit
 from .experimental import EXPERIMENTAL
+from .structural import with_zeros_of
 
 
 def _require_count(what: str, found: int | None, needed: int | None) -> None:
@@ -153,8 +154,14 @@ def _softmax(edit: NodeEdit) -> None:
     edit.set_input(0, edit.before.op("Flatten", source))
     edit.before.nodes[-1].attribute.extend(edit.proto.attribute)  # its axis has the same default
     edit.set("axis", -1)
-    exact: dict[str, Any] = {"allowzero": 1} if edit.opset >= 14 else {}
-    edit.follow_with("Reshape", edit.after.op("Shape", source), **exact)
+    target, lengths = edit.after.op("Shape", source), static(edit.fact(0).shape)
+    if edit.opset >= 14:
+        edit.follow_with("Reshape", target, allowzero=1)
+    elif lengths and all(lengths):
+        edit.follow_with("Reshape", target)
+    else:
+        output, inner = edit.take_output()
+        edit.after.op("Reshape", with_zeros_of(edit.after, inner, target), target, output=output)
 
 
 def _batch_norm_9(edit: NodeEdit) -> None:

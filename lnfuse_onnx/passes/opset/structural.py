@@ -11,6 +11,7 @@ from onnx import numpy_helper
 
 from ...base.dtypes import Array, numpy_type
 from ...graph import folding
+from ...graph.build import Builder
 from ...graph.errors import Malformed
 from ...graph.node import axis_index
 from .edit import ConvertError, NodeEdit
@@ -121,9 +122,10 @@ def reshape(edit: NodeEdit) -> None:
     if not edit.pop("allowzero", 0):
         return
     target, lengths = edit.fact(1), edit.fact(0).shape or ()
-    if not target.shape or not isinstance(rank := target.shape[0], int):
-        raise ConvertError("it has allowzero=1, and the rank of its result is unknown")
-    items = [None] * rank if target.value is None else target.value.ravel().tolist()
+    if target.value is not None:
+        items = target.value.ravel().tolist()
+    else:
+        items = [None] * (1 if target.shape == (1,) else 2)  # two stand for any number
     open_axes = [axis for axis, item in enumerate(items) if not isinstance(item, int) or item == 0]
     copied = [axis < len(lengths) and items[axis] == lengths[axis] for axis in open_axes]
     if -1 in items or all(copied):  # no 0 may stand beside a −1
@@ -132,12 +134,15 @@ def reshape(edit: NodeEdit) -> None:
         items[open_axes[0]] = -1
         edit.set_input(1, edit.ints(items))
         return
-    # Give the input a length of 0 wherever the target has one. If none has, this changes nothing.
-    build = edit.before
-    column = build.op("Reshape", edit.node.inputs[0], edit.ints([-1] + [1] * (rank - 1)))
-    nonzero = build.op("Cast", edit.node.inputs[1], to=onnx.TensorProto.BOOL)
+    edit.set_input(0, with_zeros_of(edit.before, *edit.node.inputs))
+
+
+def with_zeros_of(build: Builder, data: str, target: str) -> str:
+    """Give the data a length of 0 wherever the target has one, for a Reshape to copy."""
+    nonzero = build.op("Cast", target, to=onnx.TensorProto.BOOL)
     zeros_and_ones = build.op("Cast", nonzero, to=onnx.TensorProto.INT64)
-    edit.set_input(0, build.op("Expand", column, zeros_and_ones))
+    row = build.op("Reshape", data, build.constant([-1], np.int64))
+    return build.op("Expand", row, zeros_and_ones)
 
 
 def _list_all_axes(edit: NodeEdit, index: int, places: list[int], rest: Array | str) -> None:
@@ -212,32 +217,6 @@ def resize_13(edit: NodeEdit) -> None:
 def undilated(edit: NodeEdit) -> None:
     if set(edit.get("dilations", ())) <= {1}:
         edit.drop("dilations")
-
-
-def ceil_mode(edit: NodeEdit) -> None:
-    """Keep or refuse a pool that leaves out a last window in the padding, as from opset 22."""
-    if not edit.get("ceil_mode", 0) or edit.get("auto_pad", b"").startswith(b"SAME"):
-        return
-    kernel = np.array(edit.get("kernel_shape"))
-    try:
-        reach = (kernel - 1) * edit.get("dilations", 1) + 1
-        stride = np.broadcast_to(edit.get("strides", 1), kernel.shape)
-        before, after = np.reshape(edit.get("pads", [0, 0] * kernel.size), (2, kernel.size))
-    except ValueError:
-        raise Malformed("its lists do not fit its kernel") from None
-    if (stride + after <= reach).all():
-        return
-    lengths = (edit.fact(0).shape or ())[2:]
-    if len(lengths) == kernel.size and all(isinstance(length, int) for length in lengths):
-        room = before + lengths + after - reach
-        overhang = -room % stride
-        left_out = room + overhang >= before + lengths
-        if not left_out.any():
-            return
-        if np.array_equal(left_out, overhang > 0):
-            edit.set("ceil_mode", 0)
-            return
-    raise ConvertError("with ceil_mode, its last window may start in the padding, and counts there")
 
 
 def last_index(edit: NodeEdit) -> None:

@@ -11,7 +11,7 @@ from onnx.defs import OpSchema
 
 from ...base.dtypes import BFLOAT16, BOOL, FLOAT, FLOAT16, INT64, numpy_type, type_name
 from ...graph.graph import Graph, Node
-from ...graph.schemas import formal_at, schema_of
+from ...graph.schemas import formal_at, interface_of, schema_of
 from .edit import ConvertError, NodeEdit
 
 _INT32: int = TensorProto.INT32
@@ -45,6 +45,12 @@ def accepts(op: str, opset: int, dtype: int, index: int = 0) -> bool:
     if schema is None or not schema.inputs:
         return True
     return _takes(schema, formal_at(schema.inputs, index), dtype)
+
+
+def is_required(op: str, opset: int, index: int) -> bool:
+    """Whether an operator's input may not be left out."""
+    interface = interface_of(op, opset)
+    return interface is not None and index in interface.inputs.required
 
 
 def widen(edit: NodeEdit, schema: OpSchema) -> None:

@@ -32,7 +32,7 @@ def unverified(before, **options):
 
 
 def assert_left(before):
-    assert unverified(before, opset=13) == before
+    assert unverified(before, opset=13).graph == before.graph
     assert "Normalization" not in " ".join(ops(unverified(before, opset=23)))
 
 

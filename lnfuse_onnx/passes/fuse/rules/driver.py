@@ -194,6 +194,9 @@ class Driver:
         if not intact or not all(map(graph.scope_of, boundary.inputs)):
             found = "a site beside it has taken in some of its nodes"
             raise Declined("unknown-form", found, "them", remedy="Run lnfuse again on the result")
+        for name in (name for name in boundary.inputs if graph.omission(name) is not None):
+            found = f"a call of its function leaves out '{name}'"
+            raise Declined("unknown-form", found, "that input", remedy="Inline the function")
         sketch = Sketch(graph, name_prefix, self.options.approximate)
         sketch.asked_opset = self.options.opset
         sketch.finish(proposal.build(sketch, self.target), boundary.outputs[0])
