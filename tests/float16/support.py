@@ -34,9 +34,9 @@ def typed(made):
     return indexed
 
 
-def flows_of(made):
+def flows_of(made, **kinds):
     """Give a model's flows, and its values by name."""
-    flows = Flows(typed(made), {})
+    flows = Flows(typed(made), kinds)
     return flows, {value.name: value for value in flows.values}
 
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import lnfuse_onnx
-from tests.float16.support import W, X, check, convert, kept, layer
+from lnfuse_onnx.reference.decisions import Decision
+from tests.float16.support import W, X, check, convert, kept, layer, typed
 from tests.support import run, saved, session
 
 MANY = [{"x": np.random.default_rng(1).standard_normal((500, 8)).astype(np.float32)}]
@@ -135,8 +136,9 @@ def test_a_model_that_is_finite_only_on_the_originals_decisions_is_mended():
     assert np.isfinite(session(result.model).run(None, samples[0])).all()
 
 
-def test_a_decision_in_a_function_is_not_replayed():
-    before = layer("y = local.F (h)", functions=["F (a) => (r) {r = Ceil (a)}"], w=np.eye(8))
+@pytest.mark.parametrize("function", ["F (a) => (r) {r = Ceil (a)}", "F (h) => (y) {y = Ceil (h)}"])
+def test_a_decision_in_a_function_is_not_replayed(function):
+    before = layer("y = local.F (h)", functions=[function], w=np.eye(8))
     assert found(check(before, [{"x": np.float32([ROW])}])) == ("broken", None)
 
 
@@ -159,8 +161,29 @@ def test_a_draw_from_wrong_logits_is_mended():
     assert kept(convert(before).report)["search"] == "a k"
 
 
-def test_a_probability_is_told_by_its_operator():
+@pytest.mark.parametrize("last", ["Identity (p)", "Max (p, p)"])
+def test_a_probability_is_told_by_its_operator(last):
     """Both outputs are about 1e-5, of which float16 keeps only the first digit or two."""
     for operator, verdict in (("Sigmoid", "safe"), ("Exp", "broken")):
-        before = layer(f"a = Add (h, low); p = {operator} (a); y = Identity (p)", low=-17.0)
+        before = layer(f"a = Add (h, low); p = {operator} (a); y = {last}", low=-17.0)
         assert found(check(before, [{"x": X}]))[0] == verdict
+
+
+def test_a_decision_on_a_tensor_that_a_pass_added_is_not_replayed():
+    tail = "c = Reshape (h, cube); y = Hardmax <axis = 1> (c)"
+    before = layer(tail, outputs="float[N,2,4] y", opset=11, cube=[-1, 2, 4])
+    assert found(check(before, opset=13)) == ("safe", None)
+
+
+@pytest.mark.parametrize(
+    ("call", "got", "changes"),
+    [
+        ("NonMaxSuppression (h, h)", [[0, 0, 2], [0, 0, 1]], (0, 2)),
+        ("NonMaxSuppression (h, h)", [[0, 0, 2]], (1, 2)),
+        ("Floor (h)", [[0, 0, 1]], (6, 6)),
+    ],
+)
+def test_another_order_or_shape_of_a_result(call, got, changes):
+    node = typed(layer(f"y = {call}")).main.producers["y"]
+    wanted = np.array([[0, 0, 1], [0, 0, 2]])
+    assert Decision(node, "y", "h", ["y"]).changes(np.array(got), wanted) == changes

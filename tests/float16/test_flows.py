@@ -3,8 +3,16 @@
 import numpy as np
 import pytest
 
-from lnfuse_onnx.passes.float16 import masks
-from tests.float16.support import flows_of, layer
+from lnfuse_onnx.base.dtypes import FLOAT
+from lnfuse_onnx.execute.context import Context
+from lnfuse_onnx.inputs.kinds import Kind
+from lnfuse_onnx.options import Options
+from lnfuse_onnx.passes.float16 import ends, masks
+from lnfuse_onnx.passes.float16.operands import tied
+from lnfuse_onnx.passes.float16.reference import cache_inputs, reference_for
+from lnfuse_onnx.passes.float16.sums import running_sums
+from tests.float16.support import flows_of, layer, typed
+from tests.float16.test_kept import branches, loop
 
 THROUGH_A_SEQUENCE = "s = SequenceConstruct (k); y = SequenceAt (s, zero)"
 
@@ -46,3 +54,110 @@ def test_a_mask_is_followed_through_a_sequence():
 )
 def test_the_numbers_that_are_masks(dtype, masking, plain):
     assert masks.is_mask(dtype(masking)).all() and not masks.is_mask(dtype(plain)).any()
+
+
+@pytest.mark.parametrize(
+    ("node", "changing"),
+    [
+        ("y = Where (c, h, x)", ([1, 2], [0])),
+        ("y, i = TopK (h, count)", ([0], [0])),
+        ('y, "" = Dropout (h)', ([0], [0])),
+        ("y = CastLike (h, x)", ([1], [0])),
+        ("y = Less (h, x)", ([0, 1], [])),
+        ("y = EyeLike <dtype = 1> (h)", None),
+        ("y = QuantizeLinear (h, two)", None),
+        ("y = QLinearMatMul (q, two, nil, q, two, nil, two, nil)", None),
+    ],
+)
+def test_the_inputs_and_outputs_that_change_their_type_together(node, changing):
+    integers = {"count": [2], "q": np.ones((8, 8), np.uint8), "nil": np.uint8(0)}
+    made = layer(f"{node}; z = Relu (h)", "bool c", "float[N,8] z", opset=21, **integers)
+    assert tied(typed(made).main.producers["y"], FLOAT) == changing
+
+
+def test_a_type_that_the_caller_of_a_function_gives_does_not_change():
+    function = "F <type> (a) => (c) {c = Cast <to: int = @type> (a)}"
+    [body] = typed(layer("y = local.F <type = 1> (h)", functions=[function])).bodies.values()
+    assert tied(body.producers["c"], FLOAT) is None
+
+
+def test_only_a_float32_end_becomes_float16():
+    flows, _ = flows_of(layer("y = Relu (h)", "int64 i, double d, bool c, seq(float[8]) s"))
+    assert [end.name for end in ends.narrowed_ends(flows, ["*"])] == ["x", "y"]
+
+
+@pytest.mark.parametrize(
+    ("node", "names"),
+    [(branches("go", "r = Neg (h)"), {"y", "r", "r2"}), (loop("h", "new = Neg (old)"), {"y"})],
+    ids=["If", "Loop"],
+)
+def test_a_float16_end_reaches_only_into_branches(node, names):
+    _, values = flows_of(layer(f"y = {node}", go=True, twice=2))
+    assert {tensor.name for tensor in ends.with_branch_outputs([values["y"]])} == names
+
+
+@pytest.mark.parametrize(
+    ("tail", "labels"),
+    [
+        ("t = Transpose (x); k = Identity (t); a = Relu (k); y = Neg (a)", {"t", "k", "y"}),
+        ("i = Cast <to = 7> (x); f = Cast <to = 1> (i); y = Neg (f)", {"y"}),
+        ("a = Where (c, x, two); y = Neg (a)", {"y"}),
+        ("y = Identity (x); t = Transpose (y)", {"y", "t"}),
+        ("y = Neg (h); t = Transpose (y)", {"y"}),
+    ],
+)
+def test_the_nodes_that_only_move_an_end(tail, labels):
+    flows, values = flows_of(layer(tail, "bool c"))
+    assert {node.label for node in ends.moving(flows, [values["x"], values["y"]])} == labels
+
+
+def test_an_input_that_is_an_output_moves_through_no_node():
+    flows, values = flows_of(layer("y = Neg (h)", outputs="float[N,8] y, float[N,8] x"))
+    assert ends.moving(flows, [values["x"]]) == set()
+
+
+@pytest.mark.parametrize(
+    ("tail", "caches"),
+    [
+        ("y = Concat <axis = 0> (past, h); z = MatMul (y, w)", {"past"}),
+        ("y = Concat <axis = 0> (past, h); z = Relu (y)", set()),
+        ("y = Add (past, h); z = MatMul (y, w)", set()),
+    ],
+)
+def test_a_cache_is_extended_and_used_and_handed_back(tail, caches):
+    assert cache_inputs(flows_of(layer(tail, "float[N,8] past", "float[M,8] y"))[0]) == caches
+
+
+@pytest.mark.parametrize(
+    ("decision", "operands"),
+    [
+        ("c = Less (two, h)", ["h"]),
+        ("c = Less (places, two)", []),
+        ("k = Cast <to = 1> (image); c = Less (k, two)", ["k"]),
+        ("c = Less (image, image)", []),
+        ("k = com.microsoft.FusedMatMul (h, w); c = CastLike (h, k)", []),
+    ],
+    ids=["data", "a count", "an image", "integers", "a result of unknown type"],
+)
+def test_only_a_decision_on_floats_of_data_is_replayed(decision, operands):
+    inputs, imports = "float[N,8] places, uint8[N,8] image", ', "com.microsoft": 1'
+    made = layer(f"{decision}; y = Cast <to = 1> (c)", inputs, imports=imports)
+    flows, _ = flows_of(made, places=Kind.COUNT)
+    context = Context(flows.model.weights, Options(), lambda doing: None)
+    found = reference_for(flows.model, flows, {}, context).decisions
+    assert [each.operand for each in found] == operands
+
+
+@pytest.mark.parametrize(
+    ("tail", "sums"),
+    [
+        ("y = MatMul (t, h)", {"y"}),
+        ("y = MatMul (t, u)", set()),
+        ('y = Einsum <equation = "ij,jk->ik"> (u, h)', {"y"}),
+        ("q = MatMul (t, h); k = Identity (q); a = Mul (k, two); y = Softmax (a)", set()),
+        ("q = MatMul (t, h); a = Relu (q); y = Softmax (a)", {"q"}),
+    ],
+)
+def test_a_product_over_an_open_length_is_a_sum_unless_it_is_in_an_attention(tail, sums):
+    flows, _ = flows_of(layer(f"t = Transpose (x); {tail}", "float[] u", "float[] y"))
+    assert {operation.node.label for operation in running_sums(flows)} == sums

@@ -100,6 +100,10 @@ CASES = {
     "above a quarter of the range": case(
         "k = Mul (h, larger); j = Mul (k, large); y = Div (j, large)", overflow="j y"
     ),
+    "above a quarter however loud": case(
+        "t = Tanh (h); k = Mul (t, large); j = Mul (k, large); m = Add (j, j); y = Div (m, large)",
+        overflow="m y",
+    ),
     "below a quarter of the range": case(
         "k = Mul (h, less_large); j = Mul (k, large); y = Neg (j)"
     ),
@@ -422,6 +426,39 @@ CASES = {
     ),
     "a move between two such operators": case(
         "k = Celu (h); t = Identity (k); y = Celu (t)", no_float16_form="k y", no_gain="t"
+    ),
+    "two moves between them": case(
+        "k = Celu (h); u = Identity (k); r = Identity (u); y = Celu (r)",
+        no_float16_form="k y",
+        no_gain="u r",
+    ),
+    "a move after a node that stays": case(
+        'k = Resize (h, "", ones); t = Identity (k); y = Celu (t)',
+        resampling="k",
+        no_gain="t",
+        no_float16_form="y",
+    ),
+    "a choice between float32 tensors": case(
+        "c = Less (h, x); k = Celu (h); t = Where (c, k, k); y = Celu (t)",
+        no_float16_form="k y",
+        no_gain="t",
+    ),
+    "a comparison of float32 tensors": case(
+        "k = Celu (h); c = Less (k, half); y = Where (c, h, x)", no_float16_form="k", no_gain="c"
+    ),
+    "rows of a float32 tensor": case(
+        "k = Celu (h); t = Gather (k, ids); y = Celu (t)", no_float16_form="k y", no_gain="t"
+    ),
+    "a move before a call": case(
+        "k = Celu (h); t = Identity (k); y = local.F (t)",
+        ["F (a) => (c) {c = Relu (a)}"],
+        no_float16_form="k",
+    ),
+    "a weight as an output": case(
+        "y = Relu (h); z = Neg (v)", outputs="float[N,8] y, float[8,8] z", feeds_float32="z"
+    ),
+    "a weight that is measured": case(
+        "t = Transpose (v); d = Shape (t); k = MatMul (h, t); y = Relu (k)"
     ),
     "a move before a layer": case(
         "k = Celu (h); t = Identity (k); y = MatMul (t, v)", no_float16_form="k"

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from lnfuse_onnx.compare.float16 import finite_error, float16_error, overall_scale
+from lnfuse_onnx.reference.float16 import Error
 
 LIMIT = 1e-2
 
@@ -112,3 +113,8 @@ def test_only_an_odd_value_of_a_new_kind_is_not_finite(odd, other):
     got = np.float32([1, odd])
     assert finite_error(got, np.float32([1, other])) == math.inf
     assert finite_error(got, np.float32([odd])) == finite_error(got[:1], got) == 0
+
+
+@pytest.mark.parametrize(("error", "limit", "score"), [(1, 2, 0.5), (0, 0, 0), (1, 0, math.inf)])
+def test_the_error_in_limits(error, limit, score):
+    assert Error("y", error, limit).score == score

@@ -97,11 +97,12 @@ def test_no_cast_parts_a_quantised_node_from_its_quantisers():
     assert ops(lnfuse_onnx.fuse(before, float16="convert", inputs=[{"x": X}]).model) == ops(before)
 
 
-def test_a_comma_in_a_name_does_not_corrupt_the_list():
+@pytest.mark.parametrize("odd", ["a,b", "a'b"])
+def test_a_comma_or_a_quote_in_a_name_does_not_corrupt_the_list(odd):
     before = projected("k = Mul (h, large)\n y = Div (k, large)", large=1e6)
-    for node, name in zip(before.graph.node, ("first", "a,b", "scope:0"), strict=True):
+    for node, name in zip(before.graph.node, ("first", odd, "scope:0"), strict=True):
         node.name = name
     found = report(before)
-    assert found["float16"]["keep_float32"] == ["a,b", "scope:0"]
+    assert found["float16"]["keep_float32"] == [odd, "scope:0"]
     assert found["float16"]["layer_precisions"] == "scope:0:fp32"
-    assert "cannot name Mul 'a,b'" in found["warnings"][0]
+    assert f"cannot name Mul '{odd}'" in found["warnings"][0]

@@ -5,10 +5,12 @@ from types import SimpleNamespace
 import pytest
 
 from lnfuse_onnx.base.dtypes import FLOAT
+from lnfuse_onnx.passes.float16 import search as search_module
 from lnfuse_onnx.passes.float16.plan import Plan
-from lnfuse_onnx.passes.float16.search import MOST_TRIALS, Search
+from lnfuse_onnx.passes.float16.reasons import Reason
+from lnfuse_onnx.passes.float16.search import MOST_TRIALS, Search, node_costs
 from lnfuse_onnx.reference.float16 import Error, Errors, Mode, Run, Sample
-from tests.float16.support import flows_of
+from tests.float16.support import W, flows_of, layer
 from tests.float16.test_search import stack
 
 
@@ -84,3 +86,20 @@ def test_a_sample_is_searched_on_once_if_it_is_then_within_the_limit():
 def test_the_search_ends_if_every_node_would_have_to_stay():
     kept, trials = searched(lambda halves, index: 5 * bool(halves), depth=2)
     assert kept == set() and trials < 30
+
+
+def test_blocks_that_act_together_get_no_trials_beyond_the_budget(monkeypatch):
+    monkeypatch.setattr(search_module, "MOST_TRIALS", 12)
+    together = {"h3", "k6"}
+    kept, trials = searched(lambda halves, index: 50 if together <= halves else 0.01)
+    assert kept & together and trials <= 12
+
+
+def test_the_search_weighs_only_nodes_that_compute_and_are_free_to_stay():
+    tail = """t = Transpose (v); fixed = MatMul (t, w); named = Relu (h); moved = Identity (named)
+        only_float32 = Celu (moved); y = MatMul (only_float32, fixed)"""
+    flows, _ = flows_of(layer(tail, v=W))
+    nodes = flows.model.main.producers
+    types = {node: FLOAT for node in nodes.values() if node.op != "Celu"}
+    plan = Plan(flows, types, {nodes["named"]: Reason.USER}, pinned={nodes["moved"]})
+    assert [node.label for node in node_costs(plan)] == ["h", "fixed", "y"]

@@ -318,3 +318,15 @@ def test_the_mask_of_a_float16_model_is_no_overflow(tail):
     before = half_model(tail, hide=np.arange(8) > 5, low=-65504.0)
     result = convert(before, HALF_SAMPLES)
     assert (result.model, result.report["float16"]["overflows"]) == (before, [])
+
+
+def test_a_float16_node_that_the_target_refuses_is_widened():
+    before = half_model("y = LayerNormalization (h, g, b)")
+    after = convert(before, HALF_SAMPLES, target="opencv").model
+    assert input_types(after, "LayerNormalization") == [TensorProto.FLOAT]
+
+
+def test_a_float32_output_of_a_float16_model_may_be_large():
+    tail = "c = Cast <to = 10> (h); k = MatMul (c, v); j = MatMul (k, u); f = Cast <to = 1> (j);"
+    found = check(layer(tail + "y = Mul (f, large)", v=HALF, u=HALF, large=1e6))["float16"]
+    assert (found["verdict"], found["overflows"]) == ("safe", [])

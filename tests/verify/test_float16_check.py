@@ -91,3 +91,9 @@ def test_every_output_of_a_skip_norm_is_emulated():
         lnfuse_onnx.fuse(before, float16="check", **options)
     assert caught.value.report["sites"][0]["op"].endswith("SkipLayerNormalization")
     assert caught.value.report["float16"]["verdict"] == "broken"
+
+
+def test_a_model_whose_ranges_cannot_be_measured_is_not_converted(fake):
+    fake("refuse run ReduceMax")
+    with pytest.raises(LnfuseError, match=r"--float16 must run .* no such kernel"):
+        convert()
