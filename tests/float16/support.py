@@ -5,10 +5,13 @@ import onnx
 from onnx import TensorProto
 
 import lnfuse_onnx
+from lnfuse_onnx.execute.context import Context
 from lnfuse_onnx.files.weights import Weights
 from lnfuse_onnx.graph.model import Model
 from lnfuse_onnx.infer.inference import infer
+from lnfuse_onnx.options import Options
 from lnfuse_onnx.passes.float16.flows import Flows
+from lnfuse_onnx.passes.float16.reference import reference_for
 from tests.support import model, weights
 
 X = np.random.default_rng(0).standard_normal((4, 8)).astype(np.float32)
@@ -34,10 +37,16 @@ def typed(made):
     return indexed
 
 
-def flows_of(made, **kinds):
+def flows_of(made):
     """Give a model's flows, and its values by name."""
-    flows = Flows(typed(made), kinds)
+    flows = Flows(typed(made), {})
     return flows, {value.name: value for value in flows.values}
+
+
+def reference_of(made, kinds=None, **options):
+    flows = Flows(typed(made), kinds or {})
+    context = Context(flows.model.weights, Options(**options), lambda doing: None)
+    return reference_for(flows.model, flows, {}, context)
 
 
 def convert(before, inputs=({"x": X},), **options):

@@ -4,14 +4,12 @@ import numpy as np
 import pytest
 
 from lnfuse_onnx.base.dtypes import FLOAT
-from lnfuse_onnx.execute.context import Context
 from lnfuse_onnx.inputs.kinds import Kind
-from lnfuse_onnx.options import Options
 from lnfuse_onnx.passes.float16 import ends, masks
 from lnfuse_onnx.passes.float16.operands import tied
-from lnfuse_onnx.passes.float16.reference import cache_inputs, reference_for
+from lnfuse_onnx.passes.float16.reference import cache_inputs
 from lnfuse_onnx.passes.float16.sums import running_sums
-from tests.float16.support import flows_of, layer, typed
+from tests.float16.support import flows_of, layer, reference_of, typed
 from tests.float16.test_kept import branches, loop
 
 THROUGH_A_SEQUENCE = "s = SequenceConstruct (k); y = SequenceAt (s, zero)"
@@ -142,9 +140,7 @@ def test_a_cache_is_extended_and_used_and_handed_back(tail, caches):
 def test_only_a_decision_on_floats_of_data_is_replayed(decision, operands):
     inputs, imports = "float[N,8] places, uint8[N,8] image", ', "com.microsoft": 1'
     made = layer(f"{decision}; y = Cast <to = 1> (c)", inputs, imports=imports)
-    flows, _ = flows_of(made, places=Kind.COUNT)
-    context = Context(flows.model.weights, Options(), lambda doing: None)
-    found = reference_for(flows.model, flows, {}, context).decisions
+    found = reference_of(made, {"places": Kind.COUNT}).decisions
     assert [each.operand for each in found] == operands
 
 

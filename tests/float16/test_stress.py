@@ -127,7 +127,7 @@ def test_a_check_warns_of_a_stress_sample_and_a_conversion_holds_on_it(stress, l
     before = layer(tail, "bool[N,8] shown", high=1e3, far=2048.0, above=2049.0, nought=0.0)
     samples = [{"x": X, "shown": np.ones((4, 8), bool)}]
     report = check(before, samples)
-    assert report["float16"]["verdict"] == "safe"
+    assert report["float16"]["verdict"] == "safe" and report["float16"]["error"]["after"] < 1e-2
     [warning] = (each for each in report["warnings"] if "does not hold" in each)
     assert f"stress ({stress})" in warning
     assert "d" in convert(before, samples).report["float16"]["keep_float32"]

@@ -97,3 +97,37 @@ def test_a_model_whose_ranges_cannot_be_measured_is_not_converted(fake):
     fake("refuse run ReduceMax")
     with pytest.raises(LnfuseError, match=r"--float16 must run .* no such kernel"):
         convert()
+
+
+def half_network():
+    ends = ("float16[2,5,8] x", "float16[2,5,8] y")
+    return model("y = MatMul (x, w)", *ends, dtype=np.float16, w=weights(8, 8) - 1)
+
+
+@pytest.mark.parametrize(("before", "job"), [(network(), "check"), (half_network(), "convert")])
+def test_only_a_model_that_was_converted_gets_a_load_check_from_the_verdict(before, job, fake):
+    fake("refuse optimise float16")
+    report = convert(before, job, verify="none")
+    assert report["float16"]["verdict"] == "safe"
+    assert report["verification"]["load"]["status"] == "skipped"
+
+
+def test_a_broken_model_gets_no_load_check_and_keeps_its_first_failure(fake):
+    fake("nan run float16")
+    with pytest.raises(VerificationError, match="on inputs") as caught:
+        convert()
+    load = caught.value.report["verification"]["load"]
+    assert load == {"status": "skipped", "reason": "the float16 model is broken"}
+
+
+def test_an_emulation_that_does_not_run_is_no_pass(fake):
+    fake("refuse load Cast")
+    with pytest.raises(VerificationError, match="no such kernel"):
+        convert(half_network(), "check")
+
+
+def test_the_figures_of_a_model_that_decides_are_those_of_replayed_runs(fake):
+    fake("nothing never", "cuda")
+    found = convert(network("k = Sign (y)\n z = MatMul (k, w)"), provider="cuda")["float16"]
+    assert found["error"]["cuda"] > 0 and "cpu" not in found["error"]
+    assert [output["name"] for output in found["outputs"]] == ["z"]
