@@ -12,9 +12,11 @@ from lnfuse_onnx.infer.inference import infer
 from lnfuse_onnx.options import Options
 from lnfuse_onnx.reference.samples import Reference
 from lnfuse_onnx.verify import bench
+from lnfuse_onnx.verify.load_check import Expectation, check_loading
 from lnfuse_onnx.verify.model_check import ModelCheck
-from lnfuse_onnx.verify.outcome import FAILED, INCONCLUSIVE, PASSED, Outcome, worst
+from lnfuse_onnx.verify.outcome import FAILED, INCONCLUSIVE, PASSED, SKIPPED, Outcome, worst
 from tests.execute.test_providers import WITH_TAIL
+from tests.float16.support import typed
 from tests.support import CHAIN, model
 from tests.verify.test_checks import check, picky
 from tests.verify.test_watching import BRANCHES
@@ -206,3 +208,24 @@ def test_float16_is_blamed_for_a_move_to_the_cpu_only_if_something_was_converted
     fake("fall-back run LayerNormalization", "cuda")
     with pytest.raises(VerificationError, match="The fusion moved LayerNormalization"):
         lnfuse_onnx.fuse(HALF, **options)
+
+
+@pytest.mark.parametrize(
+    ("original_fails", "result_fails", "status"),
+    [
+        ("never", "load", FAILED),
+        ("never", "run", FAILED),
+        ("run", "load", FAILED),
+        ("run", "run", PASSED),
+        ("load", "load", SKIPPED),
+    ],
+)
+def test_the_load_check_fails_if_the_result_is_refused_sooner(
+    original_fails, result_fails, status, fake
+):
+    fake(f"refuse {original_fails} Softsign\nrefuse {result_fails} Softplus")
+    original = typed(model("y = Softsign (x)"))
+    reference = Reference(original, Context(original.weights, Options(), print))
+    expectation = Expectation({"x": X}, [X], lambda got, wanted: 0, 1)
+    found = check_loading(reference, model("y = Softplus (x)"), "cpu", expectation)
+    assert (found.status, bool(found.warnings)) == (status, status == PASSED)

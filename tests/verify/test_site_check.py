@@ -283,3 +283,9 @@ def test_a_replacement_may_not_drop_rounding_that_is_meant():
     with pytest.raises(VerificationError, match="the original's own rounding changes its results"):
         site(before, rule)
     assert site(before, rule, tolerance=0.1)["status"] == "passed"
+    assert site(rounding("float16", np.float16, 1.5 * 2**14), rule)["status"] == "passed"
+
+
+def test_weights_that_begin_with_one_over_the_length_are_not_taken_for_it():
+    before = model("y = Mul (x, c)", "float[4,3] x", "float[4,3] y", c=[1 / 3, 5.0, 7.0])
+    assert site(before, same("Mul", "x", "c"))["status"] == "passed"
