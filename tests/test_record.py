@@ -342,3 +342,13 @@ def test_a_cache_computes_alike_with_and_without_float16_ends():
     )
     for report in reports:
         assert [each["node"] for each in report["float16"]["kept"]] == ["far", "near"]
+
+
+def test_a_float16_model_that_has_no_sample_is_not_widened_for_its_ends(export, tmp_path):
+    saved(encoder(), export / "encoder.onnx")
+    body = "h = Cast <to = 10> (hidden)\n y = MatMul (h, v)"
+    head = model(body, "float[B,S,64] hidden", "float16[B,S,8] y", v=W.T.astype(np.float16))
+    saved(head, export / "head.onnx")
+    convert(export, [{"x": X}], float16_io="hidden")
+    after = onnx.load(tmp_path / "half/head.onnx").graph
+    assert (after.input[0].type.tensor_type.elem_type, after.initializer[0].data_type) == (10, 10)

@@ -101,3 +101,22 @@ def test_a_weight_that_is_a_float16_end_is_converted():
         {"w"},
         FLOAT16,
     )
+
+
+@pytest.mark.parametrize(
+    ("tail", "labels", "ends", "casts"),
+    [
+        ("y = Relu (h)", "h y", "x y", 0),
+        ("y = Celu (h)", "h", "x y", 2),
+        ("y = " + loop("x", "new = Neg (old)"), "", "y", 1),
+    ],
+)
+def test_a_float16_end_is_cast_only_beside_a_float32_node(tail, labels, ends, casts):
+    after = changed(layer(tail, go=True, twice=2), labels, ends=ends)
+    assert sum(node.op_type == "Cast" for node in after.graph.node) == casts
+
+
+def test_a_function_that_is_called_with_two_types_takes_each():
+    tail = "k = local.F (h); d = Cast <to = 10> (v); e = local.F (d); y = Neg (k)"
+    after = changed(layer(tail, functions=["F (a) => (c) {c = Neg (a)}"], v=W), "h y")
+    assert [node.input[0] for node in after.graph.node if node.op_type == "F"][1] == "d"

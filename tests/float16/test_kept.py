@@ -540,3 +540,9 @@ def test_the_code_of_a_node_of_unknown_type():
         "k = com.microsoft.FusedMatMul (h, w); y = Relu (k)", imports=', "com.microsoft": 1'
     )
     assert kept(check(before)) == {"unknown-type": "k", "no-float16-form": "y"}
+
+
+def test_a_norm_that_is_fused_is_converted():
+    norm = RMS.replace("(x", "(h").replace(" x)", " h)")
+    result = convert(layer(norm, opset=13), opset=23)
+    assert (len(result.report["sites"]), kept(result.report)) == (1, {})

@@ -103,3 +103,10 @@ def test_the_search_weighs_only_nodes_that_compute_and_are_free_to_stay():
     types = {node: FLOAT for node in nodes.values() if node.op != "Celu"}
     plan = Plan(flows, types, {nodes["named"]: Reason.USER}, pinned={nodes["moved"]})
     assert [node.label for node in node_costs(plan)] == ["h", "fixed", "y"]
+
+
+def test_a_node_that_moves_a_cache_stays_float16_between_float32_nodes():
+    flows, _ = flows_of(layer("k = Celu (h); t = Identity (k); y = Celu (t)"))
+    node = flows.model.main.producers["t"]
+    assert Plan(flows, {node: FLOAT}, {}).kept == {node: Reason.NO_GAIN}
+    assert Plan(flows, {node: FLOAT}, {}, pinned={node}).kept == {}

@@ -8,7 +8,7 @@ from onnx import TensorProto
 
 import lnfuse_onnx
 from tests.float16.support import W, X, check, convert, float16_weights, kept, layer
-from tests.support import RMS, all_nodes, model, ops, session, skip_on_old_runtime, weights
+from tests.support import CHAIN, RMS, all_nodes, model, ops, session, skip_on_old_runtime, weights
 
 HALF = W.astype(np.float16)
 MICROSOFT = ', "com.microsoft": 1'
@@ -330,3 +330,20 @@ def test_a_float32_output_of_a_float16_model_may_be_large():
     tail = "c = Cast <to = 10> (h); k = MatMul (c, v); j = MatMul (k, u); f = Cast <to = 1> (j);"
     found = check(layer(tail + "y = Mul (f, large)", v=HALF, u=HALF, large=1e6))["float16"]
     assert (found["verdict"], found["overflows"]) == ("safe", [])
+
+
+def test_a_model_with_a_scan_of_opset_8_is_converted():
+    tail = """u = Unsqueeze <axes = [0]> (h)
+        y = Scan ("", u) <num_scan_inputs = 1, body = a (float[8] row) => (float[8] r) {r = Neg (row)}>"""
+    result = convert(layer(tail, outputs="float[1,N,8] y", opset=8))
+    assert "w" in float16_weights(result.model)
+
+
+@pytest.mark.parametrize("kept_names", [[], ["LayerNormSigmoidMul"]])
+def test_lnfuses_own_function_is_converted_as_one_node(kept_names):
+    tail = CHAIN.replace("(x", "(h") + "p = Sigmoid (y); z = Mul (h, p)"
+    before, options = layer(tail, outputs="float[N,8] z", opset=17), {"enable": "sigmoid-mul"}
+    result = convert(before, keep_float32=kept_names, **options)
+    assert result.model.functions == lnfuse_onnx.fuse(before, **options).model.functions != []
+    assert list(kept(result.report)) == ["user"] * len(kept_names)
+    assert float16_weights(result.model) == ({"w"} if kept_names else {"w", "g", "b"})
