@@ -34,18 +34,23 @@ def with_lnfuse(job: Conversion) -> Report:
 
 def with_onnxruntime(job: Conversion) -> Report:
     """onnxruntime's converter, with its defaults."""
-    _onnxruntime_convert(job.original, job.converted, node_block_list=[])
+    onnx.save(_onnxruntime_convert(job.original, node_block_list=[]), job.converted)
     return {}
 
 
 def with_block_list(job: Conversion) -> Report:
-    """onnxruntime's converter on the fused model, with the check's `keep_float32` blocked."""
+    """onnxruntime's converter on the fused model, with the check's `keep_float32` blocked.
+
+    Its Casts between two blocked nodes are skipped, as they would overflow.
+    """
     options = {"inputs": job.samples, "opset": job.opset}
     report = _float16_report(job.original, float16="check", **options, **job.options)
     with tempfile.TemporaryDirectory() as folder:
         fused = Path(folder, "fused.onnx")  # a check that fails writes nothing
         lnfuse_onnx.fuse_file(job.original, fused, **options)
-        _onnxruntime_convert(fused, job.converted, node_block_list=report["keep_float32"])
+        model = _onnxruntime_convert(fused, node_block_list=report["keep_float32"])
+    _skip_round_trips(model.graph)
+    onnx.save(model, job.converted)
     return report
 
 
@@ -76,8 +81,17 @@ def _float16_report(*paths: Path, **options: Any) -> Report:
         return error.report["float16"]
 
 
-def _onnxruntime_convert(source: Path, destination: Path, node_block_list: list[str]) -> None:
+def _onnxruntime_convert(source: Path, node_block_list: list[str]) -> onnx.ModelProto:
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
     options = {"keep_io_types": True, "node_block_list": node_block_list}
-    onnx.save(convert_float_to_float16(onnx.load(source), **options), destination)
+    return convert_float_to_float16(onnx.load(source), **options)
+
+
+def _skip_round_trips(graph: onnx.GraphProto) -> None:
+    """Connect two blocked nodes directly, where the converter has cast to float16 and back."""
+    narrowing = (node for node in graph.node if node.name.endswith("_cast_to_fp16_node"))
+    sources = {node.output[0]: node.input[0] for node in narrowing}
+    for node in graph.node:
+        if node.name.endswith("_cast_to_fp32_node"):
+            node.input[0] = sources.get(node.input[0], node.input[0])

@@ -137,7 +137,7 @@ def parse_arguments() -> argparse.Namespace:
         action="append",
         choices=CONVERTERS,
         help="one to judge, repeatable; lnfuse by default. block-list is onnxruntime's converter "
-        "with the keep_float32 of lnfuse's check",
+        "with the keep_float32 of lnfuse's check, and no Cast between two blocked nodes",
     )
     parser.add_argument("--tolerance", metavar="T", type=float, help="is passed on to lnfuse")
     parser.add_argument("folder", metavar="FOLDER", type=Path)
