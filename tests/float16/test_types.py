@@ -347,3 +347,13 @@ def test_lnfuses_own_function_is_converted_as_one_node(kept_names):
     assert result.model.functions == lnfuse_onnx.fuse(before, **options).model.functions != []
     assert list(kept(result.report)) == ["user"] * len(kept_names)
     assert float16_weights(result.model) == ({"w"} if kept_names else {"w", "g", "b"})
+
+
+def test_a_float16_norm_that_is_left_is_widened():
+    tail = "q = Mul (h, h); v = ReduceMean (q, last); e = Add (v, eps); s = Sqrt (e);"
+    before = half_model(tail + "y = Div (h, s)", last=[-1])
+    assert "decomposed-norm" in kept(convert(before, HALF_SAMPLES).report)
+
+
+def test_a_check_of_a_float16_model_really_runs_it():
+    assert check(half_model("y = Relu (h)"), HALF_SAMPLES)["float16"]["error"]["cpu"] > 0

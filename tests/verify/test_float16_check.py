@@ -105,8 +105,7 @@ def half_network():
 
 
 @pytest.mark.parametrize(("before", "job"), [(network(), "check"), (half_network(), "convert")])
-def test_only_a_model_that_was_converted_gets_a_load_check_from_the_verdict(before, job, fake):
-    fake("refuse optimise float16")
+def test_only_a_model_that_was_converted_gets_a_load_check_from_the_verdict(before, job):
     report = convert(before, job, verify="none")
     assert report["float16"]["verdict"] == "safe"
     assert report["verification"]["load"]["status"] == "skipped"
