@@ -12,6 +12,7 @@ A mutant is one of these changes inside a function:
 A temporary copy of the checkout gets a switch at each of these places. The tests run once with no
 mutant, which shows the tests in which each safeguard takes effect. Each mutant then runs only
 those, cheapest first and up to the first failure, in a fork of the process that collected them.
+The test that killed it in an earlier run goes before all others.
 The script needs Linux or macOS, and exits with 1 if a mutant survives.
 """
 
@@ -47,11 +48,12 @@ SWITCHES = '''
 """The state of each safeguard, in a mapped file that the tests' child processes share."""
 import contextlib, mmap
 
-IDLE, USED, RAISED, OFF = range(4)
+IDLE, REACHED, USED, RAISED, OFF = range(5)
 with open(__file__ + ".state", "r+b") as file:
     state = mmap.mmap(file.fileno(), 0)
 
 def is_on(index):
+    state[index] = max(state[index], REACHED)
     return state[index] != OFF
 
 def condition(index, value, neutral):
@@ -86,7 +88,7 @@ class Result(NamedTuple):
     passed: bool
     seconds: float
     states: dict[str, int]
-    """The state of each safeguard that took effect, by its index."""
+    """The state of each safeguard that was reached, by its index."""
 
 
 class Switcher(ast.NodeTransformer):
@@ -212,10 +214,12 @@ class Runner:
     def judge(self, index: int, baseline: dict[pytest.Item, Result]) -> str:
         """The outcome of one mutant. Tests in which a removed call raised come first."""
         key = str(index)
-        tests = [item for item, result in baseline.items() if key in result.states]
-        if not tests:
-            return "survived: it takes effect in no test"
+        reaching = [item for item, result in baseline.items() if key in result.states]
+        using = [item for item in reaching if baseline[item].states[key] >= self.switches.USED]
+        # An operand that decides nothing may still raise, or be the value of its expression.
+        tests, earlier = using or reaching, self.outcomes.get(self.mutants[index].key, "")
         tests.sort(key=lambda item: (-baseline[item].states[key], baseline[item].seconds))
+        tests.sort(key=lambda item: not earlier.endswith(item.nodeid))
         starts = accumulate((baseline[item].seconds for item in tests), initial=0.0)
         chosen = {
             item: 30 + 10 * baseline[item].seconds
@@ -225,7 +229,8 @@ class Runner:
         results = self.run(chosen, index)
         passed = sum(result.passed for result in results)
         if passed == len(chosen):
-            return f"survived: {len(chosen)} of {len(tests)} tests ran"
+            ran = f"{len(chosen)} of {len(tests)} tests ran"
+            return f"survived: {ran if using else 'it takes effect in no test'}"
         killer = tests[passed]
         if not self.passes_alone(killer):
             print(f"left out, as it fails by itself with no mutant: {killer.nodeid}")
