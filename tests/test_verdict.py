@@ -44,7 +44,9 @@ def test_a_folder_ends_on_its_total(export, tmp_path):
 
 def test_quiet_prints_only_what_is_wrong(export, out):
     assert run(EXAMPLE, out, "--quiet", *FAST).output == ""
-    assert run(export, "--quiet", *FAST).output == ""
+    assert run(export, "--quiet", "--verify", "none").output == ""
+    [warning] = run(export, "--quiet", *FAST).output.splitlines()
+    assert "opset 23 moves to the CPU: InstanceNormalization" in warning
     for flag, message in (("--strict", "1 norm left"), ("--check", "3 norms to fuse")):
         result = run(MIXED, "--quiet", flag, *FAST)
         assert (result.exit_code, result.stdout) == (1, "") and message in result.stderr
@@ -81,7 +83,8 @@ def test_an_accepted_site_keeps_its_code():
 def test_accept_in_python():
     options = {"strict": True, "opset": 23, "verify": "none"}
     report = fuse(onnx.load(MIXED), accept=["/head/*", "/haed/*"], **options).report
-    assert ["'/haed/*'" in warning for warning in report["warnings"]] == [True]
+    [idle] = [warning for warning in report["warnings"] if "accept" in warning]
+    assert "'/haed/*'" in idle and "'/head/*'" not in idle
     with pytest.raises(StrictError):
         fuse(onnx.load(MIXED), accept="/haed/*", **options)
 
