@@ -19,6 +19,8 @@ INPUTS = {
     "mask": ("int64[N,8] mask", np.tile(~HIDE, (4, 1)).astype(np.int64)),
     "shown": ("bool[N,8] shown", np.tile(~HIDE, (4, 1))),
     "added": ("float[N,8] added", np.tile(HIDE * np.float32(-1e4), (4, 1))),
+    "shown4": ("bool[4,4] shown4", np.tri(4, dtype=bool)),
+    "added4": ("float[4,4] added4", (np.tri(4, dtype=np.float32) - 1) * 1e4),
     "image": ("uint8[N,1,8] image", np.arange(32, dtype=np.uint8).reshape(4, 1, 8)),
     "flag": ("bool[1] flag", np.array([True])),
     "other": ("float[N,8] other", X[::-1].copy()),
@@ -93,6 +95,7 @@ ROTATE = "a = Mul (p, frequencies); s = Sin (a); y = Mul (h, s)"
 COLUMN = "u = Unsqueeze (n, second); p = Cast <to = 1> (u);"
 LENGTH = "d = Shape (h); l = Gather (d, zero);"
 ATTEND = "s = Softmax (a); y = MatMul (s, v)"
+IN_ONE_NODE = "q = Reshape (h, heads); a = Attention (q, q, q, m); y = Reshape (a, flat)"
 
 CASES = {
     "nothing": case("k = Relu (h); y = MatMul (k, v)"),
@@ -331,10 +334,12 @@ CASES = {
     "a mask that is only measured": case(
         "a = Add (h, causal); d = Shape (a); s = Softmax (a); y = Reshape (s, d)"
     ),
-    "a mask for an Attention": case(
-        "q = Reshape (h, heads); m = Where (hide4, low, nought); a = Attention (q, q, q, m);"
-        "y = Reshape (a, flat)",
-        opset=23,
+    "a mask for an Attention": case("m = Where (hide4, low, nought);" + IN_ONE_NODE, opset=23),
+    "padding for an Attention": case(
+        "m = Where (shown4, nought, minus_1e4);" + IN_ONE_NODE, opset=23, mask="m a", no_gain="y"
+    ),
+    "a mask as an input of an Attention": case(
+        "m = Identity (added4);" + IN_ONE_NODE, opset=23, mask="m a", no_gain="y"
     ),
     "a mask that is clipped by the model": case(
         "k = Add (h, causal); a = Clip (k, minus_half);" + ATTEND, mask="k a"

@@ -75,7 +75,8 @@ def mask_paths(
 
     found = flows.between(kept, _carries, lambda edge: edge.role is not Role.SHAPE)
     fed = flows.inputs_of(Kind.ADDITIVE_MASK)
-    return (found | flows.between(fed, _carries, lambda e: e.op in ops.SOFTMAXES)) - flows.heavy
+    found |= flows.between(fed, _carries, lambda edge: edge.op in ops.SOFTMAXES | ops.ATTENTIONS)
+    return {each for each in found if each not in flows.heavy or each.node.op in ops.ATTENTIONS}
 
 
 def _carries(edge: Edge) -> bool:
@@ -97,7 +98,9 @@ def _needs_the_number(flows: Flows, edge: Edge, by_input: Collection[Value]) -> 
     if edge.op in _ADDS:
         # Padding can mask a whole row. Its Softmax then goes by what the sum keeps of the scores.
         return edge.source in by_input and not flows.varying.isdisjoint(others(edge))
+    if edge.op in ops.ATTENTIONS:  # which has that sum inside
+        return edge.source in by_input
     if edge.op in ("Mul", "Div"):
         return not flows.scales(edge)
     is_bound = edge.op == "Clip" and edge.position > 0
-    return not (_carries(edge) or is_bound or edge.op == "Softmax" or edge.op in ops.ATTENTIONS)
+    return not (_carries(edge) or is_bound or edge.op == "Softmax")
