@@ -19,6 +19,7 @@ INPUTS = {
     "mask": ("int64[N,8] mask", np.tile(~HIDE, (4, 1)).astype(np.int64)),
     "shown": ("bool[N,8] shown", np.tile(~HIDE, (4, 1))),
     "added": ("float[N,8] added", np.tile(HIDE * np.float32(-1e4), (4, 1))),
+    "all_shown": ("bool[1] all_shown", np.array([True])),
     "shown4": ("bool[4,4] shown4", np.tri(4, dtype=bool)),
     "added4": ("float[4,4] added4", (np.tri(4, dtype=np.float32) - 1) * 1e4),
     "image": ("uint8[N,1,8] image", np.arange(32, dtype=np.uint8).reshape(4, 1, 8)),
@@ -324,6 +325,13 @@ CASES = {
     "a mask before a LogSoftmax": case(
         "a = Add (h, causal); y = LogSoftmax (a)", mask="a", overflow="y"
     ),
+    **{
+        f"a mask that no sample shows, after a {op}": case(
+            f"a = Where (all_shown, h, low); k = {op} (a); j = Neg (k); y = Tanh (j)",
+            mask="a k j y",
+        )
+        for op in ("LogSoftmax", "LeakyRelu", "Abs")
+    },
     "two masks": case(
         "k = Add (h, causal); m = Where (shown, nought, lowest); a = Add (k, m);" + ATTEND,
         mask="k m a s",
@@ -342,7 +350,7 @@ CASES = {
         "m = Identity (added4);" + IN_ONE_NODE, opset=23, mask="m a", no_gain="y"
     ),
     "a mask that is clipped by the model": case(
-        "k = Add (h, causal); a = Clip (k, minus_half);" + ATTEND, mask="k a"
+        "k = Add (h, causal); a = Clip (k, minus_half);" + ATTEND, mask="k a s"
     ),
     "a mask times data": case(
         "m = Where (hide, low, nought); p = Sigmoid (x); a = Mul (m, p);" + ATTEND,

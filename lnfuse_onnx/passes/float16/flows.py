@@ -23,7 +23,7 @@ MOVES |= {"Split", "Tile", "Trilu", "Where"}
 LAYERS = ops.PRODUCTS | ops.ATTENTIONS | {"ConvTranspose", "DeformConv", "Einsum", "GRU", "LSTM"}
 LAYERS |= {"RNN", "com.microsoft::MatMulNBits"}
 
-SQUASHES = ops.NORMS | ops.NORMALISERS | ops.SOFTMAXES
+SQUASHES = ops.NORMS | ops.NORMALISERS | (ops.SOFTMAXES - {"LogSoftmax"})
 SQUASHES |= {"Cos", "Erf", "HardSigmoid", "Sigmoid", "Sign", "Sin", "Softsign", "Tanh"}
 """Operators whose output is small, however large their input is."""
 

@@ -16,7 +16,7 @@ from ...graph import ops
 from ...graph.dataflow import Edge, Operation, Role, Value
 from ...graph.graph import Tensor
 from ...inputs.kinds import Kind
-from .flows import Flows, moves, others
+from .flows import Flows, gives_floats, moves, others
 
 CLIPPED = LARGEST_FLOAT16 / 2
 """What a mask becomes. Two of them can be added, and a padded row stays finite."""
@@ -73,7 +73,10 @@ def mask_paths(
     while met := (masks - kept) & flows.backwards(flows.forwards(kept, _carries), _carries):
         kept |= met
 
-    found = flows.between(kept, _carries, lambda edge: edge.role is not Role.SHAPE)
+    def stays_large(edge: Edge) -> bool:
+        return flows.keeps_magnitude(edge) and gives_floats(edge)
+
+    found = flows.between(kept, stays_large, lambda edge: edge.role is not Role.SHAPE)
     fed = flows.inputs_of(Kind.ADDITIVE_MASK)
     found |= flows.between(fed, _carries, lambda edge: edge.op in ops.SOFTMAXES | ops.ATTENTIONS)
     return {each for each in found if each not in flows.heavy or each.node.op in ops.ATTENTIONS}
@@ -81,7 +84,7 @@ def mask_paths(
 
 def _carries(edge: Edge) -> bool:
     is_carrier = moves(edge) or edge.op in _CARRIERS or (edge.op, edge.position) == ("Div", 0)
-    return is_carrier and (edge.target.is_float or not edge.target.fact.dtype)
+    return is_carrier and gives_floats(edge)
 
 
 def _selects_by_input(flows: Flows, edge: Edge) -> bool:
