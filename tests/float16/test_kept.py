@@ -7,6 +7,7 @@ import onnx
 import pytest
 from onnx import TensorProto
 
+import lnfuse_onnx
 from lnfuse_onnx.passes.float16.reasons import Reason
 from tests.float16.support import W, X, check, convert, float16_weights, kept, layer
 from tests.support import RMS, ROOT, session, weights
@@ -63,6 +64,8 @@ CONSTANTS = {
     "flat": [-1, 8],
     "heads": [1, 1, 4, 8],
     "hide4": ~np.tri(4, dtype=bool),
+    "long_bias": np.arange(100) / 100,
+    "few": np.arange(8),
     "ones": np.ones(2),
 }
 
@@ -143,6 +146,8 @@ CASES = {
     ),
     "a table of angles": case("s = Sin (angles); y = Mul (h, s)", exact_numbers="s"),
     "a table of small angles": case("s = Sin (small_angles); y = Mul (h, s)"),
+    "a long bias is no count": case("k = ReduceMax (long_bias); a = Add (h, k);" + ATTEND),
+    "a few integers are no count": case("k = Cast <to = 1> (few); a = Add (h, k);" + ATTEND),
     "a sine of activations": case("k = Mul (h, three); y = Sin (k)"),
     "a sine of the input": case(
         "k = Mul (x, three); s = Sin (k); y = Add (s, h)", exact_numbers="k s"
@@ -289,6 +294,10 @@ CASES = {
         "y = Neg (k)",
         guard="e p j k",
     ),
+    "a small activation is no epsilon": case(
+        "a = Abs (h); k = Mul (a, milli); j = Mul (k, milli); e = Add (a, j); y = Log (e)",
+        underflow="j e",
+    ),
     "a sum of a tensor and itself": case("a = Abs (h); q = Add (a, a); y = Sqrt (q)"),
     "a log of a sigmoid": case("s = Sigmoid (h); l = Log (s); y = Neg (l)", guard="s l"),
     "a root of a sigmoid": case("s = Sigmoid (h); y = Sqrt (s)"),
@@ -317,6 +326,9 @@ CASES = {
     "a mask as an input": case("a = Add (h, added);" + ATTEND, mask="a s"),
     "a mask before a threshold": case(
         "a = Add (h, causal); c = Less (a, minus_1e4); y = Where (c, nought, h)", mask="a c"
+    ),
+    "a mask on the right of a threshold": case(
+        "a = Add (h, causal); c = Less (half, a); y = Where (c, nought, h)", mask="a c"
     ),
     "a mask in a product": case(
         "a = Where (hide, low, h); k = Mul (a, x); y = Tanh (k)", mask="a", overflow="k y"
@@ -381,6 +393,10 @@ CASES = {
         'p = Einsum <equation = "ni,nj->ij"> (x, h); y = MatMul (h, p)', running_sum="p"
     ),
     "an Einsum over the width": case('y = Einsum <equation = "...i,ij->...j"> (h, v)'),
+    "an Einsum over a width in front": case('y = Einsum <equation = "ni,ij->nj"> (h, v)'),
+    "an Einsum over a width at the end": case(
+        'y = Einsum <equation = "...i,...i->..."> (h, x)', outputs="float[N] y"
+    ),
     "an Einsum that only sums": case(
         'p = Einsum <equation = "ij->j"> (v); y = Add (h, p)', running_sum="p"
     ),
@@ -559,3 +575,26 @@ def test_a_norm_that_is_fused_is_converted():
     norm = RMS.replace("(x", "(h").replace(" x)", " h)")
     result = convert(layer(norm, opset=13), opset=23)
     assert (len(result.report["sites"]), kept(result.report)) == (1, {})
+
+
+def test_only_a_float32_matrix_that_is_an_input_gets_a_warning():
+    tail = "k = MatMul (h, v); j = Add (k, bias); y = ScatterElements <axis = 1> (j, rows, h)"
+    constants = {"v": CONSTANTS["v"], "bias": np.ones(8), "rows": CONSTANTS["rows"]}
+    before = layer(tail, "float[8,8] v, float[8] bias, int64[4,8] rows", **constants)
+    [warning] = convert(before).report["warnings"]
+    assert warning.startswith("the weight 'v' stays float32 (1 such in all)")
+
+
+def test_the_peaks_are_those_of_the_nodes_that_compute_floats():
+    tail = "c = Constant <value = float {2}> (); k = Mul (h, c); d = Shape (k); y = Reshape (k, d)"
+    assert [each["node"] for each in check(layer(tail))["float16"]["peaks"]] == ["h", "k", "y"]
+
+
+@pytest.mark.parametrize("job", ["check", "convert"])
+def test_a_training_graph_is_neither_converted_nor_listed(job):
+    before = layer("y = Relu (h)")
+    training = onnx.parser.parse_graph("step (float[8,8] g) => (float[8,8] u) {u = Neg (g)}")
+    before.training_info.add().algorithm.CopyFrom(training)
+    result = lnfuse_onnx.fuse(before, float16=job, inputs=[{"x": X}])
+    assert result.model.training_info == before.training_info
+    assert kept(result.report) == {}
