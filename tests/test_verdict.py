@@ -83,7 +83,8 @@ def test_an_accepted_site_keeps_its_code():
 def test_accept_in_python():
     options = {"strict": True, "opset": 23, "verify": "none"}
     report = fuse(onnx.load(MIXED), accept=["/head/*", "/haed/*"], **options).report
-    [idle] = [warning for warning in report["warnings"] if "accept" in warning]
+    moved, idle = report["warnings"]
+    assert "opset 23 moves to the CPU" in moved
     assert "'/haed/*'" in idle and "'/head/*'" not in idle
     with pytest.raises(StrictError):
         fuse(onnx.load(MIXED), accept="/haed/*", **options)
