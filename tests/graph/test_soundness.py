@@ -91,6 +91,38 @@ def test_alike_calls_are_inferred_once_and_counted_all(monkeypatch):
     assert len(nodes) < 200
 
 
+def test_alike_nodes_are_inferred_once(monkeypatch):
+    nodes, results = [], inference.infer_outputs
+    monkeypatch.setattr(
+        inference, "infer_outputs", lambda *given: nodes.append(given[0].op) or results(*given)
+    )
+    graph = inferred(model("a = Neg (x)\n b = Neg (a)\n y = Neg (b)", "float[N,8] x", "float[] y"))
+    assert (nodes, graph.fact("y").shape) == (["Neg"], graph.fact("x").shape)
+
+
+UNLIKE = {
+    "length": "y = NonZero (x)\n z = NonZero (x)",
+    "attribute": "y = ReduceMean <axes = [0]> (x)\n z = ReduceMean <axes = [1]> (x)",
+    "value": "y = ReduceSum (x, first)\n z = ReduceSum (x, second)",
+    "shape": "t = Transpose (x)\n y = Neg (x)\n z = Neg (t)",
+    "type": "t = Cast <to = 10> (x)\n y = Neg (x)\n z = Neg (t)",
+    "outputs": "y, rest = Split (x)\n z, a, b, c = Split (x)",
+    "fill": "s = Shape (x)\n t = Expand (two, s)\n y = Neg (x)\n z = Neg (t)",
+    "call": "y = local.Mean <axes = [0]> (x)\n z = local.Mean <axes = [1]> (x)",
+    "producer": "s = Shape (u)\n t = Abs (s)\n y = Gather (t, last)\n z = Gather (s, last)",
+    "unknown rank": "s = Shape (u)\n y = Gather (s, last)\n t = Shape (w)\n z = Gather (t, last)",
+}
+
+
+@pytest.mark.parametrize("body", UNLIKE.values(), ids=UNLIKE)
+def test_nodes_that_differ_in_one_thing_do_not_share_their_facts(body):
+    mean = function("Mean <axes> (x) => (y)", "y = ReduceMean <axes: ints = @axes> (x)")
+    ends = "float[4,64] x, float[] u, float[] w", "float[] y, float[] z"
+    constants = {"first": [0], "second": [1], "last": -1}
+    graph = inferred(model(body, *ends, imports=LOCAL, functions=mean, **constants))
+    assert repr(graph.fact("y")) != repr(graph.fact("z"))
+
+
 def test_a_length_that_arises_in_a_function_is_another_at_each_call():
     made = model(
         "y = local.Find (u)\n z = local.Find (w)",
