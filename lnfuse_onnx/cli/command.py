@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import os
 import signal
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -133,36 +130,25 @@ def _run(
         stop.raise_if_asked()
 
     try:
-        with _working():
-            with address_space.importing():
-                from ..execute import worker
+        with address_space.importing():
+            from ..execute import worker
 
-                worker.current()  # it starts while we import onnx
-                from ..batch import Batch
+            worker.current()  # it starts while we import onnx
+            from ..batch import Batch
 
-            options = Options(**configuration.files())
-            hashes = printer.as_json or bool(options.report)
-            batch = Batch(sources, destination, options, progress, hashes, configuration)
-            try:
-                stop.allow()  # no sooner: an exception inside a library's import can crash it
-                return 0, batch.run(announce), []
-            finally:
-                stop.forbid()
+        options = Options(**configuration.files())
+        hashes = printer.as_json or bool(options.report)
+        batch = Batch(sources, destination, options, progress, hashes, configuration)
+        try:
+            stop.allow()  # no sooner: an exception inside a library's import can crash it
+            return 0, batch.run(announce), []
+        finally:
+            stop.forbid()
     except LnfuseError as error:
         models = record.models(error.report) if error.report else []
         errors = [model["error"] for model in models if "error" in model]
         return error.exit_status, error.report, errors or [str(error)]
     except KeyboardInterrupt:
         return LnfuseError.exit_status, None, ["interrupted"]
-
-
-@contextlib.contextmanager
-def _working() -> Iterator[None]:
-    """Collect garbage less often meanwhile, and clear the line of progress afterwards."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(200_000)  # a large graph is millions of objects, and few are garbage
-    try:
-        yield
     finally:
-        gc.set_threshold(*thresholds)
         progress("")

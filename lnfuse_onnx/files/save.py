@@ -44,7 +44,7 @@ def save(
     if weights.has_cast_external_data(model):
         model = clone(model)
         moved = stage_packed(model, weights, path, staging, copied, reserved)
-    elif copied:
+    elif copied or not weights.files:
         moved = {}
     else:
         moved = stage_copies(model, weights, path, staging)
@@ -53,8 +53,9 @@ def save(
     unchanged = model is source.model and not moved
     if unchanged and format_name == text_format(weights.path):
         return staging.write(path, weights.file.whole().chunks())
-    for entry in locations(model):
-        entry.value = moved.get(entry.value, entry.value)
+    if moved:
+        for entry in locations(model):
+            entry.value = moved.get(entry.value, entry.value)
     chunks = _binary(model, weights)
     if format_name:
         whole = onnx.ModelProto.FromString(b"".join(chunks))

@@ -80,6 +80,8 @@ class Weights:
 
     def has_cast_external_data(self, model: onnx.ModelProto) -> bool:
         """Whether one of the model's external tensors was cast."""
+        if self._scratch is None:
+            return False
         mark = self.key.hex()
         return any(_entries(tensor).get(_SCRATCH_MARK) == mark for tensor in tensors(model))
 

@@ -96,17 +96,16 @@ def _rewrite(
     ) -> Iterator[tuple[_Field, list[Piece]]]:
         if depth > _DEEPEST:
             raise DecodeError("messages are nested too deeply")
-        fields = _fields(buffer, start, end)
         if kind is onnx.TensorProto.DESCRIPTOR:
+            fields = _fields(buffer, start, end)
             if change := swap([field for field in fields if field.number in _PAYLOADS]):
                 yield change
             return
-        for field in fields:
-            if worth_entering(field.start, field.end):
-                known = kind.fields_by_number.get(field.number)
-                if known and known.message_type:
-                    inner = message(known.message_type, field.start, field.end, depth + 1)
-                    yield field, _framed(field.number, inner)
+        for field in _fields(buffer, start, end, worth_entering):
+            known = kind.fields_by_number.get(field.number)
+            if known and known.message_type:
+                inner = message(known.message_type, field.start, field.end, depth + 1)
+                yield field, _framed(field.number, inner)
 
     def message(kind: Any, start: int, end: int, depth: int) -> list[Piece]:
         pieces: list[Piece] = []
@@ -118,7 +117,10 @@ def _rewrite(
     return message(onnx.ModelProto.DESCRIPTOR, 0, len(buffer), 0)
 
 
-def _fields(buffer: Buffer, at: int, end: int) -> Iterator[_Field]:
+def _fields(
+    buffer: Buffer, at: int, end: int, is_wanted: Callable[[int, int], bool] | None = None
+) -> Iterator[_Field]:
+    """Give the fields of a message, or those whose start and end are wanted."""
     groups = 0  # what lies inside a group, an unknown field of an old kind, is not ours
     while at < end:
         tag = at
@@ -140,7 +142,7 @@ def _fields(buffer: Buffer, at: int, end: int) -> Iterator[_Field]:
             raise DecodeError("a field runs past the end of its message")
         if key < 8 or key >> 32:
             raise DecodeError("a field has no valid number")
-        if not groups:
+        if not groups and (is_wanted is None or is_wanted(start, at)):
             yield _Field(key >> 3, tag, start, at)
 
 

@@ -295,7 +295,7 @@ class Graph:
 
     def _index_inputs(self, node: Node) -> None:
         for name in filter(None, node.inputs):
-            scope = self.scope_of(name)
+            scope = self if name in self.defined else self.scope_of(name)
             if scope is None:
                 raise damaged(f"{node} has the undefined input '{name}'")
             scope._consumers.setdefault(name, {})[node] = None
@@ -449,12 +449,13 @@ class Graph:
         del self.nodes[node]
         self._removed[node] = None
         self._changed = True
-        for name in filter(None, node.inputs):
+        inputs = list(filter(None, node.inputs))
+        for name in inputs:
             (self.scope_of(name) or self)._consumers.get(name, {}).pop(node, None)
         for name in filter(None, node.outputs):
             del self.producers[name]
             self.defined.remove(name)
-        return list(filter(None, node.inputs))
+        return inputs
 
     def _remove_dead(self, names: list[str], replaced: Sequence[Node]) -> None:
         """Remove the producers of these tensors if nothing needs them, and so on backwards."""

@@ -79,7 +79,8 @@ class Site:
 
 def prefix(nodes: Sequence[Node]) -> str:
     """The path that the nodes' names share, or else the name of the root or the last of them."""
-    paths = [str(node.proto.name).split("/")[:-1] for node in nodes if node.proto.name]
+    folders = {str(name).rpartition("/")[0] for node in nodes if (name := node.proto.name)}
+    paths = [folder.split("/") for folder in folders]
     alike = takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))
     if shared := "/".join(parts[0] for parts in alike):
         return shared

@@ -145,5 +145,5 @@ def best(plans: Iterable[Plan | None]) -> Plan | None:
     Where no operator holds the whole affine, the first leaves what does not fit outside.
     """
     found = [plan for plan in plans if plan]
-    holding = [plan for plan in found if plan.holds_affine]
-    return max(holding, key=lambda plan: plan.gain, default=found[0] if found else None)
+    holding = (plan for plan in sorted(found, key=lambda plan: -plan.gain) if plan.holds_affine)
+    return next(holding, found[0] if found else None)

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import numpy as np
 
 from ....algebra import precision
-from ....base.dtypes import FLOAT, Array, promoted, rounded
+from ....base.dtypes import DOUBLE, FLOAT, Array, promoted
 from ....match.matcher import Match
 from ....match.pattern import op
 from .norm import Norm
 from .operand import ONE, ZERO, Operand, combine, joint_shape
 from .reading import read_operand
 from .step import Step
+
+_LARGEST = {FLOAT: float(np.finfo(np.float32).max), DOUBLE: float(np.finfo(np.float64).max)}
 
 
 def _scaled(norm: Norm, match: Match) -> Norm | None:
@@ -65,7 +65,7 @@ def summed(operator: str, left: Norm, right: Norm) -> Norm | None:
     """Fold an Add or a Sub of two affines of one norm: n · a + n · b = n · (a + b)."""
     scale = combine(operator, left.scale, right.scale)
     bias = combine(operator, left.bias, right.bias)
-    grown = _with_affine(replace(left, lengths={**left.lengths, **right.lengths}), scale, bias, ONE)
+    grown = _with_affine(left._replace(lengths={**left.lengths, **right.lengths}), scale, bias, ONE)
     if grown is None or (_magnitude(left) > precision.SWAMPING * _magnitude(grown)).any():
         return None  # the two nearly cancel, and folding would drop their rounding
     return grown
@@ -107,15 +107,15 @@ def _is_computed(norm: Norm, name: str, operand: Operand) -> bool:
 def _with_affine(norm: Norm, scale: Operand, bias: Operand, operand: Operand) -> Norm | None:
     """The norm with `operand` folded in, unless that takes arithmetic at run time or overflows."""
     joint_shape(scale, bias)  # they must fit each other, even where the data's shape is unknown
-    widest = promoted(*norm.types, FLOAT)
+    largest = _LARGEST[promoted(*norm.types, FLOAT)]
     for new, old in ((scale, norm.scale), (bias, norm.bias)):
         if new is old or new is ZERO:
             continue
         if new.parts:
             return None
-        if new.array is not None and not np.isfinite(rounded(new.array, widest)).all():
+        if new.array is not None and not np.abs(new.array).max(initial=0) <= largest:
             return None
-    return replace(norm, scale=scale, bias=bias, lengths=norm.lengths_with(operand))
+    return norm._replace(scale=scale, bias=bias, lengths=norm.lengths_with(operand))
 
 
 def _was_swamped(old: Norm, new: Norm) -> bool:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from ....base.dtypes import FLOATS
 from ....base.limits import MAX_RANK
 from ....graph import ops
@@ -92,7 +90,7 @@ def _read(node: Node) -> Norm | None:
         addends=addends,
         sum_output=next(filter(graph.is_needed, node.outputs[3:4]), ""),
     )
-    return replace(norm, lengths=norm.lengths_with(scale)) if is_skip else norm
+    return norm._replace(lengths=norm.lengths_with(scale)) if is_skip else norm
 
 
 def _groups(node: Node, shape: Shape) -> tuple[int, int]:

@@ -7,7 +7,6 @@ function, so the proof of one core holds for the others.
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import replace
 
 from ....graph import folding
 from ....graph.graph import Graph, Node
@@ -36,7 +35,7 @@ class KnownCores:
         for output, ops in ends.items():
             known = self._by_ops.get(ops)
             if known and (norm := known.get(_spelling(graph, source, output))):
-                return Finding([replace(norm, source=source, output=output)], None)
+                return Finding([norm._replace(source=source, output=output)], None)
 
         finding = find_norms(anchor)
         for norm in finding.norms:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
+from types import MappingProxyType
+from typing import NamedTuple
 
 from ....base.dtypes import FLOAT, promoted
 from ....graph.graph import Graph, Node
@@ -13,8 +13,7 @@ from .flaws import Approximation
 from .operand import ONE, ZERO, Operand
 
 
-@dataclass(frozen=True, eq=False)
-class Norm:
+class Norm(NamedTuple):
     """A norm: output = reshape(transpose(scale · normalise(source) + bias, perm), view)."""
 
     graph: Graph
@@ -35,7 +34,7 @@ class Norm:
     """An axis and a number of groups, where the norm also runs over each group of that axis."""
     unranked: bool = False
     """Whether the source's rank is unknown."""
-    lengths: Mapping[str, Dim] = field(default_factory=dict)
+    lengths: Mapping[str, Dim] = MappingProxyType({})
     """What is assumed: a normalised axis of unknown length has the length of its scale."""
     fused: Node | None = None
     """The operator that it already is, unless it is decomposed."""
@@ -60,12 +59,12 @@ class Norm:
         """The shape of the result after `perm`, and before `view`."""
         return tuple(self.shape[axis] for axis in self.perm)
 
-    @cached_property
+    @property
     def types(self) -> tuple[int, int]:
         """The element types of the source and of the output."""
         return self.graph.fact(self.source).dtype, self.graph.fact(self.output).dtype
 
-    @cached_property
+    @property
     def dtype(self) -> int:
         """The type to compute in: that of its ends, unless the affine needs a wider one."""
         ends = promoted(*self.types)

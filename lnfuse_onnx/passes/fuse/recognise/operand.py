@@ -37,7 +37,9 @@ class Operand:
         return cls(array.shape, dtype, array, name)
 
     def is_all(self, value: float) -> bool:
-        return self.array is not None and bool((self.array == value).all())
+        if self.array is None or (self.array.size and self.array.item(0) != value):
+            return False
+        return bool((self.array == value).all())
 
     @cached_property
     def axes(self) -> tuple[int, ...]:
@@ -149,6 +151,8 @@ ZERO = Operand.of(0.0)
 
 def joint_shape(one: Operand, other: Operand) -> Shape | None:
     """The shape that two operands broadcast to. Lengths that cannot are `Malformed`."""
+    if one.shape == other.shape or other.shape == ():
+        return one.shape
     for pair in zip(reversed(one.shape or ()), reversed(other.shape or ()), strict=False):
         if pair[0] != pair[1] and 1 not in pair and static(pair):
             raise Malformed(f"the shapes {one.shape} and {other.shape} do not broadcast")

@@ -6,8 +6,6 @@ One before the norm changes which axes are normalised, and leaves the result to 
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from ....graph.node import permutation
 from ....graph.ops import RESHAPES
 from ....graph.sizes import Shape, common_factors, product
@@ -30,8 +28,7 @@ def _transpose_before(norm: Norm, match: Match) -> Norm | None:
     if norm.split:
         axis, groups = norm.split
         split = (perm[axis] - norm.rank, groups)
-    return replace(
-        norm,
+    return norm._replace(
         shape=shape,
         axes=tuple(sorted(perm[axis] - norm.rank for axis in norm.axes)),
         split=split,
@@ -53,8 +50,7 @@ def _reshape_before(norm: Norm, match: Match) -> Norm | None:
         return None
     axes, split = normalised
     view = norm.view or norm.shape
-    return replace(
-        norm,
+    return norm._replace(
         shape=shape,
         axes=axes,
         split=split,
@@ -95,14 +91,14 @@ def _transpose_after(norm: Norm, match: Match) -> Norm | None:
     if _rearranged_shape(norm, match) is None or norm.view is not None:
         return None
     perm = permutation(match.nodes[0], norm.rank)
-    return replace(norm, perm=tuple(norm.perm[axis] for axis in perm))
+    return norm._replace(perm=tuple(norm.perm[axis] for axis in perm))
 
 
 def _reshape_after(norm: Norm, match: Match) -> Norm | None:
     shape = _rearranged_shape(norm, match)
     if shape is None:
         return None
-    return replace(norm, view=None if shape == norm.transposed_shape else shape)
+    return norm._replace(view=None if shape == norm.transposed_shape else shape)
 
 
 def _rearranged_shape(norm: Norm, match: Match) -> Shape | None:

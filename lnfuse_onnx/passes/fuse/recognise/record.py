@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import numpy as np
 
 from ....algebra import layout as layouts
@@ -55,10 +53,10 @@ def record(algebra: Algebra, proof: Proof, value: Value, last: Node) -> Norm | R
     )
     if value.guards:
         epsilon, approximation = approximated(value.guards, proof.epsilon, proof.centred)
-        norm = replace(norm, epsilon=epsilon, approximation=approximation)
+        norm = norm._replace(epsilon=epsilon, approximation=approximation)
     lengths = {**norm.lengths_with(bias), **norm.lengths_with(scale)}
     if lengths != norm.lengths:
-        norm = replace(norm, lengths=lengths)
+        norm = norm._replace(lengths=lengths)
     return _laid_out(norm, value, len(algebra.shape)) or _rearranged_inside(last)
 
 
@@ -83,10 +81,10 @@ def _laid_out(norm: Norm, value: Value, rank: int) -> Norm | None:
         if norm.scale.shape is None or norm.bias.shape is None:
             return None
         perm = tuple(slot.axes[0] + rank for slot in layouts.labelled(layout, norm.shape))
-        return replace(norm, perm=perm)
+        return norm._replace(perm=perm)
     view = norm.graph.fact(norm.output).shape
     if view and order == sorted(order):
-        return replace(norm, view=view)
+        return norm._replace(view=view)
     return None
 
 
@@ -94,7 +92,7 @@ def _with_rank(norm: Norm, rank: int) -> Norm:
     """The norm with a scale that adds the leading axes which a constant of a higher rank added."""
     if rank <= max(norm.rank, len(norm.scale.shape or ())):
         return norm
-    return replace(norm, scale=combine("Mul", norm.scale, Operand.of(np.ones([1] * rank))))
+    return norm._replace(scale=combine("Mul", norm.scale, Operand.of(np.ones([1] * rank))))
 
 
 def _operand(algebra: Algebra, polynomial: poly.Polynomial) -> Operand | None:

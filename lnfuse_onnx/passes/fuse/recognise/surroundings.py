@@ -6,7 +6,6 @@ Every extent is offered. A rule picks the one that leaves the fewest nodes.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from ....base.dtypes import FLOATS
 from ....graph.errors import Unreadable
@@ -54,7 +53,7 @@ def _grow_backward(norm: Norm) -> Norm | None:
         if norm.graph.fact(source).dtype not in FLOATS:
             return None
         if grown := step.absorb(norm, match):
-            return replace(grown, source=source, absorbed=norm.absorbed + step.counts)
+            return grown._replace(source=source, absorbed=norm.absorbed + step.counts)
     return None
 
 
@@ -76,7 +75,7 @@ def _absorb(norm: Norm, node: Node, steps: Sequence[Step]) -> Norm | None:
             if norm.graph.fact(output).dtype not in FLOATS:
                 return None
             if grown := step.absorb(norm, match):
-                return replace(grown, output=output, absorbed=norm.absorbed + step.counts)
+                return grown._replace(output=output, absorbed=norm.absorbed + step.counts)
     return None
 
 
@@ -94,7 +93,7 @@ def _grow_to_sum(norm: Norm) -> Norm | None:
         if not pending:
             if any(map(graph.is_output, reached)):
                 return None
-            return replace(grown, absorbed=norm.absorbed + len(reached))
+            return grown._replace(absorbed=norm.absorbed + len(reached))
         reached[grown.output] = grown
         pending |= dict.fromkeys(graph.consumers(grown.output))
     return None
@@ -105,7 +104,7 @@ def _affine_of(node: Node, reached: dict[str, Norm]) -> Norm | None:
     norms = [reached[name] for name in node.inputs if name in reached]
     if len(norms) == len(node.inputs) == 2 and node.op in ("Add", "Sum", "Sub"):
         grown = affine.summed("Sub" if node.op == "Sub" else "Add", *norms)
-        return grown and replace(grown, output=node.outputs[0])
+        return grown and grown._replace(output=node.outputs[0])
     grown = _absorb(norms[0], node, affine.AFTER) if len(norms) == 1 else None
     # An operand that is known only at run time may itself come from the norm.
     return None if not grown or grown.scale.array is None or grown.bias.array is None else grown

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from ....base.protos import STANDARD, is_random
 from ....graph.graph import Graph, Node
@@ -22,11 +23,12 @@ def constant_nodes(graphs: Sequence[Graph]) -> set[Node]:
     def is_constant(graph: Graph, name: str) -> bool:
         scope = graph.scope_of(name) or graph
         is_known = name in scope.initializers or scope.fact(name).constant is not None
-        return is_known or graph.producer(name) in found
+        return is_known or scope.producers.get(name) in found
 
     for graph in graphs:
+        in_graph = partial(is_constant, graph)
         for node in graph.nodes:
-            if not all(is_constant(graph, name) for name in filter(None, node.inputs)):
+            if not all(map(in_graph, filter(None, node.inputs))):
                 continue
             if not node.bodies and node.proto.domain in STANDARD and not is_random(node.proto):
                 found.add(node)

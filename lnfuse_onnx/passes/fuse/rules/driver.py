@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 
 from ....base.errors import LnfuseError, first_line
 from ....base.globs import matches
@@ -18,6 +18,7 @@ from ....match.matcher import Matcher
 from ....options import Options
 from ....targets import compatibility, kernels
 from ....targets.catalogue import ANY_RUNTIME, TARGETS
+from ....targets.uses import Use
 from ..emit.sketch import Sketch
 from ..recognise.known import KnownCores
 from . import constants, legalise
@@ -77,14 +78,18 @@ class Driver:
     def warnings(self) -> Iterator[str]:
         """Warnings on what does not suit the target: rules that were asked for, and nodes."""
         yield from useless_rules(self.options)
-        yield from compatibility.warnings(self.target, self._nodes(), self._remedies)
+        yield from compatibility.warnings(self.target, self._final_uses, self._remedies)
 
     def notes(self) -> Iterator[str]:
         if self.target.note:
             yield self.target.note
         if self.target.name == ANY_RUNTIME.name:
-            yield from compatibility.portability(self._nodes())
+            yield from compatibility.portability(self._final_uses)
         yield from self._suggestions.notes()
+
+    @cached_property
+    def _final_uses(self) -> dict[Node, Use]:
+        return compatibility.uses(self.target, self._nodes())
 
     def _nodes(self) -> list[Node]:
         return [node for graph in self._graphs for node in graph.nodes]
