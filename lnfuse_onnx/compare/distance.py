@@ -67,16 +67,14 @@ def pooled_error(actual: Sequence[Any], expected: Sequence[Any], floor: float) -
     return worst
 
 
-def batched_errors(
-    got: Sequence[Array], wanted: Sequence[Array], runs: Sequence[int], floor: float
-) -> Array:
+def batched_errors(got: Array, wanted: Array, runs: Sequence[int], floor: float) -> Array:
     """What `pooled_error` gives for many cases of one float result, at far less cost.
 
-    The arrays are those of the runs of all the cases, and `runs` says how many each case has. A
+    The first axis counts the runs of all the cases, and `runs` says how many each case has. A
     case gets NaN, and is left to `pooled_error`, unless its values are finite, the type of `got`
     holds them, and each of its channels shows a size of its own.
     """
-    floor = max(floor, float(np.finfo(wanted[0].dtype).tiny))
+    floor = max(floor, float(np.finfo(wanted.dtype).tiny))
     starts = list(itertools.accumulate(runs[:-1], initial=0))
     with np.errstate(all="ignore"):
         both = np.array([got, wanted], np.float64)
@@ -85,7 +83,7 @@ def batched_errors(
         errors = (gaps / np.maximum(sizes, floor)).max(1)
     in_thinnest_channel = wanted[0].size // max(wanted[0].shape)
     has_enough = np.multiply(runs, in_thinnest_channel) >= ENOUGH_VALUES
-    in_range = (sizes.min(1) > 0) & (sizes.max(1) <= float(np.finfo(got[0].dtype).max))
+    in_range = (sizes.min(1) > 0) & (sizes.max(1) <= float(np.finfo(got.dtype).max))
     return np.where(has_enough & in_range & np.isfinite(errors), errors, np.nan)
 
 
@@ -144,11 +142,11 @@ def typical_error(actual: Any, expected: Any) -> float:
     """The median difference, as a share of the mean size. A few rows cannot move it."""
     worst = 0.0
     for got, wanted in zip(numbers(actual), numbers(expected), strict=False):
-        if got.shape == wanted.shape and np.isfinite(wanted).all() and wanted.any():
+        total = float(np.abs(wanted, dtype=np.float64).sum())
+        if got.shape == wanted.shape and 0 < total < math.inf:
             gaps = np.abs(np.subtract(got, wanted, dtype=np.float64)).ravel()
             gaps.sort()  # np.median is slow where many values are equal
-            size = np.abs(wanted, dtype=np.float64).sum() / wanted.size
-            worst = max(worst, float(gaps[gaps.size // 2] / size))
+            worst = max(worst, gaps.item(gaps.size // 2) * wanted.size / total)
     return worst
 
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,38 +40,25 @@ class SiteMeasure:
             return math.inf
         return pooled_error(*self._comparable(run, precision), self._floor)
 
-    def errors(self, runs: Sequence[Run]) -> Iterator[float]:
-        """The error of each run. Those of one shape are measured together where they can be."""
-        for _, group in itertools.groupby(runs, _shapes):
-            alike = list(group)
-            for run, found in zip(alike, self._batched_errors(alike).tolist(), strict=True):
-                yield self.error(run) if math.isnan(found) else found
+    def stacked_errors(
+        self, results: Sequence[Array], references: Sequence[Array], counts: Sequence[int]
+    ) -> list[float]:
+        """Give the errors of many cases at once, with NaN for each that is left to `error`.
+
+        Each array has the runs of one output along its first axis, `counts` of them for each case.
+        """
+        errors = np.zeros(len(counts))
+        for got, wanted, dtype in zip(results, references, self._output_types, strict=True):
+            own_type = numpy_type(OWN.of(dtype)) if self._is_widened else wanted.dtype
+            is_plain = are_alike([got, wanted]) and wanted.ndim > 1 and wanted.size
+            if not is_plain or got.dtype != own_type:
+                return [math.nan] * len(counts)
+            errors = np.maximum(errors, batched_errors(got, wanted, counts, self._floor))
+        return list(errors.tolist())
 
     def mismatch(self, run: Run) -> str | None:
         """Give a difference that has no size, such as one of shape."""
         return mismatch(*self._comparable(run, OWN))
-
-    def _batched_errors(self, runs: list[Run]) -> Array:
-        """Give the errors at once, with NaN for a mismatch, an overflow or a dead channel."""
-        unmeasured = np.full(len(runs), np.nan)
-        results, references, counts = [], [], []
-        for run in runs:
-            if isinstance(run.result, Unrunnable):
-                return unmeasured
-            results += run.result
-            references += run.reference
-            counts.append(len(run.reference))
-        errors = np.zeros(len(runs))
-        for index, dtype in enumerate(self._output_types):
-            got = [outputs[index] for outputs in results]
-            wanted = [outputs[index] for outputs in references]
-            if not are_alike([*got, *wanted]) or not wanted[0].ndim or not wanted[0].size:
-                return unmeasured
-            own_type = numpy_type(OWN.of(dtype)) if self._is_widened else wanted[0].dtype
-            if any(array.dtype != own_type for array in got):
-                return unmeasured
-            errors = np.maximum(errors, batched_errors(got, wanted, counts, self._floor))
-        return errors
 
     def _comparable(self, run: Run, precision: Precision) -> tuple[Results, Results]:
         """The result and the reference in one type, unless the result has a wrong one."""
@@ -86,10 +72,6 @@ class SiteMeasure:
             results.append([pair[0] for pair in pairs])
             references.append([pair[1] for pair in pairs])
         return results, references
-
-
-def _shapes(run: Run) -> list[object]:
-    return [getattr(output, "shape", None) for output in run.reference[0]]
 
 
 def _in_one_type(got: Any, wanted: Any, dtype: int, run: Run) -> tuple[Array, Array]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -107,8 +107,8 @@ class Runner:
             widened_values(feeds) if self.precision else widened_values(feeds, ["bfloat16"])
         )
 
-    def load(self) -> Session:
-        """Give the model's session, which is made if there is none."""
+    def load(self, meanwhile: Callable[[], None] | None = None) -> Session:
+        """Give the model's session. If there is none, `meanwhile` is called while it is made."""
         if self._session is None:
             size = self._prepared.size
             if size * _COPIES_IN_MEMORY > (room := available_memory()):
@@ -116,7 +116,7 @@ class Runner:
                     f"its {size / 1e9:.1f} GB of weights are too large for "
                     f"{room / 1e9:.1f} GB of memory"
                 )
-            self._session = self._new_session(load_only=False)
+            self._session = self._new_session(meanwhile=meanwhile)
         return self._session
 
     def refusal_to_load(self) -> Unrunnable | None:
@@ -144,7 +144,9 @@ class Runner:
         size = self._prepared.size + sum(getattr(value, "nbytes", 0) for value in inputs.values())
         return self._seconds(limits.RUN_SECONDS, size)
 
-    def _new_session(self, load_only: bool) -> Session:
+    def _new_session(
+        self, load_only: bool = False, meanwhile: Callable[[], None] | None = None
+    ) -> Session:
         model = self._prepared
         settings = SessionSettings(
             model.folder,
@@ -155,7 +157,8 @@ class Runner:
             reuses_buffers=not self.precision,
         )
         start = limits.LOAD_SECONDS + limits.LOAD_SECONDS_PER_NODE * model.nodes
-        return Session(model.serialised, self.provider, settings, self._seconds(start, model.size))
+        seconds = self._seconds(start, model.size)
+        return Session(model.serialised, self.provider, settings, seconds, meanwhile)
 
     def _seconds(self, start: float, size: int) -> float:
         is_patient = self.context.options.verify == "model"

@@ -11,6 +11,7 @@ import signal
 import sys
 import threading
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from importlib import import_module
 from typing import Any
 
@@ -34,6 +35,8 @@ class Server:
     def __init__(self) -> None:
         self.models: dict[int, Loaded] = {}
         self.shared_feeds: dict[int, list[Feeds]] = {}
+        self._loader = ThreadPoolExecutor(1)
+        self._loading: dict[int, Future[Loaded]] = {}
 
     def version(self) -> str:
         return str(import_module(PROVIDER_MODULES["cpu"]).VERSION)
@@ -41,25 +44,29 @@ class Server:
     def load(self, number: int, module: str, model: bytes, settings: SessionSettings) -> None:
         self.models[number] = import_module(module).load(model, settings)
 
-    def run_each(self, number: int, batch: list[Feeds]) -> list[list[Any] | Unrunnable]:
-        results: list[list[Any] | Unrunnable] = []
-        for feeds in batch:
-            try:
-                results.append(self.models[number].run(feeds))
-            except LnfuseError:  # the device or its libraries are at fault, and not the model
-                raise
-            except Exception as error:  # the runtimes' errors share no other base
-                results.append(Unrunnable(first_line(error)))
-        return results
+    def start_load(self, number: int, module: str, model: bytes, settings: SessionSettings) -> None:
+        """Load a model in a thread, so that other calls are answered meanwhile."""
+        self._loading[number] = self._loader.submit(import_module(module).load, model, settings)
+
+    def finish_load(self, number: int) -> None:
+        self.models[number] = self._loading.pop(number).result()
+
+    def run_each(self, number: int, batch: list[Feeds]) -> list[list[Any]]:
+        return [self.models[number].run(feeds) for feeds in batch]
 
     def keep(self, number: int, shared: list[Feeds]) -> None:
         self.shared_feeds[number] = shared
 
-    def run_shared(
-        self, number: int, shared: int, rest: list[Feeds]
-    ) -> list[list[Any] | Unrunnable]:
-        pairs = zip(self.shared_feeds[shared], rest, strict=True)
-        return self.run_each(number, [kept | feeds for kept, feeds in pairs])
+    def run_stacked(self, number: int, shared: int, stacked: Feeds, count: int) -> list[Any]:
+        import numpy as np  # not at the top, so that `main` starts at once
+
+        batch = []
+        for row in range(count):
+            own = {name: array[row, ...] for name, array in stacked.items()}
+            batch += [feeds | own for feeds in self.shared_feeds[shared]]
+        outputs = zip(*self.run_each(number, batch), strict=True)
+        # np.stack would take a sequence for a tensor, where this raises.
+        return [np.concatenate([value[None] for value in values]) for values in outputs]
 
     def time(self, number: int, feeds: Feeds) -> float:
         start = time.perf_counter()

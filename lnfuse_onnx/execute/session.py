@@ -44,10 +44,16 @@ class Session:
     """One model, loaded on a provider in the worker.
 
     Every method raises Unrunnable if the provider refuses, crashes or takes over `seconds`.
+    `meanwhile` is called while the model loads, and may use other sessions.
     """
 
     def __init__(
-        self, model: bytes, provider: str, settings: SessionSettings, seconds: float
+        self,
+        model: bytes,
+        provider: str,
+        settings: SessionSettings,
+        seconds: float,
+        meanwhile: Callable[[], None] | None = None,
     ) -> None:
         self._number = next(_numbers)
         self._model, self._module = model, PROVIDER_MODULES[provider]
@@ -55,28 +61,29 @@ class Session:
         self._compiles = PROVIDERS[provider].compiles
         self._child: worker.Worker | None = None
         with worker.lock:
-            self._loaded()
+            self._loaded(meanwhile)
 
     def run(self, feeds: Feeds, seconds: float) -> list[Any]:
-        [result] = self.run_each([feeds], seconds)
-        if isinstance(result, Unrunnable):
-            raise result
-        return result
+        return self.run_each([feeds], seconds)[0]
 
-    def run_each(self, batch: list[Feeds], seconds: float) -> list[list[Any] | Unrunnable]:
-        """Make several runs in one call. A run that is refused gives its error."""
+    def run_each(self, batch: list[Feeds], seconds: float) -> list[list[Any]]:
+        """Make several runs in one call."""
         return list(self._call(seconds, "run_each", batch))
 
-    def start_each(self, shared: SharedFeeds, rest: list[Feeds], seconds: float) -> worker.Reply:
-        """Begin `run_each`, so that the caller can do other work in the meantime.
+    def start_stacked(
+        self, shared: SharedFeeds, stacked: Feeds, count: int, seconds: float
+    ) -> worker.Reply:
+        """Begin many runs, so that the caller can do other work in the meantime.
 
-        Each run gets one of the shared feeds, together with the one of `rest` at that index.
+        Each of the `count` rows of `stacked` is run together with each of the shared feeds in turn.
+        The reply has one array for each output, with the runs along its first axis.
         """
         with worker.lock:
             child = worker.current()
             if child is not self._child:
                 child = self._loaded()
-            return child.send(seconds, "run_shared", self._number, shared.number_in(child), rest)
+            kept = shared.number_in(child)
+            return child.send(seconds, "run_stacked", self._number, kept, stacked, count)
 
     def time(self, feeds: Feeds, seconds: float) -> float:
         """The seconds that one run takes, without the way to the worker and back."""
@@ -92,7 +99,7 @@ class Session:
         with worker.lock:
             return self._loaded().call(seconds, name, self._number, *arguments)
 
-    def _loaded(self) -> worker.Worker:
+    def _loaded(self, meanwhile: Callable[[], None] | None = None) -> worker.Worker:
         """Give the worker, with this model in it. Another model's crash means a new load."""
         child = worker.idle()
         if child is not self._child:
@@ -106,10 +113,27 @@ class Session:
                 if self._compiles:  # for now, it only imports the provider
                     seconds = START_SECONDS
                     weakref.finalize(self, stack.pop_all().close)
-                child.call(seconds, "load", self._number, self._module, self._model, settings)
+                arguments = self._number, self._module, self._model, settings
+                if meanwhile:
+                    child.call(seconds, "start_load", *arguments)
+                    _call_while_loading(child, meanwhile)
+                    child.call(seconds, "finish_load", self._number)
+                else:
+                    child.call(seconds, "load", *arguments)
             self._child = child
             weakref.finalize(self, child.released.append, self._number)
         return child
+
+
+def _call_while_loading(child: worker.Worker, meanwhile: Callable[[], None]) -> None:
+    """Call `meanwhile`, and raise Unrunnable if the worker has ended by then."""
+    try:
+        meanwhile()
+    except BaseException:
+        child.stop()  # or a crash of the load would be blamed on the next model
+        raise
+    if worker.idle() is not child:
+        raise Unrunnable("the worker ended while it was loading")
 
 
 def version() -> str:

@@ -194,9 +194,8 @@ def current() -> Worker:
     with lock:
         if _current and not _current.alive:
             _current.receive()  # what it answered before it ended still counts
-        if _current is None or not _current.alive:
             stop()
-            _current = Worker()
+        _current = _current or Worker()
         return _current
 
 

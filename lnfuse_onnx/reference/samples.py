@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -86,6 +86,17 @@ class Reference:
     def samples(self, doing: str) -> Iterator[Sample]:
         """Give every sample, and show the progress. Raises Unrunnable and Contradicted."""
         return self.loader.with_progress(doing, self._kept or self._found())
+
+    def load_during(self, work: Callable[[], None]) -> bool:
+        """Load the original while `work` runs other models, and say whether all went well.
+
+        If not, `work` must be done again: it has not run, or it may have met the original's crash.
+        """
+        try:
+            self._runner.load(meanwhile=work)
+        except Unrunnable:
+            return False
+        return True
 
     @cached_property
     def _kept(self) -> list[Sample]:

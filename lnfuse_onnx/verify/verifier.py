@@ -12,6 +12,7 @@ from ..base.providers import PROVIDERS
 from ..compare.distance import error
 from ..execute.context import Context
 from ..execute.protocol import Unrunnable
+from ..graph.model import Model
 from ..graph.site import Site
 from ..passes.rewrite import Rewrite
 from ..reference.samples import Contradicted, Reference, SlowToLoad, described, shapes_of
@@ -22,6 +23,9 @@ from .load_check import Expectation, check_loading
 from .model_check import ModelCheck
 from .outcome import FAILED, INCONCLUSIVE, PASSED, SKIPPED, Outcome, worst
 from .site.check import SiteCheck
+
+_MANY_SITES = 100
+"""Fewer are checked too soon to be worth the memory of a second model meanwhile."""
 
 
 @dataclass
@@ -78,8 +82,7 @@ def _check_fused_model(result: Verification, rewrite: Rewrite, context: Context)
     reference = Reference(rewrite.original, context, fused)
     reference.loader.check_all()  # a bad sample is an error in every mode
     if options.verify != "none":
-        check = SiteCheck(rewrite.original, edited, context)
-        result.sites, result.each = check.run(fused, rewrite.adapted)
+        _check_sites(result, rewrite, edited, reference)
         _check_whole_model(result, rewrite, reference)
     result.model.warnings += [*reference.loader.warnings, *filter(None, [reference.warning])]
     result.objection = _objection(result, rewrite, options.verify)
@@ -89,6 +92,21 @@ def _check_fused_model(result: Verification, rewrite: Rewrite, context: Context)
                 result.bench += bench(reference, rewrite.model.proto, name)
         except (Unrunnable, Contradicted) as cause:
             result.model.warnings.append(f"nothing was timed: {cause}")
+
+
+def _check_sites(
+    result: Verification, rewrite: Rewrite, edited: Model, reference: Reference
+) -> None:
+    """Make the site check. During a long one, the original is loaded for the model check."""
+
+    def check() -> None:
+        site_check = SiteCheck(rewrite.original, edited, reference.context)
+        result.sites, result.each = site_check.run(reference.sites, rewrite.adapted)
+
+    is_long = len(reference.sites) >= _MANY_SITES
+    needs_original = reference.context.options.verify in ("auto", "model")
+    if not (is_long and needs_original and reference.load_during(check)):
+        check()
 
 
 def _check_whole_model(result: Verification, rewrite: Rewrite, reference: Reference) -> None:

@@ -112,7 +112,9 @@ def test_a_provider_outside_onnxruntime_gets_no_claim_of_placement_or_loading(fa
 def test_sites_of_one_spelling_and_shape_are_compiled_once(fake, monkeypatch):
     fake("nothing never", "tvm")
     runs, real = [], Comparison.run
-    monkeypatch.setattr(Comparison, "run", lambda *given: runs.extend(given[2:]) or real(*given))
+    monkeypatch.setattr(
+        Comparison, "run", lambda *given, **named: runs.extend(given[2:]) or real(*given, **named)
+    )
     report = lnfuse_onnx.fuse_file(EXAMPLE, None, provider="tvm", verify="sites").report
     assert len(runs) == 1 < report["verification"]["sites"]["fusions"]
 

@@ -15,6 +15,7 @@ import lnfuse_onnx
 from lnfuse_onnx.execute import worker
 from lnfuse_onnx.execute.protocol import SessionSettings, Unrunnable
 from lnfuse_onnx.execute.session import Session, SharedFeeds
+from lnfuse_onnx.verify.site.check import SiteCheck
 from tests.support import CHAIN, EXAMPLE, ROOT, listing, model, run
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's signals and /proc")
@@ -57,6 +58,64 @@ def test_one_that_dies_on_the_original_skips_the_model_check(what, when, fake, i
     assert SAID[what] in checks["model"]["reason"]
 
 
+@pytest.fixture
+def loads_early(monkeypatch):
+    """Have the original loaded during the site check, as it is for many sites."""
+    monkeypatch.setattr("lnfuse_onnx.verify.verifier._MANY_SITES", 1)
+
+
+@pytest.mark.parametrize(("verify", "loads"), [("auto", 1), ("model", 1), ("sites", 0)])
+def test_the_original_is_loaded_once_during_a_long_site_check(verify, loads, monkeypatch):
+    usual = lnfuse_onnx.fuse(model(), verify=verify).report["verification"]
+    monkeypatch.setattr("lnfuse_onnx.verify.verifier._MANY_SITES", 1)
+    calls, send = [], worker.Worker.send
+    monkeypatch.setattr(worker.Worker, "send", lambda *given: calls.append(given) or send(*given))
+    assert lnfuse_onnx.fuse(model(), verify=verify).report["verification"] == usual
+    assert [call[2] for call in calls if "lnfuse.probe" in str(call)] == ["start_load"] * loads
+    assert sum(call[2] == "run_stacked" for call in calls) == 3
+
+
+@linux
+@pytest.mark.parametrize("what", ["segfault", "hang", "refuse"])
+def test_no_site_is_blamed_for_an_original_that_loads_meanwhile(what, fake, impatient, loads_early):
+    fake(f"{what} load Softsign")
+    before = model(CHAIN + "z = Softsign (y)", outputs="float[2,5,8] z", opset=17)
+    checks = lnfuse_onnx.fuse(before).report["verification"]
+    assert (checks["sites"]["status"], checks["model"]["status"]) == ("passed", "skipped")
+    assert SAID.get(what, "no such kernel") in checks["model"]["reason"]
+
+
+def test_a_site_check_that_has_met_a_crash_of_that_load_is_made_again(loads_early, monkeypatch):
+    statuses, real = ["failed"], SiteCheck.run
+
+    def run_and_crash_once(*given):
+        outcome, each = real(*given)
+        if statuses:
+            outcome.status = statuses.pop()
+            worker.stop()
+        return outcome, each
+
+    monkeypatch.setattr(SiteCheck, "run", run_and_crash_once)
+    checks = lnfuse_onnx.fuse(model()).report["verification"]
+    assert (checks["sites"]["status"], checks["model"]["status"]) == ("passed", "passed")
+
+
+@linux
+def test_a_site_that_crashes_while_the_original_loads_is_exit_3(fake, loads_early, source, out):
+    fake("abort run LayerNormalization")
+    result = run(source, out)
+    assert (result.exit_code, out.exists()) == (3, False)
+    assert SAID["abort"] in result.stderr
+
+
+def test_a_load_does_not_outlast_a_site_check_that_raises(loads_early, monkeypatch):
+    monkeypatch.setattr(SiteCheck, "run", lambda *given: 1 / 0)
+    loading = worker.current()
+    with pytest.raises(ZeroDivisionError):
+        lnfuse_onnx.fuse(model())
+    assert not loading.alive
+
+
 @linux
 def test_a_crash_is_laid_to_the_call_that_was_running(fake):
     fake("segfault run Softsign")
@@ -69,13 +128,13 @@ def test_a_crash_is_laid_to_the_call_that_was_running(fake):
 
     sound, crashing, feeds = session("Neg"), session("Softsign"), {"x": np.ones((), np.float32)}
     stock = SharedFeeds(lambda: [feeds])
-    first, fatal, lost = (each.start_each(stock, [{}], 60) for each in (sound, crashing, sound))
+    first, fatal, lost = (each.start_stacked(stock, {}, 1, 60) for each in (sound, crashing, sound))
     assert sound.run(feeds, 60) == [-1]
     assert (first.arrives(), fatal.arrives(), lost.arrives()) == (True, True, False)
     assert first.result() == [[-1]]
     with pytest.raises(Unrunnable, match="crashed"):
         fatal.result()
-    in_the_new_worker = sound.start_each(stock, [{}], 60)
+    in_the_new_worker = sound.start_stacked(stock, {}, 1, 60)
     assert in_the_new_worker.arrives() and in_the_new_worker.result() == [[-1]]
 
 

@@ -32,17 +32,6 @@ def test_a_shape_from_outside_is_an_input_only_if_it_is_known():
         cut(body, "float[2] x, float[] u")
 
 
-def test_a_run_that_was_lost_in_a_crash_before_it_is_made_again(fake):
-    fake("abort run Softsign")
-    shared = Shared()
-    first, second = (CutRunner(cut(f"y = {op} (x)"), [FLOAT], shared) for op in ("Softsign", "Neg"))
-    assert first.loads(OWN) and second.loads(OWN)
-    first.start(CASES, OWN)
-    second.start(CASES, OWN)
-    assert isinstance(first.run_each(CASES, OWN)[0], Unrunnable)
-    np.testing.assert_array_equal(second.run_each(CASES, OWN), [[[-X]]])
-
-
 def test_a_cut_that_does_not_load_gives_no_result_and_no_profile(fake):
     fake("refuse load Neg")
     fake("refuse load Neg", "qnn")

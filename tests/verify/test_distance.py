@@ -67,8 +67,12 @@ def test_an_empty_output_does_not_count_as_finite():
 
 
 def site_error(result, reference, dtype=FLOAT, is_stress=False, is_widened=True):
+    """The error of one run. If it is measured in a stack too, that must agree."""
     measure = SiteMeasure([dtype], FLOAT, is_widened)
-    [found] = measure.errors([Run([[reference]], [[result]], is_stress)])
+    found = measure.error(Run([[reference]], [[result]], is_stress))
+    if isinstance(result, np.ndarray) and isinstance(reference, np.ndarray):
+        [stacked] = measure.stacked_errors([result[None]], [reference[None]], [1])
+        assert stacked == found or np.isnan(stacked)
     return found
 
 

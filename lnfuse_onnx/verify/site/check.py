@@ -21,7 +21,8 @@ from ...graph.model import Model
 from ...graph.site import Boundary, Site, free_inputs
 from ...inputs.site_shapes import Sizing, Trial, trials
 from ..outcome import FAILED, INCONCLUSIVE, PASSED, SKIPPED, Outcome, worst
-from .comparison import Comparison
+from .batch import Batches
+from .comparison import Comparison, Measured, are_small
 from .cut import Cut, OutsideTensor
 from .runner import Shared
 
@@ -29,11 +30,19 @@ _GROUP_ELEMENTS = 1 << 13
 _MOST_IN_A_GROUP = 16
 
 
-class _Started(NamedTuple):
+class _Prepared(NamedTuple):
+    """A site that has been cut out of both models."""
+
     comparison: Comparison
-    trials: Iterator[Trial]
-    elements: int
-    """In the inputs of its first trial."""
+    first: Trial
+    later: Iterator[Trial]
+
+    @property
+    def elements(self) -> int:
+        return sum(sizing.elements for sizing in self.first.sizings)
+
+
+_Group = list[_Prepared | Outcome]
 
 
 class SiteCheck:
@@ -88,11 +97,17 @@ class SiteCheck:
 
         `stressed` is for fusions. A node whose opset was changed must simply do as before.
         """
-        started = (self._start(boundary, stressed) for boundary in boundaries)
-        for group, _ in itertools.pairwise(itertools.chain(_groups(started), [[]])):
-            yield from map(self._finish, group)
+        groups = _groups(self._prepare(boundary, stressed) for boundary in boundaries)
+        started = ((group, _start(group)) for group in itertools.chain(groups, [[]]))
+        for (group, batches), _ in itertools.pairwise(started):
+            measured = batches.measured()
+            for site in group:
+                if isinstance(site, Outcome):
+                    yield site
+                else:
+                    yield self._finish(site, measured.get(site.comparison, ()))
 
-    def _start(self, boundary: Boundary, stressed: bool) -> _Started | Outcome:
+    def _prepare(self, boundary: Boundary, stressed: bool) -> _Prepared | Outcome:
         try:
             before = Cut(self.old[boundary.scope], boundary.inputs, boundary.outputs)
         except OutsideTensor as outside:
@@ -109,19 +124,17 @@ class SiteCheck:
             return Outcome(FAILED, f"{cause} (on any input; error inf)", math.inf)
         comparison = Comparison(boundary, before, after, self.options, self._shared, stressed)
         ways = trials(boundary, list(_demanded_lengths(before, after)))
-        first = next(ways)
-        comparison.start(first.sizings)
-        elements = sum(sizing.elements for sizing in first.sizings)
-        return _Started(comparison, itertools.chain([first], ways), elements)
+        return _Prepared(comparison, next(ways), ways)
 
-    def _finish(self, started: _Started | Outcome) -> Outcome:
-        if isinstance(started, Outcome):
-            return started
+    def _finish(self, site: _Prepared, measured: Measured) -> Outcome:
+        """Try each way to size a site, until one tells. `measured` is of the first."""
         outcome = Outcome(SKIPPED, f"it needs inputs of more than {MAX_GENERATED:,} elements")
-        for trial in started.trials:
+        for trial in itertools.chain([site.first], site.later):
             if any(sizing.elements > MAX_GENERATED for sizing in trial.sizings):
                 continue
-            found = self._attempt(started.comparison, trial.sizings)
+            found = self._attempt(
+                site.comparison, trial.sizings, measured if trial is site.first else ()
+            )
             if found.status in (PASSED, INCONCLUSIVE):
                 return found
             if found.status == FAILED and not trial.shortened:
@@ -129,10 +142,12 @@ class SiteCheck:
             outcome = outcome if trial.shortened else found
         return outcome
 
-    def _attempt(self, comparison: Comparison, sizings: list[Sizing]) -> Outcome:
+    def _attempt(
+        self, comparison: Comparison, sizings: list[Sizing], measured: Measured
+    ) -> Outcome:
         """Show on the CPU provider that a site is right, and on the others that it runs there."""
         try:
-            on_cpu = comparison.run(sizings)
+            on_cpu = comparison.run(sizings, measured=measured)
             if on_cpu.status != PASSED:
                 return on_cpu
             outcomes = []
@@ -165,13 +180,22 @@ class SiteCheck:
         return folding.stored(scope, tensor.name) is None
 
 
-def _groups(sites: Iterable[_Started | Outcome]) -> Iterator[list[_Started | Outcome]]:
+def _start(group: _Group) -> Batches:
+    """Have the worker begin the first trial of each small site."""
+    cases = {}
+    for site in group:
+        if isinstance(site, _Prepared) and are_small(site.first.sizings):
+            cases[site.comparison] = list(site.comparison.cases(site.first.sizings))
+    return Batches(cases)
+
+
+def _groups(sites: Iterable[_Prepared | Outcome]) -> Iterator[_Group]:
     """Group small sites, so that we and the worker need not wait for each other at each one."""
-    group: list[_Started | Outcome] = []
+    group: _Group = []
     elements = 0
     for site in sites:
         group.append(site)
-        elements += site.elements if isinstance(site, _Started) else 0
+        elements += site.elements if isinstance(site, _Prepared) else 0
         if elements >= _GROUP_ELEMENTS or len(group) == _MOST_IN_A_GROUP:
             yield group
             group, elements = [], 0

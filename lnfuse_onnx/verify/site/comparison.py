@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -34,8 +35,10 @@ _WEAK_KERNEL = 100
 """How far beyond the limit a norm's kernel may be, other than at a large mean."""
 _DELIBERATE = 30
 """An original whose rounding moves most elements by this many limits rounds on purpose."""
-_BATCHED_ELEMENTS = 1 << 16
-"""Cases of smaller inputs go to the worker together."""
+_SMALL_ELEMENTS = 1 << 16
+
+Measured = Sequence[tuple[Case, float]]
+"""Cases, each with its error on the CPU provider, or with NaN."""
 
 
 class Comparison:
@@ -60,54 +63,45 @@ class Comparison:
         self.exact = self._widest() if stressed else OWN
         """The precision of the reference."""
         self.measure = SiteMeasure(output_types, self.dtype, is_widened=self.exact != OWN)
-        self._started: tuple[Sequence[Sizing], list[Case]] = [], []
 
     def _widest(self) -> Precision:
         widths = [ALL_FLOAT64] if self.dtype == DOUBLE else [ALL_FLOAT64, ALL_FLOAT32]
         return next(filter(self.before.loads, widths), OWN)
 
-    def start(self, sizings: Sequence[Sizing]) -> None:
-        """Have the worker begin the runs that `run` will need, if their inputs are small."""
-        if any(sizing.elements > _BATCHED_ELEMENTS for sizing in sizings):
-            return
-        [batch] = self.batches(sizings)
-        self._started = sizings, batch
-        self.before.start(batch, self.exact)
-        self.after.start(batch, OWN)
-        self.before.start(self._unwidened(batch), OWN)
+    def run(
+        self, sizings: Sequence[Sizing], provider: str = "cpu", measured: Measured = ()
+    ) -> Outcome:
+        """Judge the site on a provider. Raises Unrunnable if its original does not run.
 
-    def _unwidened(self, cases: list[Case]) -> list[Case]:
-        """Give the cases for `_lost_rounding`. None in float16, whose overflow the fusion cures."""
-        applies = self.stressed and self.options.tolerance is None and self.dtype != FLOAT16
-        return [case for case in cases if applies and case.regime == ORDINARY]
-
-    def run(self, sizings: Sequence[Sizing], provider: str = "cpu") -> Outcome:
-        """Judge the site on a provider. Raises Unrunnable if its original does not run."""
-        outcomes, details = [], {}
-        meaningful, on_cpu = False, provider == "cpu"
-        started_sizings, started = self._started
-        is_started = on_cpu and sizings is started_sizings
-        computed_in = PROVIDERS[provider].computes_in
-        for batch in [started] if is_started else self.batches(sizings, computed_in):
-            references = self.references(batch)
-            for outcome in self._outcomes(references, provider):
-                if outcome.status == FAILED:
-                    return outcome
-                outcomes.append(outcome)
-            for case, reference in references:
+        `measured` has the cases, if a batch has run them. One within its limit is not run again.
+        """
+        outcomes, details, meaningful = [], {}, False
+        cases = self.cases(sizings, PROVIDERS[provider].computes_in)
+        for case, error in measured or zip(cases, itertools.repeat(math.nan)):
+            if is_cleared := error <= (limit := self.limit(case)):
+                outcome, meaningful = judge(_measurement(case, provider, limit, error)), True
+            elif reference := self._reference(case):
+                outcome = self._judge(case, reference, provider)
                 meaningful = meaningful or has_finite(reference)
-                is_half = self.dtype == FLOAT16 and self.exact != OWN
-                if case.regime == OUTLIERS and is_half and on_cpu:
-                    details["float16"] = self._overflow(case)
+            else:
+                continue
+            if outcome.status == FAILED:
+                return outcome
+            outcomes.append(outcome)
+            if provider != "cpu" or not self.stressed:
+                continue
+            if case.regime == ORDINARY and (fault := self._fault(case, is_cleared)):
+                return Outcome(FAILED, fault, math.inf, details={"provider": "cpu"})
+            if case.regime == OUTLIERS and self.dtype == FLOAT16 and self.exact != OWN:
+                details["float16"] = self._overflow(case)
         if self.stressed and not meaningful:
             return Outcome(SKIPPED, "its original nodes give no finite value on the stress inputs")
         outcome = worst(outcomes)
         outcome.details |= details
         return outcome
 
-    def batches(
-        self, sizings: Sequence[Sizing], computed_in: int | None = None
-    ) -> Iterator[list[Case]]:
+    def cases(self, sizings: Sequence[Sizing], computed_in: int | None = None) -> Iterator[Case]:
+        """Give each regime at each sizing. Like sites share their draws, if those are small."""
         regimes = list(site_values.REGIMES) if self.stressed else [ORDINARY]
         if self.boundary.approximate:
             regimes = [ORDINARY, LARGE_MEAN, OUTLIERS]
@@ -116,56 +110,45 @@ class Comparison:
         if sizings[0].shapes == sizings[-1].shapes:
             sizings = sizings[:1]
 
-        def cases() -> Iterator[Case]:
+        def draw() -> Iterator[Case]:
             rng = np.random.default_rng(self.options.seed)
             for sizing in sizings:
                 yield from site_values.cases(self.boundary, sizing, regimes, rng, computed_in)
 
-        facts = self.boundary.inputs.values()
-        if any(sizing.elements > _BATCHED_ELEMENTS for sizing in sizings):
-            yield from ([case] for case in cases())
-        elif any(fact.value is not None for fact in facts):
-            yield list(cases())
-        else:  # the seed is the same, and so are the draws for inputs of the same kind
-            shapes = tuple(tuple(sizing.shapes) for sizing in sizings)
-            key = (shapes, *self.before.types, self.boundary.data, tuple(regimes), computed_in)
-            shared = self.before.shared.draws
-            drawn = iter(shared.once(key, lambda: [case.draws for case in cases()]))
-            yield [Case(regime, sizing, next(drawn)) for sizing in sizings for regime in regimes]
-
-    def references(self, batch: list[Case]) -> list[tuple[Case, Results]]:
-        """Run the original, and leave out the stress that it refuses, such as a wild index."""
-        found = []
-        for case, reference in zip(batch, self.before.run_each(batch, self.exact), strict=True):
-            if not isinstance(reference, Unrunnable):
-                found.append((case, reference))
-            elif case.regime == ORDINARY:
-                raise reference
-        return found
-
-    def _outcomes(self, references: list[tuple[Case, Results]], provider: str) -> Iterator[Outcome]:
-        """Judge each case. A provider other than the CPU's runs the original nodes too."""
-        cases = [case for case, _ in references]
-        results = self.after.run_each(cases, OWN, provider)
-        runs = [_run(*pair, result) for pair, result in zip(references, results, strict=True)]
-        measured = zip(cases, runs, self.measure.errors(runs), strict=True)
-        if provider != "cpu":
-            originals = self.before.run_each(cases, OWN, provider)
-            for (case, run, found), own in zip(measured, originals, strict=True):
-                original = self._measure_original(case, run._replace(result=own), provider)
-                yield judge(self._measure(case, run, found, provider, original), original)
+        has_values = any(fact.value is not None for fact in self.boundary.inputs.values())
+        if has_values or not are_small(sizings):
+            yield from draw()
             return
-        unwidened = iter(self.before.run_each(self._unwidened(cases), OWN))
-        for case, run, found in measured:
-            yield judge(self._measure(case, run, found, provider))
-            if self.stressed and case.regime == ORDINARY:
-                if fault := self._fault(case, run.result, next(unwidened, None)):
-                    yield Outcome(FAILED, fault, math.inf, details={"provider": "cpu"})
+        # The seed is the same, and so are the draws for inputs of the same kind.
+        shapes = tuple(tuple(sizing.shapes) for sizing in sizings)
+        key = (shapes, *self.before.types, self.boundary.data, tuple(regimes), computed_in)
+        drawn = iter(self.before.shared.draws.once(key, lambda: [case.draws for case in draw()]))
+        yield from (Case(regime, sizing, next(drawn)) for sizing in sizings for regime in regimes)
 
-    def _fault(self, case: Case, result: Any, unwidened: Any) -> str | None:
+    def _reference(self, case: Case) -> Results | None:
+        """Run the original. None for stress that it refuses, such as a wild index."""
+        try:
+            return self.before.run(case, self.exact)
+        except Unrunnable:
+            if case.regime == ORDINARY:
+                raise
+            return None
+
+    def _judge(self, case: Case, reference: Results, provider: str) -> Outcome:
+        """Run and judge the replacement. A provider other than the CPU's runs the original too."""
+        run, original = as_run(case, reference, self.after.attempt(case, OWN, provider)), None
+        if provider != "cpu":
+            own = self.before.attempt(case, OWN, provider)
+            original = self._measure_original(case, run._replace(result=own), provider)
+        return judge(self._measure(case, run, provider, original), original)
+
+    def _fault(self, case: Case, keeps_rounding: bool) -> str | None:
         """Say what is wrong with a fusion, other than its distance from the reference."""
-        if self.options.tolerance is None:
-            if fault := self._narrowing or self._lost_rounding(case, result, unwidened):
+        if self.options.tolerance is None and self._narrowing:
+            return self._narrowing
+        if self.minds_rounding and not keeps_rounding:
+            result, unwidened = self.after.attempt(case, OWN), self.before.attempt(case, OWN)
+            if fault := self.lost_rounding(case, result, unwidened):
                 return fault
         return assertions.unportable(self.before, self.after, case)
 
@@ -173,7 +156,12 @@ class Comparison:
     def _narrowing(self) -> str | None:
         return assertions.narrowing(self.before.cut, self.after.cut)
 
-    def _lost_rounding(self, case: Case, result: Results, unwidened: Any) -> str | None:
+    @property
+    def minds_rounding(self) -> bool:
+        """Whether `lost_rounding` applies. Not in float16, whose overflow the fusion cures."""
+        return self.stressed and self.options.tolerance is None and self.dtype != FLOAT16
+
+    def lost_rounding(self, case: Case, result: Any, unwidened: Any) -> str | None:
         """Find rounding that the replacement drops, as in x + c − c. The reference hides it.
 
         `unwidened` is the original's result in its own types. Without numbers, it shows nothing.
@@ -194,10 +182,11 @@ class Comparison:
         return measured
 
     def _measure(
-        self, case: Case, run: Run, found: float, provider: str, original: Measurement | None = None
+        self, case: Case, run: Run, provider: str, original: Measurement | None
     ) -> Measurement:
         """Hold the replacement's error against its limit, which rounding may raise."""
         reference, result, _ = run
+        found = self.measure.error(run)
         limit, may_rise = self.limit(case), self.options.tolerance is None
         if may_rise and PROVIDERS[provider].computes_in:
             limit = self._working(provider)
@@ -206,8 +195,7 @@ class Comparison:
                 limit = max(limit, min(MARGIN * original.error, self._working(provider)))
             if self.stressed:
                 limit = max(limit, self.raised_limit(case, reference))
-        measured = Measurement("the replacement", f"on {case}", provider, limit, found)
-        measured.details["regime"], measured.is_small = case.regime, True
+        measured = _measurement(case, provider, limit, found)
         if isinstance(result, Unrunnable):
             measured.refusal = result
         elif found > limit:
@@ -272,8 +260,9 @@ class Comparison:
     def _distance(
         self, runner: CutRunner, case: Case, reference: Results, precision: Precision
     ) -> float:
-        [result] = runner.run_each([case], precision)
-        return self.measure.error(_run(case, reference, result), precision)
+        return self.measure.error(
+            as_run(case, reference, runner.attempt(case, precision)), precision
+        )
 
     def _overflow(self, case: Case) -> dict[str, object]:
         node = first_overflow(self.before, case, self.exact)
@@ -284,7 +273,19 @@ class Comparison:
         }
 
 
-def _run(case: Case, reference: Results, result: Results | Unrunnable) -> Run:
+def are_small(sizings: Sequence[Sizing]) -> bool:
+    """Whether the draws of all the cases may be held at once."""
+    return all(sizing.elements <= _SMALL_ELEMENTS for sizing in sizings)
+
+
+def _measurement(case: Case, provider: str, limit: float, error: float) -> Measurement:
+    where, details = f"on {case}", {"regime": case.regime}
+    return Measurement(
+        "the replacement", where, provider, limit, error, is_small=True, details=details
+    )
+
+
+def as_run(case: Case, reference: Results, result: Results | Unrunnable) -> Run:
     return Run(reference, result, is_stress=case.regime != ORDINARY)
 
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache, cached_property, lru_cache, partial
+from functools import cache, cached_property, lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,8 +14,7 @@ from ...base.providers import PROVIDERS
 from ...compare.draws import Results
 from ...execute.emulate import OWN, ROUNDED, Precision
 from ...execute.protocol import Feeds, ProfiledNode, SessionSettings, Unrunnable
-from ...execute.session import Session, SharedFeeds
-from ...execute.worker import Reply
+from ...execute.session import Session
 from ...graph.sizes import unrounded
 from ...inputs.site_shapes import Sizing
 from ...inputs.site_values import Case
@@ -27,8 +25,8 @@ _FLOAT_TYPES = {numpy_type(dtype): dtype for dtype in FLOATS}
 
 _SMALL = SessionSettings(small=True)
 _MOST_REMEMBERED = 64
-_MOST_SHARED_FEEDS = 12
-"""One kind of site needs three, and each may take a few MB in the worker."""
+_MOST_SHARED_FEEDS = 24
+"""One kind of site needs six, and each may take a few MB in the worker."""
 T = TypeVar("T")
 
 
@@ -74,64 +72,47 @@ class CutRunner:
         self.cut, self.types = cut, types
         self.shared = shared
         self._models: dict[Hashable, bytes] = shared.models.once(model_key(cut, types), dict)
-        self._started: dict[tuple[object, ...], tuple[Sequence[Case], Reply]] = {}
-        """The cases are kept, as the keys hold their identities."""
+
+    @cached_property
+    def kind(self) -> Hashable:
+        """What two cuts share if one session can run both, on feeds of the same shapes."""
+        fixed = [*self._float_constants.values(), *(f.value for f in self.cut.lengths.values())]
+        shapes = [array.shape for array in fixed if array is not None]
+        return id(self._models), *self.cut.outputs, *shapes
 
     def loads(self, precision: Precision) -> bool:
         return isinstance(self.shared.session(self._model(precision), "cpu", _SMALL), Session)
 
-    def run(self, case: Case, precision: Precision, outputs: Sequence[str] = ()) -> Results:
-        """Run one case on the CPU. `outputs` are tensors of the cut, given in place of its own."""
-        [results] = self.run_each([case], precision, "cpu", outputs)
-        if isinstance(results, Unrunnable):
-            raise results
-        return results
+    def session(
+        self, precision: Precision, provider: str = "cpu", outputs: Sequence[str] = ()
+    ) -> Session:
+        """Give the loaded cut. `outputs` are tensors of the cut, given in place of its own."""
+        model = self._model(precision, outputs)
+        session = self.shared.session(model, provider, self._settings(provider))
+        if isinstance(session, Unrunnable):
+            raise session.with_traceback(None)
+        return session
 
-    def start(self, cases: Sequence[Case], precision: Precision) -> None:
-        """Have the worker begin what `run_each` will be asked for these cases on the CPU."""
-        session = self.shared.session(self._model(precision), "cpu", _SMALL) if cases else None
-        if not isinstance(session, Session):
-            return
-        # Like sites share their lists of draws. The feeds hold those, so their identities last.
-        draws = (precision, *(id(case.draws) for case in cases))
-        make = partial(_drawn_feeds, self.cut.inputs, cases, precision)
-        feeds = self.shared.shared_feeds.once(draws, partial(SharedFeeds, make))
-        with contextlib.suppress(Unrunnable):  # `run_each` meets it again
-            reply = session.start_each(feeds, self._fixed_feeds(cases, precision), SITE_SECONDS)
-            self._started[(precision, "cpu", *map(id, cases))] = cases, reply
+    def run(
+        self, case: Case, precision: Precision, provider: str = "cpu", outputs: Sequence[str] = ()
+    ) -> Results:
+        """Run each draw of a case. Raises Unrunnable."""
+        session = self.session(precision, provider, outputs)
+        return session.run_each(self._feeds(case, precision), SITE_SECONDS)
 
-    def run_each(
-        self,
-        cases: Sequence[Case],
-        precision: Precision,
-        provider: str = "cpu",
-        outputs: Sequence[str] = (),
-    ) -> list[Results | Unrunnable]:
-        """Run several cases in one call. One that does not run gives its error."""
-        if not cases:
-            return []
-        _, reply = self._started.pop((precision, provider, *outputs, *map(id, cases)), (None, None))
+    def attempt(
+        self, case: Case, precision: Precision, provider: str = "cpu"
+    ) -> Results | Unrunnable:
+        """Run a case, and give a refusal in place of raising it."""
         try:
-            if reply and reply.arrives():
-                flat = iter(reply.result())
-            else:
-                model = self._model(precision, outputs)
-                session = self.shared.session(model, provider, self._settings(provider))
-                if isinstance(session, Unrunnable):
-                    return [session] * len(cases)
-                flat = iter(session.run_each(self._feeds(cases, precision), SITE_SECONDS))
+            return self.run(case, precision, provider)
         except Unrunnable as cause:
-            return [cause] * len(cases)
-        found: list[Any] = []
-        for case in cases:
-            draws = [next(flat) for _ in case.draws]
-            found.append(next((draw for draw in draws if isinstance(draw, Unrunnable)), draws))
-        return found
+            return cause
 
     def shapes(self, case: Case, names: Sequence[str]) -> list[tuple[int, ...]]:
         """Give the shapes of some tensors of the cut. Only those that are not fed need a run."""
         values = dict(zip(self.cut.inputs, case.draws[0], strict=True))
-        values |= self._fixed(case.sizing, OWN)
+        values |= self._float_constants | self._sized(case.sizing, OWN)
         if computed := [name for name in dict.fromkeys(names) if name not in values]:
             [results] = self.run(case.first_draw(), OWN, outputs=computed)
             values |= zip(computed, results, strict=True)
@@ -146,7 +127,7 @@ class CutRunner:
             session = Session(model, provider, settings._replace(traced=True), SITE_SECONDS)
         if isinstance(session, Unrunnable):
             raise session
-        session.run(self._feeds([case], OWN)[0], SITE_SECONDS)
+        session.run(self._feeds(case, OWN)[0], SITE_SECONDS)
         return session.profile()
 
     def spelling(self) -> tuple[object, ...]:
@@ -174,31 +155,30 @@ class CutRunner:
             self._models[precision, outputs] = as_model(self.cut, self.types, precision, outputs)
         return self._models[precision, outputs]
 
-    def _feeds(self, cases: Sequence[Case], precision: Precision) -> list[Feeds]:
-        """Give the feeds of each draw of each case."""
-        drawn = _drawn_feeds(self.cut.inputs, cases, precision)
-        return [a | b for a, b in zip(drawn, self._fixed_feeds(cases, precision), strict=True)]
+    def _feeds(self, case: Case, precision: Precision) -> list[Feeds]:
+        """Give the feeds of each draw of a case."""
+        fixed = self.fixed_feeds(case.sizing, precision)
+        return [drawn | fixed for drawn in self.drawn_feeds([case], precision)]
 
-    def _fixed_feeds(self, cases: Sequence[Case], precision: Precision) -> list[Feeds]:
-        """The part of each draw's feeds that is not drawn."""
-        feeds: list[Feeds] = []
-        sizing, fixed = None, {}
-        for case in cases:
-            if case.sizing is not sizing:
-                sizing, fixed = case.sizing, _typed(self._fixed(case.sizing, precision), precision)
-            feeds += [fixed] * len(case.draws)
-        return feeds
+    def drawn_feeds(self, cases: Sequence[Case], precision: Precision) -> list[Feeds]:
+        """Give the cut's inputs in each draw of each case."""
+        draws = [draw for case in cases for draw in case.draws]
+        return [_typed(dict(zip(self.cut.inputs, draw, strict=True)), precision) for draw in draws]
 
-    def _fixed(self, sizing: Sizing, precision: Precision) -> Feeds:
-        """The values of the lengths and of the float constants."""
+    def fixed_feeds(self, sizing: Sizing, precision: Precision) -> Feeds:
+        """Give the feeds that are not drawn: the lengths and the float constants."""
+        return _typed(self._float_constants | self._sized(sizing, precision), precision)
+
+    def _sized(self, sizing: Sizing, precision: Precision) -> Feeds:
+        """The values that depend on the sizing: the lengths, and constants that count elements."""
         feeds = {name: sizing.values(fact) for name, fact in self.cut.lengths.items()}
-        feeds |= self._float_constants
         if not precision.rounded and sizing.shapes:
             for name, number in self._uniform_constants.items():
                 # A stored 1/N is rounded, and a large mean magnifies that without bound.
-                exact = unrounded(number, _FLOAT_TYPES[feeds[name].dtype], sizing.shapes[0])
+                stored = self._float_constants[name]
+                exact = unrounded(number, _FLOAT_TYPES[stored.dtype], sizing.shapes[0])
                 if exact != number:
-                    feeds[name] = np.full(feeds[name].shape, exact)
+                    feeds[name] = np.full(stored.shape, exact)
         return feeds
 
     @cached_property
@@ -215,19 +195,15 @@ class CutRunner:
         """The number of each float constant whose elements are all equal."""
         numbers = {}
         for name, array in self._float_constants.items():
-            if array.size == 1 or (array.size and (array == array.flat[0]).all()):
-                numbers[name] = float(array.flat[0])
+            if array.size and (first := array.item(0)) == array.item(-1):
+                if array.size == 1 or (array == array.flat[0]).all():
+                    numbers[name] = float(first)
         return numbers
 
     def _compute(self, constant: Cut, dtype: int) -> Array:
         once = Case("", Sizing([], {}), [[]])
         [[value]] = CutRunner(constant, [], self.shared).run(once, ROUNDED)
         return np.asarray(value, numpy_type(dtype))
-
-
-def _drawn_feeds(names: Sequence[str], cases: Sequence[Case], precision: Precision) -> list[Feeds]:
-    draws = [draw for case in cases for draw in case.draws]
-    return [_typed(dict(zip(names, draw, strict=True)), precision) for draw in draws]
 
 
 def _typed(feeds: Feeds, precision: Precision) -> Feeds:

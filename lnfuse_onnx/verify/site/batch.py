@@ -1,0 +1,123 @@
+"""Run and measure small sites together, where they differ only in their constants.
+
+This only saves time. Each site is run on every case with its own constants, and a case that a batch
+does not show to be within its limit is left to the site's `Comparison`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from ...base.dtypes import Array
+from ...base.limits import SITE_SECONDS
+from ...compare.distance import has_finite
+from ...compare.draws import Results
+from ...execute.emulate import OWN, Precision
+from ...execute.protocol import Unrunnable
+from ...execute.session import SharedFeeds
+from ...execute.worker import Reply
+from ...inputs.site_values import ORDINARY, Case
+from .comparison import Comparison, Measured, as_run
+from .runner import CutRunner
+
+
+class _Member(NamedTuple):
+    """One site with its cases of one sizing, of which the first is the ordinary one."""
+
+    comparison: Comparison
+    cases: list[Case]
+
+
+class Batches:
+    """The batches of some sites. Their runs begin when it is made."""
+
+    def __init__(self, sites: dict[Comparison, list[Case]]) -> None:
+        self._sites = sites
+        alike: dict[Hashable, list[_Member]] = {}
+        for comparison, cases in sites.items():
+            with contextlib.suppress(Unrunnable):  # the comparison meets it again
+                kind = comparison.before.kind, comparison.after.kind, comparison.exact
+                for _, of_one_sizing in itertools.groupby(cases, lambda case: id(case.sizing)):
+                    member = _Member(comparison, list(of_one_sizing))
+                    alike.setdefault((kind, _identities(member.cases)), []).append(member)
+        self._batches = []
+        for members in alike.values():
+            with contextlib.suppress(Unrunnable):
+                self._batches.append(_Batch(members))
+
+    def measured(self) -> dict[Comparison, Measured]:
+        """Wait for the runs, and give each site's cases with their errors."""
+        errors = {id(case): error for batch in self._batches for case, error in batch.errors()}
+        return {
+            comparison: [(case, errors.get(id(case), math.nan)) for case in cases]
+            for comparison, cases in self._sites.items()
+        }
+
+
+class _Batch:
+    """The runs of like sites on the same draws. They begin when it is made."""
+
+    def __init__(self, members: list[_Member]) -> None:
+        self._members = members
+        first = members[0].comparison
+        before = [(comparison.before, own) for comparison, own in members]
+        after = [(comparison.after, own) for comparison, own in members]
+        self._replies = [_start(before, first.exact), _start(after, OWN)]
+        if first.minds_rounding:
+            self._replies.append(_start([(runner, own[:1]) for runner, own in before], OWN))
+
+    def errors(self) -> Iterator[tuple[Case, float]]:
+        """Wait for the runs, and give the error of each case, or NaN if it needs a closer look."""
+        try:
+            references, results, *unwidened = (_stacked_outputs(reply) for reply in self._replies)
+        except Unrunnable:
+            return
+        first = self._members[0].comparison
+        cases = [case for member in self._members for case in member.cases]
+        counts = [len(case.draws) for case in cases]
+        errors = first.measure.stacked_errors(results, references, counts)
+        ordinary_start = 0
+        for case, error, end in zip(cases, errors, itertools.accumulate(counts), strict=True):
+            runs = range(end - len(case.draws), end)
+            if math.isnan(error) and has_finite(reference := _unstacked(references, runs)):
+                error = first.measure.error(as_run(case, reference, _unstacked(results, runs)))
+            if unwidened and case.regime == ORDINARY:
+                own = _unstacked(unwidened[0], range(ordinary_start, ordinary_start + len(runs)))
+                ordinary_start += len(runs)
+                if first.lost_rounding(case, _unstacked(results, runs), own):
+                    error = math.nan
+            yield case, error
+
+
+def _identities(cases: Sequence[Case]) -> tuple[int, ...]:
+    """Give what tells cases with the same draws: like sites share the very lists."""
+    return tuple(id(case.draws) for case in cases)
+
+
+def _start(sites: Sequence[tuple[CutRunner, list[Case]]], precision: Precision) -> Reply:
+    """Send one call that runs each cut on its cases. Raises Unrunnable."""
+    first, cases = sites[0]
+    # The feeds hold the lists of draws, so their identities last.
+    make = partial(SharedFeeds, partial(first.drawn_feeds, cases, precision))
+    drawn = first.shared.shared_feeds.once((precision, _identities(cases)), make)
+    fixed = [runner.fixed_feeds(own[0].sizing, precision) for runner, own in sites]
+    stacked = {name: np.array([feeds[name] for feeds in fixed]) for name in fixed[0]}
+    return first.session(precision).start_stacked(drawn, stacked, len(sites), SITE_SECONDS)
+
+
+def _stacked_outputs(reply: Reply) -> list[Array]:
+    if not reply.arrives():
+        raise Unrunnable("the worker ended in an earlier call")
+    return list(reply.result())
+
+
+def _unstacked(stacked: Sequence[Array], runs: range) -> Results:
+    """Give the outputs of some of the runs that are stacked along the first axis."""
+    return [[output[run, ...] for output in stacked] for run in runs]
