@@ -7,8 +7,8 @@ from collections.abc import Callable, Hashable
 from ..graph.facts import Fact, symbols_of
 from ..graph.graph import Node
 
-_LOOK_FURTHER = frozenset({"Constant", "Gather", "Shape"})
-"""The operators whose results depend on more than small attributes and their inputs' facts."""
+_ALWAYS_INFERRED = frozenset({"Constant", "Gather"})
+"""A Constant's attribute may be large, and a Gather looks at where its data comes from."""
 
 
 class KnownNodes:
@@ -34,7 +34,7 @@ class KnownNodes:
 
 def _key(node: Node, inputs: list[Fact]) -> Hashable | None:
     """Give all that the facts of a node's outputs depend on, or None if that is not simple."""
-    if node.op in _LOOK_FURTHER or node.graph.root.calls:  # a call may set the attributes
+    if node.op in _ALWAYS_INFERRED or node.graph.root.calls:  # a call may set the attributes
         return None
     parts: list[Hashable] = [node.op, node.graph.opset, *map(bool, node.inputs + node.outputs)]
     for dtype, shape, value, fill in inputs:

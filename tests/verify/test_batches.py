@@ -88,6 +88,15 @@ def test_one_wrong_weight_among_like_sites_is_found(wrong):
     assert statuses == ["failed" if index == wrong else "passed" for index in range(SITES)]
 
 
+def test_one_wrong_operator_among_like_sites_is_found():
+    def replace(build, match):
+        return build.op("Add" if match["g"] == "g7" else "Mul", match["x"], match["g"])
+
+    before = layers("y = Mul (x, g)", g=lambda i: weights(8, seed=i))
+    with pytest.raises(VerificationError, match="site y7: on ordinary"):
+        outcomes(before, Rule("same", op("Mul", "x", "g"), replace))
+
+
 def test_rounding_that_one_of_several_like_sites_loses_is_found():
     body = "k = Add (x, c)\n y = Sub (k, c)"
     before = layers(body, c=lambda i: 2.0**22 if i == 7 else 2.0**-30)

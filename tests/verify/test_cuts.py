@@ -32,6 +32,17 @@ def test_a_shape_from_outside_is_an_input_only_if_it_is_known():
         cut(body, "float[2] x, float[] u")
 
 
+def test_cuts_are_of_one_kind_if_only_the_values_of_their_constants_differ():
+    body = "".join(f"k{name} = Mul (x, {name})\n y{name} = Neg (k{name})\n" for name in "abc")
+    made = model(body, "float[2] x", "float[] ya", a=[1.0, 2], b=[3.0, 4], c=[1.0])
+    graph, shared = typed(made).main, Shared()
+    first, other_values, other_shape, other_outputs = (
+        CutRunner(Cut(graph, ["x"], outputs), [FLOAT], shared).kind
+        for outputs in (["ya"], ["yb"], ["yc"], ["ka", "ya"])
+    )
+    assert first == other_values and first not in (other_shape, other_outputs)
+
+
 def test_a_cut_that_does_not_load_gives_no_result_and_no_profile(fake):
     fake("refuse load Neg")
     fake("refuse load Neg", "qnn")
