@@ -10,7 +10,7 @@ def start() -> None:
     signals.install(signals.StopHandler())
     # Nothing here uses numpy's matrix library, whose threads would spin as it is imported.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    gc.set_threshold(1_000_000)  # a large graph is millions of objects, and few are garbage
+    gc.set_threshold(200_000)  # a large graph is millions of objects, and few are garbage
     from .cli import main
 
     try:
