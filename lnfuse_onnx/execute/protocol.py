@@ -69,5 +69,9 @@ class Unrunnable(Exception):
         return any(sign in str(self) for sign in signs)
 
 
-class TooSlow(Unrunnable):
+class WorkerEnded(Unrunnable):
+    """The provider gave no answer, not even a refusal: it crashed, or was stopped."""
+
+
+class TooSlow(WorkerEnded):
     """The worker was stopped, as a model may loop for ever."""

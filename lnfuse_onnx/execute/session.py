@@ -16,7 +16,14 @@ from ..base.limits import START_SECONDS
 from ..base.providers import PROVIDERS
 from ..files.scratch import ScratchFolder
 from . import worker
-from .protocol import PROVIDER_MODULES, Feeds, ProfiledNode, SessionSettings, Unrunnable
+from .protocol import (
+    PROVIDER_MODULES,
+    Feeds,
+    ProfiledNode,
+    SessionSettings,
+    Unrunnable,
+    WorkerEnded,
+)
 
 _numbers = itertools.count()
 
@@ -126,14 +133,14 @@ class Session:
 
 
 def _call_while_loading(child: worker.Worker, meanwhile: Callable[[], None]) -> None:
-    """Call `meanwhile`, and raise Unrunnable if the worker has ended by then."""
+    """Call `meanwhile`, and raise if the worker has ended by then."""
     try:
         meanwhile()
     except BaseException:
         child.stop()  # or a crash of the load would be blamed on the next model
         raise
     if worker.idle() is not child:
-        raise Unrunnable("the worker ended while it was loading")
+        raise WorkerEnded("the worker ended while it was loading")
 
 
 def version() -> str:

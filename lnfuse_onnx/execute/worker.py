@@ -22,7 +22,7 @@ from typing import IO, Any
 
 from ..base.errors import LnfuseError, first_line
 from ..base.limits import START_SECONDS
-from .protocol import GREETING, TooSlow, Unrunnable
+from .protocol import GREETING, TooSlow, WorkerEnded
 
 # A library cannot count on a `__main__` guard, so multiprocessing is of no use here. The child
 # takes our module path, and so finds the same lnfuse and the same runtimes as we would.
@@ -161,7 +161,7 @@ class Worker:
         assert self._process.stdin and self._process.stdout
         return self._process.stdin, self._process.stdout
 
-    def _exit_cause(self, seconds: float) -> Unrunnable:
+    def _exit_cause(self, seconds: float) -> WorkerEnded:
         status = self._process.wait()  # at the latest, the deadline ends it
         self._log.seek(0)
         log = self._log.read().decode(errors="replace")
@@ -169,10 +169,10 @@ class Worker:
         if self._overdue:
             return TooSlow(f"it was stopped after {seconds:.0f} seconds")
         if status < 0 and -status == signal.SIGKILL:
-            return Unrunnable("the runtime was killed, as happens when it is out of memory")
+            return WorkerEnded("the runtime was killed, as happens when it is out of memory")
         how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
         last_line = "".join(f": {line.strip()[:200]}" for line in log.strip().splitlines()[-1:])
-        return Unrunnable(f"the runtime crashed ({how}{last_line})")
+        return WorkerEnded(f"the runtime crashed ({how}{last_line})")
 
 
 def _open_log() -> IO[bytes]:

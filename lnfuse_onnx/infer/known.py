@@ -26,7 +26,8 @@ class KnownNodes:
         if found := self._results.get(key):
             return found
         found = self._infer(node, graph.opset)
-        # A length that arises in a node, as in a NonZero, is another one each time.
+        # A length that is not in the inputs' facts, as after a NonZero or a Shape of a tensor of
+        # unknown rank, is another one each time.
         if key and set(symbols_of(found)) <= set(symbols_of(inputs)):
             self._results[key] = found
         return found

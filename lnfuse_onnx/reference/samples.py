@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
@@ -9,13 +10,14 @@ from typing import Any, NamedTuple
 
 import onnx
 
+from ..base import address_space
 from ..base.dtypes import FLOAT16
 from ..base.limits import MAX_VARIED_RUNS, TRACING_PATIENCE, VARYING_SECONDS
 from ..compare.distance import is_finite, numbers
 from ..execute.context import Context
 from ..execute.emulate import WIDENED, has_type
 from ..execute.memory import refuse_huge_tensors
-from ..execute.protocol import Feeds, TooSlow, Unrunnable
+from ..execute.protocol import Feeds, TooSlow, Unrunnable, WorkerEnded
 from ..execute.runner import Runner
 from ..graph.model import Model
 from ..graph.site import Site
@@ -87,16 +89,21 @@ class Reference:
         """Give every sample, and show the progress. Raises Unrunnable and Contradicted."""
         return self.loader.with_progress(doing, self._kept or self._found())
 
-    def load_during(self, work: Callable[[], None]) -> bool:
-        """Load the original while `work` runs other models, and say whether all went well.
+    def load_during(self, work: Callable[[], object]) -> bool:
+        """Load the original while `work` runs other models, and say whether `work` counts.
 
-        If not, `work` must be done again: it has not run, or it may have met the original's crash.
+        If not, it must be done again: it has not run, or it may have met the original's crash.
         """
-        try:
-            self._runner.load(meanwhile=work)
-        except Unrunnable:
+        if address_space.limit() < math.inf:  # the load could take the memory that `work` needs
             return False
-        return True
+        done: list[object] = []
+        try:
+            self._runner.load(meanwhile=lambda: done.append(work()))
+        except WorkerEnded:
+            return False
+        except Unrunnable:
+            pass  # the model check meets it again, and reports it
+        return bool(done)
 
     @cached_property
     def _kept(self) -> list[Sample]:

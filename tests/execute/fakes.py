@@ -1,8 +1,8 @@
 """A provider for the worker that misbehaves on request: onnxruntime's CPU provider underneath.
 
-`LNFUSE_FAKE` names a file that holds "WHAT WHEN OPERATOR": what to do, on "load" or on "run", to a
-model that has that operator. The operator `float16` stands for any, in a model with float16 weights,
-and `float16:Tanh` for a Tanh that computes in float16.
+`LNFUSE_FAKE` names a file that holds "WHAT WHEN OPERATOR": what to do, on "load", on "run" or on a
+run with large values ("stress"), to a model that has that operator. The operator `float16` stands
+for any, in a model with float16 weights, and `float16:Tanh` for a Tanh that computes in float16.
 The file may hold several such lines, of which the first that applies to a model counts.
 """
 
@@ -67,6 +67,8 @@ class Fake:
 
     def run(self, feeds):
         if self.when == "run":
+            misbehave(self.what)
+        if self.when == "stress" and max(abs(value).max() for value in feeds.values()) > 50:
             misbehave(self.what)
         results = self.real.run(feeds)
         factor = {"miscompute": 1.5, "drift": 1.01, "creep": 1.0005, "nan": nan}.get(self.what)

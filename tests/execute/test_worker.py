@@ -85,6 +85,24 @@ def test_no_site_is_blamed_for_an_original_that_loads_meanwhile(what, fake, impa
     assert SAID.get(what, "no such kernel") in checks["model"]["reason"]
 
 
+@pytest.mark.parametrize("obstacle", ["refusal", "no room", "ulimit"])
+def test_the_sites_are_checked_once_if_the_original_cannot_load_meanwhile(
+    obstacle, loads_early, monkeypatch
+):
+    last = "other.Unheard" if obstacle == "refusal" else "Softsign"
+    before = model(CHAIN + f"z = {last} (y)", outputs="float[2,5,8] z", imports=', "other": 1')
+    if obstacle == "no room":
+        monkeypatch.setattr("lnfuse_onnx.execute.runner.available_memory", lambda: 0)
+    elif obstacle == "ulimit":
+        monkeypatch.setattr("lnfuse_onnx.base.address_space.limit", lambda: 1e12)
+    calls, send = [], worker.Worker.send
+    monkeypatch.setattr(
+        worker.Worker, "send", lambda *given: calls.append(given[2]) or send(*given)
+    )
+    assert lnfuse_onnx.fuse(before).report["verification"]["sites"]["status"] == "passed"
+    assert (calls.count("run_stacked"), calls.count("start_load")) == (3, obstacle == "refusal")
+
+
 def test_a_site_check_that_has_met_a_crash_of_that_load_is_made_again(loads_early, monkeypatch):
     statuses, real = ["failed"], SiteCheck.run
 

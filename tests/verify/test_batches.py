@@ -68,6 +68,12 @@ def test_like_sites_that_pass_are_run_in_a_few_calls(calls):
     assert "run_each" not in calls and calls.count("run_stacked") == 2 * 2 * 3
 
 
+def test_sites_with_large_constants_are_not_held_together(calls):
+    before = layers("y = MatMul (x, g)", "2,8", g=lambda i: weights(8, 1024, seed=i))
+    outcomes(before, Rule("same", op("MatMul", "x", "g"), lambda b, m: b.op("MatMul", "x", m["g"])))
+    assert calls.count("run_stacked") == 3 * SITES
+
+
 def scaling(wrong):
     """A rule that stores each scale anew, and gets the one of a layer wrong."""
 

@@ -8,6 +8,7 @@ from onnx import TensorProto
 
 import lnfuse_onnx
 from lnfuse_onnx import LnfuseError, Rule, VerificationError, op
+from lnfuse_onnx.execute import worker
 from lnfuse_onnx.verify import verifier
 from lnfuse_onnx.verify.outcome import PASSED, Outcome
 from lnfuse_onnx.verify.site import check as site_check
@@ -103,6 +104,18 @@ def test_floats_are_divided_by_zero():
 def test_stress_that_the_original_refuses_is_left_out():
     before = model("y = Gather (g, x)", "int64[4,8] x", "float[4,8] y", g=weights(2))
     assert site(before, same("Gather", "g", "x"))["status"] == "passed"
+
+
+@pytest.mark.parametrize("shape", ["4,8", "300,300"])
+@pytest.mark.parametrize("what", ["abort", "exhaust"])
+def test_stress_that_the_runtime_does_not_survive_is_not_left_out(what, shape, fake):
+    before = model("y = Softsign (x)", f"float[{shape}] x", f"float[{shape}] y")
+    fake("refuse stress Softsign")
+    assert site(before, same("Softsign", "x"))["status"] == "passed"
+    worker.stop()
+    fake(f"{what} stress Softsign")
+    with pytest.raises(LnfuseError, match="cannot be verified"):
+        site(before, same("Softsign", "x"))
 
 
 def test_sites_of_large_inputs_are_run_one_case_at_a_time():

@@ -20,7 +20,7 @@ from ...base.limits import SITE_SECONDS
 from ...compare.distance import has_finite
 from ...compare.draws import Results
 from ...execute.emulate import OWN, Precision
-from ...execute.protocol import Unrunnable
+from ...execute.protocol import Unrunnable, WorkerEnded
 from ...execute.session import SharedFeeds
 from ...execute.worker import Reply
 from ...inputs.site_values import ORDINARY, Case
@@ -114,7 +114,7 @@ def _start(sites: Sequence[tuple[CutRunner, list[Case]]], precision: Precision) 
 
 def _stacked_outputs(reply: Reply) -> list[Array]:
     if not reply.arrives():
-        raise Unrunnable("the worker ended in an earlier call")
+        raise WorkerEnded("the worker ended in an earlier call")
     return list(reply.result())
 
 

@@ -39,7 +39,10 @@ class _Prepared(NamedTuple):
 
     @property
     def elements(self) -> int:
-        return sum(sizing.elements for sizing in self.first.sizings)
+        """Those of its inputs and of the original's constants."""
+        constants = (value for value, _ in self.comparison.before.cut.constants.values())
+        stored = sum(value.size for value in constants if isinstance(value, np.ndarray))
+        return stored + sum(sizing.elements for sizing in self.first.sizings)
 
 
 _Group = list[_Prepared | Outcome]

@@ -18,7 +18,7 @@ from ...compare.tolerances import MARGIN, SITE, WORKING
 from ...execute.definitions import is_norm
 from ...execute.emulate import ALL_FLOAT32, ALL_FLOAT64, EXACT_NORMS, OWN, Precision
 from ...execute.placement import off_device
-from ...execute.protocol import Unrunnable
+from ...execute.protocol import Unrunnable, WorkerEnded
 from ...graph.graph import Node
 from ...graph.site import Boundary
 from ...inputs import site_values
@@ -38,7 +38,8 @@ _DELIBERATE = 30
 _SMALL_ELEMENTS = 1 << 16
 
 Measured = Sequence[tuple[Case, float]]
-"""Cases, each with its error on the CPU provider, or with NaN."""
+"""Cases, each with its error on the CPU provider. It is NaN if the case must be run alone, as when
+`lost_rounding` objects to it."""
 
 
 class Comparison:
@@ -129,8 +130,8 @@ class Comparison:
         """Run the original. None for stress that it refuses, such as a wild index."""
         try:
             return self.before.run(case, self.exact)
-        except Unrunnable:
-            if case.regime == ORDINARY:
+        except Unrunnable as cause:
+            if case.regime == ORDINARY or isinstance(cause, WorkerEnded) or cause.for_memory:
                 raise
             return None
 
@@ -142,11 +143,11 @@ class Comparison:
             original = self._measure_original(case, run._replace(result=own), provider)
         return judge(self._measure(case, run, provider, original), original)
 
-    def _fault(self, case: Case, keeps_rounding: bool) -> str | None:
+    def _fault(self, case: Case, is_cleared: bool) -> str | None:
         """Say what is wrong with a fusion, other than its distance from the reference."""
         if self.options.tolerance is None and self._narrowing:
             return self._narrowing
-        if self.minds_rounding and not keeps_rounding:
+        if self.minds_rounding and not is_cleared:  # a batch clears no case that loses it
             result, unwidened = self.after.attempt(case, OWN), self.before.attempt(case, OWN)
             if fault := self.lost_rounding(case, result, unwidened):
                 return fault
@@ -260,9 +261,8 @@ class Comparison:
     def _distance(
         self, runner: CutRunner, case: Case, reference: Results, precision: Precision
     ) -> float:
-        return self.measure.error(
-            as_run(case, reference, runner.attempt(case, precision)), precision
-        )
+        result = runner.attempt(case, precision)
+        return self.measure.error(as_run(case, reference, result), precision)
 
     def _overflow(self, case: Case) -> dict[str, object]:
         node = first_overflow(self.before, case, self.exact)
