@@ -37,6 +37,7 @@ class Server:
         self.shared_feeds: dict[int, list[Feeds]] = {}
         self._loader = ThreadPoolExecutor(1)
         self._loading: dict[int, Future[Loaded]] = {}
+        self._loaded_in_thread: set[int] = set()
 
     def version(self) -> str:
         return str(import_module(PROVIDER_MODULES["cpu"]).VERSION)
@@ -50,6 +51,7 @@ class Server:
 
     def finish_load(self, number: int) -> None:
         self.models[number] = self._loading.pop(number).result()
+        self._loaded_in_thread.add(number)
 
     def run_each(self, number: int, batch: list[Feeds]) -> list[list[Any]]:
         return [self.models[number].run(feeds) for feeds in batch]
@@ -81,6 +83,8 @@ class Server:
         for number in released:
             self.models.pop(number, None)
             self.shared_feeds.pop(number, None)
+            if number in self._loaded_in_thread:
+                _return_free_memory()
         try:
             return pickle.dumps((getattr(self, name)(*arguments), None), pickle.HIGHEST_PROTOCOL)
         except LnfuseError as error:  # the provider itself is missing
@@ -113,6 +117,13 @@ def _widen(pipe: int) -> None:
 
         with contextlib.suppress(OSError):  # the system may allow less
             fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 1 << 20)
+
+
+def _return_free_memory() -> None:
+    """Have glibc give back what a thread has freed, which it would not reuse for another."""
+    if sys.platform == "linux":
+        with contextlib.suppress(AttributeError):  # another C library
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 def _listen(requests: queue.SimpleQueue[Any]) -> None:
