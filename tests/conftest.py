@@ -55,6 +55,16 @@ def webgpu(installed):
 
 
 @pytest.fixture
+def calls(monkeypatch):
+    """The name and the arguments of each call that is sent to the worker."""
+    sent, send = [], worker.Worker.send
+    monkeypatch.setattr(
+        worker.Worker, "send", lambda *given: sent.append(given[2:]) or send(*given)
+    )
+    return sent
+
+
+@pytest.fixture
 def fake(tmp_path, monkeypatch):
     """Put the back end of `tests/execute/fakes.py` behind a provider's name."""
     orders = tmp_path / "orders"

@@ -295,7 +295,7 @@ class Graph:
 
     def _index_inputs(self, node: Node) -> None:
         for name in filter(None, node.inputs):
-            scope = self if name in self.defined else self.scope_of(name)
+            scope = self.scope_of(name)
             if scope is None:
                 raise damaged(f"{node} has the undefined input '{name}'")
             scope._consumers.setdefault(name, {})[node] = None

@@ -65,14 +65,13 @@ def loads_early(monkeypatch):
 
 
 @pytest.mark.parametrize(("verify", "loads"), [("auto", 1), ("model", 1), ("sites", 0)])
-def test_the_original_is_loaded_once_during_a_long_site_check(verify, loads, monkeypatch):
+def test_the_original_is_loaded_once_during_a_long_site_check(verify, loads, calls, monkeypatch):
     usual = lnfuse_onnx.fuse(model(), verify=verify).report["verification"]
     monkeypatch.setattr("lnfuse_onnx.verify.verifier._MANY_SITES", 1)
-    calls, send = [], worker.Worker.send
-    monkeypatch.setattr(worker.Worker, "send", lambda *given: calls.append(given) or send(*given))
+    calls.clear()
     assert lnfuse_onnx.fuse(model(), verify=verify).report["verification"] == usual
-    assert [call[2] for call in calls if "lnfuse.probe" in str(call)] == ["start_load"] * loads
-    assert sum(call[2] == "run_stacked" for call in calls) == 3
+    assert [call[0] for call in calls if "lnfuse.probe" in str(call)] == ["start_load"] * loads
+    assert sum(call[0] == "run_stacked" for call in calls) == 3
 
 
 @linux
@@ -87,7 +86,7 @@ def test_no_site_is_blamed_for_an_original_that_loads_meanwhile(what, fake, impa
 
 @pytest.mark.parametrize("obstacle", ["refusal", "no room", "ulimit"])
 def test_the_sites_are_checked_once_if_the_original_cannot_load_meanwhile(
-    obstacle, loads_early, monkeypatch
+    obstacle, loads_early, calls, monkeypatch
 ):
     last = "other.Unheard" if obstacle == "refusal" else "Softsign"
     before = model(CHAIN + f"z = {last} (y)", outputs="float[2,5,8] z", imports=', "other": 1')
@@ -95,12 +94,9 @@ def test_the_sites_are_checked_once_if_the_original_cannot_load_meanwhile(
         monkeypatch.setattr("lnfuse_onnx.execute.runner.available_memory", lambda: 0)
     elif obstacle == "ulimit":
         monkeypatch.setattr("lnfuse_onnx.base.address_space.limit", lambda: 1e12)
-    calls, send = [], worker.Worker.send
-    monkeypatch.setattr(
-        worker.Worker, "send", lambda *given: calls.append(given[2]) or send(*given)
-    )
     assert lnfuse_onnx.fuse(before).report["verification"]["sites"]["status"] == "passed"
-    assert (calls.count("run_stacked"), calls.count("start_load")) == (3, obstacle == "refusal")
+    names = [name for name, *_ in calls]
+    assert (names.count("run_stacked"), names.count("start_load")) == (3, obstacle == "refusal")
 
 
 def test_a_site_check_that_has_met_a_crash_of_that_load_is_made_again(loads_early, monkeypatch):

@@ -7,7 +7,6 @@ import pytest
 
 import lnfuse_onnx
 from lnfuse_onnx import Rule, VerificationError, op
-from lnfuse_onnx.execute import worker
 from lnfuse_onnx.verify.site import check
 from tests.support import CHAIN, model, weights
 
@@ -36,15 +35,6 @@ def outcomes(before, *rules, **options):
     return [site["verification"] for site in report["sites"]]
 
 
-@pytest.fixture
-def calls(monkeypatch):
-    names, send = [], worker.Worker.send
-    monkeypatch.setattr(
-        worker.Worker, "send", lambda *given: names.append(given[2]) or send(*given)
-    )
-    return names
-
-
 @pytest.mark.parametrize(
     "before",
     [
@@ -65,13 +55,14 @@ def test_each_site_has_the_outcome_that_it_has_alone(before, monkeypatch):
 
 def test_like_sites_that_pass_are_run_in_a_few_calls(calls):
     assert len(outcomes(norms())) == SITES
-    assert "run_each" not in calls and calls.count("run_stacked") == 2 * 2 * 3
+    names = [name for name, *_ in calls]
+    assert "run_each" not in names and names.count("run_stacked") == 2 * 2 * 3
 
 
 def test_sites_with_large_constants_are_not_held_together(calls):
     before = layers("y = MatMul (x, g)", "2,8", g=lambda i: weights(8, 1024, seed=i))
     outcomes(before, Rule("same", op("MatMul", "x", "g"), lambda b, m: b.op("MatMul", "x", m["g"])))
-    assert calls.count("run_stacked") == 3 * SITES
+    assert [name for name, *_ in calls].count("run_stacked") == 3 * SITES
 
 
 def scaling(wrong):

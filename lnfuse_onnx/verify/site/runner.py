@@ -112,7 +112,7 @@ class CutRunner:
     def shapes(self, case: Case, names: Sequence[str]) -> list[tuple[int, ...]]:
         """Give the shapes of some tensors of the cut. Only those that are not fed need a run."""
         values = dict(zip(self.cut.inputs, case.draws[0], strict=True))
-        values |= self._float_constants | self._sized(case.sizing, OWN)
+        values |= self.fixed_feeds(case.sizing, OWN)
         if computed := [name for name in dict.fromkeys(names) if name not in values]:
             [results] = self.run(case.first_draw(), OWN, outputs=computed)
             values |= zip(computed, results, strict=True)
@@ -120,13 +120,12 @@ class CutRunner:
 
     def profile(self, case: Case, provider: str) -> list[ProfiledNode]:
         """The nodes that a provider runs for the cut, and where it runs them."""
-        model, settings = self._model(OWN), self._settings(provider)
+        settings = self._settings(provider)
         if settings.traced:
-            session = self.shared.session(model, provider, settings)
+            session = self.session(OWN, provider)
         else:
-            session = Session(model, provider, settings._replace(traced=True), SITE_SECONDS)
-        if isinstance(session, Unrunnable):
-            raise session
+            traced = settings._replace(traced=True)
+            session = Session(self._model(OWN), provider, traced, SITE_SECONDS)
         session.run(self._feeds(case, OWN)[0], SITE_SECONDS)
         return session.profile()
 

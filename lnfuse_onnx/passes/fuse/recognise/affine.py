@@ -5,15 +5,13 @@ from __future__ import annotations
 import numpy as np
 
 from ....algebra import precision
-from ....base.dtypes import DOUBLE, FLOAT, Array, promoted
+from ....base.dtypes import FLOAT, Array, promoted, rounded
 from ....match.matcher import Match
 from ....match.pattern import op
 from .norm import Norm
 from .operand import ONE, ZERO, Operand, combine, joint_shape
 from .reading import read_operand
 from .step import Step
-
-_LARGEST = {FLOAT: float(np.finfo(np.float32).max), DOUBLE: float(np.finfo(np.float64).max)}
 
 
 def _scaled(norm: Norm, match: Match) -> Norm | None:
@@ -107,13 +105,13 @@ def _is_computed(norm: Norm, name: str, operand: Operand) -> bool:
 def _with_affine(norm: Norm, scale: Operand, bias: Operand, operand: Operand) -> Norm | None:
     """The norm with `operand` folded in, unless that takes arithmetic at run time or overflows."""
     joint_shape(scale, bias)  # they must fit each other, even where the data's shape is unknown
-    largest = _LARGEST[promoted(*norm.types, FLOAT)]
+    widest = promoted(*norm.types, FLOAT)
     for new, old in ((scale, norm.scale), (bias, norm.bias)):
         if new is old or new is ZERO:
             continue
         if new.parts:
             return None
-        if new.array is not None and not np.abs(new.array).max(initial=0) <= largest:
+        if new.array is not None and not np.isfinite(rounded(new.array, widest)).all():
             return None
     return norm._replace(scale=scale, bias=bias, lengths=norm.lengths_with(operand))
 
