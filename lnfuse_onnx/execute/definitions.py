@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -70,6 +71,24 @@ def attention_scores(build: Builder, node: Node) -> str | None:
     if scale := node.attribute("scale"):
         return build.op("Mul", scores, build.constant_node(scale, np.float32))
     return build.op("Div", scores, build.op("Sqrt", build.op("Cast", size, to=FLOAT)))
+
+
+def terms_of_each_sum(node: Node) -> int:
+    """Count the terms that a product sums for each element, or give 0 if the shapes do not say."""
+    if node.op not in ops.PRODUCTS:
+        return 0
+    first, second = (node.graph.fact(name).shape or () for name in node.inputs[:2])
+    if node.op == "Conv":
+        choices = [second[1:]]
+    elif node.op == "Gemm":
+        choices = [second[1:] if node.attribute("transB") else second[:1]]
+    else:
+        choices = [first[-1:], second[-2:][:1]]
+    for lengths in choices:
+        fixed = [length for length in lengths if isinstance(length, int)]
+        if lengths and len(fixed) == len(lengths):
+            return math.prod(fixed)
+    return 0
 
 
 def _instance_norm(build: Builder, inputs: Sequence[str], rank: int, epsilon: float) -> str:

@@ -37,6 +37,8 @@ class Precision(NamedTuple):
     """Whether each node's outputs are then rounded to their own type."""
     exact_norms: bool = False
     """Whether the norm operators alone are run in float64."""
+    rounded_sums: bool = False
+    """Whether a float16 product gets the error that summing in float16 is estimated to give."""
 
     def of(self, dtype: int) -> int:
         """Give the type that a tensor of `dtype` is run in."""
@@ -45,6 +47,7 @@ class Precision(NamedTuple):
 
 WIDENED = Precision(frozenset({FLOAT16, BFLOAT16}))
 ROUNDED = Precision(frozenset({FLOAT16, BFLOAT16}), rounded=True)
+ROUNDED_SUMS = ROUNDED._replace(rounded_sums=True)
 OWN = Precision(frozenset({BFLOAT16}), rounded=True)
 """A model's own types, as far as onnxruntime has kernels for them."""
 EXACT_NORMS = OWN._replace(exact_norms=True)
@@ -164,6 +167,8 @@ def _round_outputs(node: Node, precision: Precision) -> None:
             exact = build.rename_output(node, name)
             if name == node.outputs[0] and dtype == FLOAT16:
                 exact = _spoilt_by_overflow_inside(build, node, exact)
+                if precision.rounded_sums:
+                    exact = _with_error_of_sums(build, node, exact)
             narrow = build.op("Cast", exact, to=dtype)
             build.op("Cast", narrow, output=name, to=precision.width)
     build.insert_after(node)
@@ -176,6 +181,19 @@ def _spoilt_by_overflow_inside(build: Builder, node: Node, output: str) -> str:
     peak = build.op("ReduceMax", build.op("Abs", scores), keepdims=0)
     rounded = build.op("Cast", build.op("Cast", peak, to=FLOAT16), to=FLOAT)
     return build.op("Add", output, build.op("Sub", rounded, rounded))
+
+
+def _with_error_of_sums(build: Builder, node: Node, output: str) -> str:
+    """Enlarge a product's rounding error to that of a kernel which rounds each partial sum.
+
+    The errors of n terms add up as a random walk, and the mean square of a partial sum is half
+    that of the whole. That gives √(n/2) roundings of the result, as WebGPU's kernels show.
+    """
+    if (terms := definitions.terms_of_each_sum(node)) <= 2:
+        return output
+    rounded = build.op("Cast", build.op("Cast", output, to=FLOAT16), to=FLOAT)
+    factor = build.constant_node(math.sqrt(terms / 2), np.float32)
+    return build.op("Add", output, build.op("Mul", build.op("Sub", rounded, output), factor))
 
 
 def _keep_bits(node: Node, precision: Precision) -> None:

@@ -24,7 +24,7 @@ from ..compare import tolerances
 from ..compare.distance import has_finite, mismatch, numbers
 from ..compare.float16 import finite_error, float16_error, overall_scale
 from ..execute.context import Context
-from ..execute.emulate import ROUNDED
+from ..execute.emulate import ROUNDED, ROUNDED_SUMS
 from ..execute.placement import off_device
 from ..execute.protocol import Feeds, Unrunnable
 from ..execute.runner import Result, Runner
@@ -43,9 +43,13 @@ class Mode(NamedTuple):
     is_emulated: bool = False
     is_replayed: bool = True
     """If not, a model that makes decisions is only required to stay finite."""
+    rounds_sums: bool = False
+    """Whether an emulation adds the estimated error of a device that sums in float16.
+    Such an estimate takes no stress samples."""
 
 
 EMULATED = Mode(is_emulated=True)
+SUMMING = EMULATED._replace(rounds_sums=True)
 
 
 class Sample(NamedTuple):
@@ -161,10 +165,11 @@ class Float16Reference:
         return found
 
     def run_all(self, model: onnx.ModelProto, mode: Mode) -> Run:
-        """Run a model on every sample, unless it has just been run so."""
+        """Run a model on every sample that a mode takes, unless it has just been run so."""
         if mode not in self._last or self._last[mode][0] is not model:
             doing = "emulating float16" if mode.is_emulated else f"running it on {mode.provider}"
-            self._last[mode] = model, self.run(model, mode, self.samples(doing))
+            samples = self.real_samples(doing) if mode.rounds_sums else self.samples(doing)
+            self._last[mode] = model, self.run(model, mode, samples)
         return self._last[mode][1]
 
     def run(self, model: onnx.ModelProto, mode: Mode, samples: Iterable[Sample]) -> Run:
@@ -177,7 +182,7 @@ class Float16Reference:
             model,
             self.context,
             mode.provider,
-            precision=ROUNDED if mode.is_emulated else None,
+            precision={EMULATED: ROUNDED, SUMMING: ROUNDED_SUMS}.get(mode),
             optimise=mode.provider != "cpu",
             traced=PROVIDERS[mode.provider].shows_placement,
             in_order=mode == Mode("cpu", is_replayed=False),
@@ -192,7 +197,7 @@ class Float16Reference:
 
     def errors(self, sample: Sample, result: Result, mode: Mode) -> Errors:
         """Measure each output, and each decision that was replayed."""
-        allowance = 1 if mode.is_emulated else tolerances.DEVICE_ALLOWANCE
+        allowance = 1 if mode == EMULATED else tolerances.DEVICE_ALLOWANCE
         fed = {decision.fed for decision in self.decisions}
         place = described({n: value for n, value in sample.inputs.items() if n not in fed})
         if sample.stress:

@@ -23,7 +23,7 @@ from ...inputs.kinds import input_kinds
 from ...inputs.loader import DataLoader
 from ...reference.samples import Reference
 from ..rewrite import Float16Models, Rewrite
-from . import ends, summary
+from . import device_sums, ends, summary
 from .calibrate import Ranges, calibrate
 from .convert import MARK, converted
 from .flows import Flows
@@ -101,10 +101,15 @@ def _float16_models(rewrite: Rewrite, context: Context) -> Float16Models:
 
     if options.float16 == "convert":
         search = Search(plan, build, reference)
+        is_at_risk = device_sums.is_at_risk(search.model, reference)
         search.run()
+        warnings: list[str] = []
+        if is_at_risk and search.is_within_limits():
+            device_sums.search_on(search, reference)
+            warnings += device_sums.warnings(search.model, reference)
         after, kept = search.model, summary.all_kept(search.plan)
         share = summary.share_in_float16(after)
-        warnings = list(summary.search_warnings(search, plan, share))
+        warnings += summary.search_warnings(search, plan, share)
         warnings += summary.default_warnings(fused.model)
         warnings += summary.branch_warnings(search.plan)
         record |= {

@@ -19,6 +19,7 @@ class Reason(Enum):
     RESAMPLING = "resampling"
     QUANTISED = "quantised"
     SEARCH = "search"
+    DEVICE_SUMS = "device-sums"
     FEEDS_FLOAT32 = "feeds-float32"
     NO_GAIN = "no-gain"
     NO_FLOAT16_FORM = "no-float16-form"

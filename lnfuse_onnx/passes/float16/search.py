@@ -67,9 +67,18 @@ class Search:
         self._mended: set[Mode] = set()
 
     def run(self) -> None:
+        """Search in each mode that the verdict goes by."""
+        self.mend(self._reference.modes, Reason.SEARCH)
+
+    def is_within_limits(self) -> bool:
+        """Whether the model holds in each mode that the verdict goes by."""
+        runs = (self._reference.run_all(self.model, mode) for mode in self._reference.modes)
+        return all(errors.worst.score <= 1 for run in runs for errors in run.samples)
+
+    def mend(self, modes: Sequence[Mode], reason: Reason) -> None:
         """Keep further nodes until the model is within its limit in every mode, or none helps."""
         while self.trials + _FEWEST_FOR_A_ROUND <= MOST_TRIALS:
-            failures = filter(None, map(self._worst_sample, self._reference.modes))
+            failures = filter(None, map(self._worst_sample, modes))
             if not (failure := next(failures, None)):
                 return
             mode, index, errors = failure
@@ -80,9 +89,10 @@ class Search:
             if mode.provider != "cpu":
                 budget = min(budget, _MOST_ON_A_DEVICE)
             if kept := _Round(self, mode, sample, budget).run():
-                self.plan = self.plan.keeping(kept, Reason.SEARCH)
+                self.plan = self.plan.keeping(kept, reason)
                 self.model = self._build(self.plan)
-                self._mended.add(mode)
+                if not mode.rounds_sums:  # an estimate is not worth room on every sample
+                    self._mended.add(mode)
             elif errors.worst.score > 1:
                 return  # the verdict will say so
 

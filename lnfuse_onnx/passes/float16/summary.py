@@ -25,6 +25,8 @@ from .search import Search, node_costs
 
 _NO_TENSORS = ("Sequence", "Optional", "ai.onnx.ml::")
 _MOST_NAMED = 3
+WORTHWHILE_SHARE = 0.5
+"""With a smaller share of its weights in float16, a conversion has missed its point."""
 
 
 def all_kept(plan: Plan) -> dict[Node, Reason]:
@@ -151,10 +153,10 @@ def branch_warnings(plan: Plan) -> Iterator[str]:
 
 def search_warnings(search: Search, start: Plan, share: float) -> Iterator[str]:
     """Warn if the search has left less than half of the weights in float16."""
-    if share >= 0.5 or search.plan is start:
+    if share >= WORTHWHILE_SHARE or search.plan is start:
         return
     costs = node_costs(start)
-    found = [node for node in costs if search.plan.kept.get(node) is Reason.SEARCH]
+    found = [node for node in costs if node in search.plan.chosen]
     costliest = sorted(found, key=costs.__getitem__, reverse=True)[:_MOST_NAMED]
     yield (
         f"only {share:.0%} of the weights are float16, as '{search.cause}' needs "

@@ -1,0 +1,46 @@
+"""Allow for a device that sums in float16, where none is named to measure on.
+
+A model that needs the search amplifies rounding, and leaves the search just within its limit. A
+long sum in float16 then puts it far beyond. So its search goes on with an estimate of that error.
+Many devices sum in float32, so the estimate is a precaution: it never fails a conversion.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import onnx
+
+from ...reference.float16 import EMULATED, SUMMING, Float16Reference
+from .reasons import Reason
+from .search import Search
+from .summary import WORTHWHILE_SHARE, share_in_float16
+
+
+def is_at_risk(unsearched: onnx.ModelProto, reference: Float16Reference) -> bool:
+    """Whether a model is beyond its limit on a real sample, with no device to search on."""
+    if any(mode.provider != "cpu" for mode in reference.modes):
+        return False
+    samples = reference.run_all(unsearched, EMULATED).samples
+    return any(each.worst.score > 1 for each in samples if not each.stress)
+
+
+def search_on(search: Search, reference: Float16Reference) -> None:
+    """Keep the nodes whose sums do the most harm, unless that spoils the conversion."""
+    plan, model = search.plan, search.model
+    search.mend([SUMMING], Reason.DEVICE_SUMS)
+    search.run()  # in a sensitive model, any change can put a measured run beyond its limit
+    costs_too_much = share_in_float16(search.model) < WORTHWHILE_SHARE <= share_in_float16(model)
+    if costs_too_much or not search.is_within_limits():
+        search.plan, search.model = plan, model
+
+
+def warnings(model: onnx.ModelProto, reference: Float16Reference) -> Iterator[str]:
+    """Warn if the estimate is beyond the limit of a device."""
+    errors = (each.worst for each in reference.run_all(model, SUMMING).samples)
+    if (worst := max(errors, key=lambda error: error.score)).score > 1:
+        yield (
+            f"on a device that sums in float16, as WebGPU does, {worst.kind} '{worst.name}' is "
+            f"estimated to be beyond its limit of {worst.limit:.1e}. To ship to such a device, "
+            "convert with --provider"
+        )
