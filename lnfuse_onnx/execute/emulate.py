@@ -16,6 +16,7 @@ from onnx import inliner, numpy_helper
 
 from ..base import protos
 from ..base.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, FLOATS, numpy_type
+from ..base.limits import LARGEST_FLOAT16
 from ..graph.build import Builder
 from ..graph.graph import Graph, Node
 from ..graph.model import Model
@@ -184,16 +185,17 @@ def _spoilt_by_overflow_inside(build: Builder, node: Node, output: str) -> str:
 
 
 def _with_error_of_sums(build: Builder, node: Node, output: str) -> str:
-    """Enlarge a product's rounding error to that of a kernel which rounds each partial sum.
+    """Add to a product's result about the error of a kernel that rounds each partial sum.
 
-    The errors of n terms add up as a random walk, and the mean square of a partial sum is half
-    that of the whole. That gives √(n/2) roundings of the result, as WebGPU's kernels show.
+    One typical partial sum is rounded. As the errors of n such roundings add up like a random walk,
+    its error counts √n times.
     """
-    if (terms := definitions.terms_of_each_sum(node)) <= 2:
+    if not (terms := definitions.terms_of_each_sum(node)):
         return output
-    rounded = build.op("Cast", build.op("Cast", output, to=FLOAT16), to=FLOAT)
-    factor = build.constant_node(math.sqrt(terms / 2), np.float32)
-    return build.op("Add", output, build.op("Mul", build.op("Sub", rounded, output), factor))
+    exact = build.clip(definitions.typical_partial_sum(build, node, output), LARGEST_FLOAT16)
+    rounded = build.op("Cast", build.op("Cast", exact, to=FLOAT16), to=FLOAT)
+    times = build.constant_node(math.sqrt(terms), np.float32)
+    return build.op("Add", output, build.op("Mul", build.op("Sub", rounded, exact), times))
 
 
 def _keep_bits(node: Node, precision: Precision) -> None:

@@ -49,6 +49,12 @@ class Builder:
             return self.op(op_type, x, axes=axes, **attributes)
         return self.op(op_type, x, self.constant_node(axes, np.int64), **attributes)
 
+    def clip(self, x: str, bound: float) -> str:
+        """Add a Clip of float32 values to ±bound, in the form that the graph's opset takes."""
+        if self.graph.opset < 11:
+            return self.op("Clip", x, min=-float(bound), max=float(bound))
+        return self.op("Clip", x, *(self.constant_node(b, np.float32) for b in (-bound, bound)))
+
     def rename_output(self, node: Node, name: str) -> str:
         """Give a node's output a new name, so that a new node can take over the old one."""
         renamed = self.graph.model.new_name(f"{name}/inner")

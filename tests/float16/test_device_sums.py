@@ -5,12 +5,16 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from lnfuse_onnx.base.dtypes import FLOAT
+from lnfuse_onnx.base.protos import clone
 from lnfuse_onnx.execute.emulate import ROUNDED, ROUNDED_SUMS, emulated
 from lnfuse_onnx.files.weights import Weights
 from lnfuse_onnx.passes.float16 import device_sums
+from lnfuse_onnx.passes.float16.plan import Plan
 from lnfuse_onnx.passes.float16.search import Search
-from lnfuse_onnx.reference.float16 import EMULATED, SUMMING, Error, Errors, Mode, Run
-from tests.float16.support import X, convert, float16_weights, kept, layer, reference_of
+from lnfuse_onnx.reference.float16 import EMULATED, SUMMING, Error, Errors, Mode, Run, Sample
+from tests.float16.support import X, convert, float16_weights, flows_of, kept, layer, reference_of
+from tests.float16.test_search import stack
 from tests.support import model, session
 
 TERMS = 576
@@ -26,35 +30,63 @@ def noise(*shape):
     return np.random.default_rng(shape).standard_normal(shape).astype(np.float32)
 
 
-def product(name, lengths=None):
+def product(name, opset=13):
     """Make one float16 product of TERMS terms, and give it with its input and its weight."""
     node, *shapes = PRODUCTS[name]
     x, w = (noise(*shape).astype(np.float16) for shape in shapes)
-    inputs, output = f"float16{lengths or list(x.shape)} x", f"float16[{','.join('?' * x.ndim)}] y"
-    return model(f"y = {node}", inputs, output, dtype=np.float16, w=w), x, w
+    ends = f"float16{list(x.shape)} x", f"float16[{','.join('?' * x.ndim)}] y"
+    return model(f"y = {node}", *ends, opset=opset, dtype=np.float16, w=w), x, w
 
 
 def emulate(made, x, precision):
-    copy = type(made).FromString(made.SerializeToString())
-    return session(emulated(copy, Weights(), precision)).run(None, {"x": x.astype(np.float32)})[0]
+    runnable = emulated(clone(made), Weights(), precision)
+    return session(runnable).run(None, {"x": x.astype(np.float32)})[0]
 
 
-def error_of(got, made, x):
-    return np.std(got - emulate(made, x, ROUNDED._replace(rounded=False)))
+def exactly(made, x):
+    return emulate(made, x, ROUNDED._replace(rounded=False))
 
 
-@pytest.mark.parametrize(
-    ("name", "lengths"), [*((name, None) for name in PRODUCTS), ("MatMul", "[N,K]")]
-)
-def test_the_estimate_is_the_error_of_adding_term_by_term_in_float16(name, lengths):
-    plain, x, w = product("MatMul")
+def summed_in_float16(x, w):
     total = np.zeros((len(x), w.shape[1]), np.float16)
     for column, row in zip(x.T, w, strict=True):
         total += np.outer(column, row)
-    wanted = error_of(total, plain, x)
-    made, x, _ = product(name, lengths)
-    assert error_of(emulate(made, x, ROUNDED_SUMS), made, x) == pytest.approx(wanted, rel=0.2)
-    assert error_of(emulate(made, x, ROUNDED), made, x) < wanted / 10
+    return total
+
+
+@pytest.mark.parametrize(("name", "opset"), [*((name, 13) for name in PRODUCTS), ("MatMul", 7)])
+def test_the_estimate_is_the_error_of_adding_term_by_term_in_float16(name, opset):
+    made, x, w = product("MatMul")
+    wanted = np.std(summed_in_float16(x, w) - exactly(made, x))
+    made, x, _ = product(name, opset)
+    plain, estimate = (
+        np.std(emulate(made, x, precision) - exactly(made, x))
+        for precision in (ROUNDED, ROUNDED_SUMS)
+    )
+    assert estimate == pytest.approx(wanted, rel=0.2) and plain < wanted / 10
+
+
+def test_a_sum_that_cancels_has_the_error_of_its_partial_sums():
+    made, x, w = product("MatMul")
+    exact = exactly(made, x)
+    wanted, estimate = (
+        np.std((got - exact)[np.abs(exact) < exact.std() / 10])
+        for got in (summed_in_float16(x, w), emulate(made, x, ROUNDED_SUMS))
+    )
+    assert estimate == pytest.approx(wanted, rel=0.3)
+
+
+def test_an_infinite_bias_and_a_negative_factor_give_no_nan():
+    ends, x = ("float16[4,8] x", "float16[4,2] y"), X.astype(np.float16)
+    constants = {"w": noise(8, 2), "c": np.array([0, -np.inf])}
+    made = model("y = Gemm <alpha = -1.0> (x, w, c)", *ends, dtype=np.float16, **constants)
+    np.testing.assert_allclose(emulate(made, x, ROUNDED_SUMS), exactly(made, x), atol=0.02)
+
+
+@pytest.mark.parametrize("shape", ["[2,C,3]", "[2,?,?]"])
+def test_a_sum_of_unknown_length_has_no_estimate(shape):
+    made = model("y = Conv (x, k)", f"float16[1,C,9] x, float16{shape} k", "float16[1,2,?] y")
+    assert emulated(clone(made), Weights(), ROUNDED_SUMS) == emulated(made, Weights(), ROUNDED)
 
 
 @pytest.mark.parametrize("name", ["MatMul", "Conv"])
@@ -68,7 +100,7 @@ def test_the_estimate_is_near_the_error_on_webgpu(name, webgpu):
     assert 5 * plain < measured and measured / 2 < estimate < 2 * measured
 
 
-def with_a_long_sum(far=300.0, bulk=65_536):
+def with_a_long_sum(far=300.0, bulk=131_072):
     """Make a model whose Sin amplifies the error of the MatMul `long`.
 
     A large `far` makes a cancellation, which needs the search. `bulk` is a harmless layer's width.
@@ -115,21 +147,75 @@ def test_a_device_that_is_named_has_the_last_word(fake):
     assert kept(convert(with_a_long_sum(), provider="cuda").report) == {"search": "a k"}
 
 
-def test_an_estimate_does_not_take_a_conversion_below_half_of_the_weights():
-    report = convert(with_a_long_sum(bulk=8), keep_float32=["h"]).report
-    assert kept(report) == {"search": "a k", "user": "h"}
+def test_an_estimate_takes_no_stress_sample():
+    made = with_a_long_sum()
+    reference = reference_of(made, inputs=[{"x": X}])
+    sample = next(reference.real_samples(""))
+    reference.stress_samples = [sample._replace(stress="silence", floors=[1, 1])]
+    assert [len(reference.run_all(made, mode).samples) for mode in (EMULATED, SUMMING)] == [2, 1]
+
+
+def test_an_estimate_that_costs_too_much_becomes_a_warning():
+    report = convert(with_a_long_sum(bulk=8)).report
+    assert kept(report) == {"search": "a k"}
     [warning] = report["warnings"]
-    assert "output 'y' is estimated to be beyond its limit of 3.0e-02" in warning
+    assert "output 'y' is estimated to be beyond a device's limit of 3.0e-02" in warning
 
 
-def test_a_conversion_that_is_below_half_already_goes_by_the_estimate():
-    report = convert(with_a_long_sum(), keep_float32=["z"]).report
-    assert kept(report)["device-sums"] == "long"
-    [warning] = report["warnings"]
-    assert "needs 3 nodes in float32, above all MatMul 'long'" in warning
+def test_the_warning_of_few_weights_counts_the_estimate_apart():
+    [warning] = convert(with_a_long_sum(), keep_float32=["z"]).report["warnings"]
+    assert "needs 2 nodes" in warning and "is estimated to need 1 more" in warning
 
 
-def test_an_estimate_is_dropped_if_a_measured_run_then_fails(monkeypatch):
-    answers = iter([True, False])
-    monkeypatch.setattr(Search, "is_within_limits", lambda search: next(answers))
-    assert kept(convert(with_a_long_sum()).report) == {"search": "a k"}
+def searched_on(monkeypatch, summing, emulated=lambda halves: 0, shares=(1, 1)):
+    """Give the layers, of h1 to h6, that the precaution keeps.
+
+    `summing` has a score for each sample, and `emulated` is one. A score gets the names of the
+    float16 nodes. `shares` are those of the weights in float16, before and after.
+    """
+    flows, _ = flows_of(stack({}))
+    start = Plan(flows, dict.fromkeys(flows.model.main.nodes, FLOAT), {})
+    given = [Sample({"summing": score}, [], []) for score in summing]
+
+    def run(plan, mode, chosen=given):
+        halves = {node.label for node in plan.new_types}
+        scores = (each.inputs["summing"] if mode.rounds_sums else emulated for each in chosen)
+        return Run([Errors("", "", [Error("y", score(halves), 1)]) for score in scores], set())
+
+    context = SimpleNamespace(progress=lambda doing: None)
+    reference = SimpleNamespace(
+        modes=[EMULATED], samples=lambda doing: iter(given), run=run, run_all=run, context=context
+    )
+    monkeypatch.setattr(device_sums, "share_in_float16", lambda plan: shares[plan is not start])
+    device_sums.search_on(search := Search(start, lambda plan: plan, reference), reference)
+    return {node.label for node in search.plan.chosen}
+
+
+def harm_of(name, score=5):
+    return lambda halves: score * (name in halves)
+
+
+@pytest.mark.parametrize(
+    ("shares", "stays"),
+    [((1, 0.8), True), ((1, 0.7), False), ((0.52, 0.48), False), ((0.3, 0.1), True)],
+    ids=["cheap", "over a quarter", "below half", "below half already"],
+)
+def test_what_an_estimate_may_cost(shares, stays, monkeypatch):
+    assert searched_on(monkeypatch, [harm_of("h2")], shares=shares) == ({"h2"} if stays else set())
+
+
+def test_an_estimate_gets_no_room_on_a_sample_within_the_limit(monkeypatch):
+    assert searched_on(monkeypatch, [harm_of("h2"), harm_of("h5", 0.8)]) == {"h2"}
+
+
+def test_a_measured_run_that_the_estimate_upsets_is_mended(monkeypatch):
+    def upset(halves):
+        return 5 * ("h4" in halves and "h2" not in halves)
+
+    assert searched_on(monkeypatch, [harm_of("h2")], upset) == {"h2", "h4"}
+
+
+def test_an_estimate_is_dropped_if_that_run_cannot_be_mended(monkeypatch):
+    assert (
+        searched_on(monkeypatch, [harm_of("h2")], lambda halves: 5 * ("h2" not in halves)) == set()
+    )

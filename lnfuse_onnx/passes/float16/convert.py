@@ -168,11 +168,7 @@ class _Conversion:
         if dtype == FLOAT16 and tensor in self._ranges.masked_from:  # or it would be infinite
             if add.graph.fact(tensor.name).dtype == BFLOAT16:
                 name = add.op("Cast", name, to=FLOAT)
-            if add.graph.opset < 11:
-                name = add.op("Clip", name, min=-masks.CLIPPED, max=masks.CLIPPED)
-            else:
-                ends = [add.constant_node(sign * masks.CLIPPED, np.float32) for sign in (-1, 1)]
-                name = add.op("Clip", name, *ends)
+            name = add.clip(name, masks.CLIPPED)
         return add.op("Cast", name, to=dtype)
 
 

@@ -2,7 +2,7 @@
 
 A model that needs the search amplifies rounding, and leaves the search just within its limit. A
 long sum in float16 then puts it far beyond. So its search goes on with an estimate of that error.
-Many devices sum in float32, so the estimate is a precaution: it never fails a conversion.
+Many devices sum in float32, so the estimate is a precaution, and no part of the verdict.
 """
 
 from __future__ import annotations
@@ -15,6 +15,9 @@ from ...reference.float16 import EMULATED, SUMMING, Float16Reference
 from .reasons import Reason
 from .search import Search
 from .summary import WORTHWHILE_SHARE, share_in_float16
+
+_LARGEST_COST = 0.25
+"""The share of the weights that a precaution may keep in float32."""
 
 
 def is_at_risk(unsearched: onnx.ModelProto, reference: Float16Reference) -> bool:
@@ -30,7 +33,8 @@ def search_on(search: Search, reference: Float16Reference) -> None:
     plan, model = search.plan, search.model
     search.mend([SUMMING], Reason.DEVICE_SUMS)
     search.run()  # in a sensitive model, any change can put a measured run beyond its limit
-    costs_too_much = share_in_float16(search.model) < WORTHWHILE_SHARE <= share_in_float16(model)
+    before, after = share_in_float16(model), share_in_float16(search.model)
+    costs_too_much = before - after > _LARGEST_COST or after < WORTHWHILE_SHARE <= before
     if costs_too_much or not search.is_within_limits():
         search.plan, search.model = plan, model
 
@@ -41,6 +45,6 @@ def warnings(model: onnx.ModelProto, reference: Float16Reference) -> Iterator[st
     if (worst := max(errors, key=lambda error: error.score)).score > 1:
         yield (
             f"on a device that sums in float16, as WebGPU does, {worst.kind} '{worst.name}' is "
-            f"estimated to be beyond its limit of {worst.limit:.1e}. To ship to such a device, "
-            "convert with --provider"
+            f"estimated to be beyond a device's limit of {worst.limit:.1e}. To ship to such a "
+            "device, convert with --provider"
         )

@@ -156,12 +156,16 @@ def search_warnings(search: Search, start: Plan, share: float) -> Iterator[str]:
     if share >= WORTHWHILE_SHARE or search.plan is start:
         return
     costs = node_costs(start)
-    found = [node for node in costs if node in search.plan.chosen]
+    found = [node for node in costs if search.plan.kept.get(node) is Reason.SEARCH]
     costliest = sorted(found, key=costs.__getitem__, reverse=True)[:_MOST_NAMED]
+    further = ""
+    if count := Counter(search.plan.chosen.values())[Reason.DEVICE_SUMS]:
+        further = f"A device that sums in float16 is estimated to need {count:,} more. "
     yield (
         f"only {share:.0%} of the weights are float16, as '{search.cause}' needs "
         f"{counted(len(found), 'node')} in float32, above all {', '.join(map(str, costliest))}. "
-        "If it may be further off, give --float16-tolerance [OUTPUT=]T, or compare= in Python"
+        f"{further}If it may be further off, give --float16-tolerance [OUTPUT=]T, or compare= in "
+        "Python"
     )
 
 
