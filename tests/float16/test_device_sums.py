@@ -5,16 +5,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from lnfuse_onnx.base.dtypes import FLOAT
 from lnfuse_onnx.base.protos import clone
 from lnfuse_onnx.execute.emulate import ROUNDED, ROUNDED_SUMS, emulated
 from lnfuse_onnx.files.weights import Weights
 from lnfuse_onnx.passes.float16 import device_sums
-from lnfuse_onnx.passes.float16.plan import Plan
-from lnfuse_onnx.passes.float16.search import Search
-from lnfuse_onnx.reference.float16 import EMULATED, SUMMING, Error, Errors, Mode, Run, Sample
-from tests.float16.support import X, convert, float16_weights, flows_of, kept, layer, reference_of
+from lnfuse_onnx.reference.float16 import EMULATED, SUMMING, Error, Errors, Mode, Run
+from tests.float16.support import X, convert, float16_weights, kept, layer, reference_of
 from tests.float16.test_search import stack
+from tests.float16.test_search_steps import scripted
 from tests.support import model, session
 
 TERMS = 576
@@ -173,21 +171,14 @@ def searched_on(monkeypatch, summing, emulated=lambda halves: 0, shares=(1, 1)):
     `summing` has a score for each sample, and `emulated` is one. A score gets the names of the
     float16 nodes. `shares` are those of the weights in float16, before and after.
     """
-    flows, _ = flows_of(stack({}))
-    start = Plan(flows, dict.fromkeys(flows.model.main.nodes, FLOAT), {})
-    given = [Sample({"summing": score}, [], []) for score in summing]
 
-    def run(plan, mode, chosen=given):
-        halves = {node.label for node in plan.new_types}
-        scores = (each.inputs["summing"] if mode.rounds_sums else emulated for each in chosen)
-        return Run([Errors("", "", [Error("y", score(halves), 1)]) for score in scores], set())
+    def score(halves, index, mode):
+        return (summing[index] if mode.rounds_sums else emulated)(halves)
 
-    context = SimpleNamespace(progress=lambda doing: None)
-    reference = SimpleNamespace(
-        modes=[EMULATED], samples=lambda doing: iter(given), run=run, run_all=run, context=context
-    )
+    search, reference = scripted(stack({}), score, [""] * len(summing), EMULATED)
+    start = search.plan
     monkeypatch.setattr(device_sums, "share_in_float16", lambda plan: shares[plan is not start])
-    device_sums.search_on(search := Search(start, lambda plan: plan, reference), reference)
+    device_sums.search_on(search, reference)
     return {node.label for node in search.plan.chosen}
 
 

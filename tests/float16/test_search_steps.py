@@ -14,28 +14,40 @@ from tests.float16.support import W, flows_of, layer
 from tests.float16.test_search import stack
 
 
-def searched(score, samples=("",), provider="cpu", depth=8):
-    """Search layers h1, k1, h2, k2 and so on, and give the nodes that stay and the trials.
+def scripted(made, score, samples, mode):
+    """Give a search whose models are its plans, and the stand-in for its reference.
 
-    `score` gets the names of the float16 nodes and a sample's index. `samples` has the stress of each.
+    `score` gets the names of the float16 nodes, a sample's index and the mode of the run.
+    `samples` has the stress of each.
     """
-    flows, _ = flows_of(stack(dict.fromkeys(range(1, depth + 1), "OUT = Relu (IN)"), depth))
+    flows, _ = flows_of(made)
     types = dict.fromkeys(flows.model.main.nodes, FLOAT)
     given = [Sample({"index": index}, [], [], stress) for index, stress in enumerate(samples)]
 
     def run(plan, mode, chosen=given):
         halves = {node.label for node in plan.new_types}
-        errors = ((each.stress, score(halves, each.inputs["index"])) for each in chosen)
+        errors = ((each.stress, score(halves, each.inputs["index"], mode)) for each in chosen)
         return Run([Errors("", stress, [Error("y", error, 1)]) for stress, error in errors], set())
 
     reference = SimpleNamespace(
-        modes=[Mode(provider)],
+        modes=[mode],
         samples=lambda doing: iter(given),
         run=run,
         run_all=run,
         context=SimpleNamespace(progress=lambda doing: None),
     )
-    search = Search(Plan(flows, types, {}), lambda plan: plan, reference)
+    return Search(Plan(flows, types, {}), lambda plan: plan, reference), reference
+
+
+def searched(score, samples=("",), provider="cpu", depth=8):
+    """Search layers h1, k1, h2, k2 and so on, and give the nodes that stay and the trials.
+
+    `score` gets the names of the float16 nodes and a sample's index.
+    """
+    made = stack(dict.fromkeys(range(1, depth + 1), "OUT = Relu (IN)"), depth)
+    search, _ = scripted(
+        made, lambda halves, index, mode: score(halves, index), samples, Mode(provider)
+    )
     search.run()
     return {node.label for node in search.plan.chosen}, search.trials
 
